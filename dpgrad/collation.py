@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpgrad.capture.intercept import follow
+from dpgrad.capture.intercept import watch
 from dpgrad.structures import children, replaced
 from dpgrad.tracing.storage import fills_storage, set_tag
 from dpgrad.tracing.tags import Batch, Mixed, leading_rows
@@ -73,6 +73,7 @@ class Layout:
 
     def tagged(self, value: Any, drawn: int) -> tuple[Any, Batch, bool]:
         """Return the batch with its tensors tagged, their records, and whether it has values that are not tagged."""
+        value = value if drawn else self.emptied(value)
         leaves = self._leaves(value)
         traceable = [(layout, leaf) for layout, leaf in leaves if layout._has_rows(leaf)]
         sizes = {leaf.shape[layout.axis] for layout, leaf in traceable if layout.single}
@@ -89,7 +90,7 @@ class Layout:
                 own.__class__, own.__dict__ = type(leaf), dict(vars(leaf))
             has_rows = batch.size <= 1 or (layout.single and own.shape[layout.axis] == batch.size)
             set_tag(own, leading_rows(batch, layout.axis) if has_rows else _CONCATENATED)
-            return follow(own.requires_grad_(leaf.requires_grad))
+            return watch(own.requires_grad_(leaf.requires_grad))
 
         with torch._C.DisableTorchFunction():
             return self._map(value, tag), batch, len(traceable) < len(leaves)

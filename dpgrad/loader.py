@@ -169,8 +169,8 @@ class DPDataLoader(DataLoader[Any]):
         progress, any_record = self._progress, [int(self._pool[0])]
         (plan, ahead), seeks = tee(self._epoch()), progress.seeks
         probes = [] if progress.layout else [any_record * size for size in PROBE_SIZES]
-        # Datasets and collate functions need not cope with no records: one is fetched, and cut out again.
-        self._feed.indices = chain(probes, (indices or any_record for _, _, indices in ahead))
+        # Datasets and collate functions need not cope with no records: two are fetched, and cut out again.
+        self._feed.indices = chain(probes, (indices or any_record * PROBE_SIZES[0] for _, _, indices in ahead))
         fetched = iter(self._fetcher)
         if progress.layout is None:
             with torch.random.fork_rng(devices=[]):
@@ -184,9 +184,7 @@ class DPDataLoader(DataLoader[Any]):
                         "A checkpoint was loaded during this pass over the loader, which could now repeat draws that "
                         "it has spent. Load it first, or start a new pass."
                     )
-                value, batch, opaque = progress.layout.tagged(
-                    value if indices else progress.layout.emptied(value), len(indices)
-                )
+                value, batch, opaque = progress.layout.tagged(value, len(indices))
                 batch.piece = Piece(draw, number, opaque)
                 progress.recent.append(batch)
                 Batch.yielded += 1

@@ -132,6 +132,11 @@ def follow(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def watch(tensor: Tensor) -> Tensor:
+    """Return what the training loop gets in place of `tensor`, which is tagged."""
+    return follow(tensor)
+
+
 def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in CLASS_LOSSES:
         return class_loss(func, args, kwargs)

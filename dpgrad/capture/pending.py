@@ -25,6 +25,8 @@ class PendingGrad(Tensor):
     batch: Batch | None
     #: Why the gradients must not be used.
     fault: str | None
+    #: What the report must say if they are used.
+    remark: str | None
     #: The factor that a GradScaler has asked to apply.
     unscale: Tensor | None
     #: A GradScaler's flag for "back off".
@@ -47,7 +49,7 @@ class PendingGrad(Tensor):
     def clear(self) -> None:
         """Forget everything that was captured."""
         self.parts, self._watched = [], []
-        self.batch = self.fault = self.unscale = self.overflow = None
+        self.batch = self.fault = self.remark = self.unscale = self.overflow = None
 
     def collect(self, grads: SampleGrads, inputs: list[Tensor]) -> None:
         """Add one use's gradients, which may go on reading `inputs`."""

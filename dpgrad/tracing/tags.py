@@ -32,6 +32,10 @@ class Batch:
     moment: int = field(default_factory=lambda: Batch.yielded)
     #: Whether another batch has been taken for the same records because of its size alone.
     merged: bool = False
+    #: Where values of these records went out of sight in bulk, as through `.numpy()`, if they have.
+    left: str | None = None
+    #: Whether some of the records' values are text, which no tag can follow.
+    has_text: bool = False
     _parts: dict[range, Batch] = field(default_factory=dict)
 
     @property
@@ -70,6 +74,8 @@ class Rows(NamedTuple):
     only: int = 0
     #: The tensor depends on no record, and is expected to be used as if it had these rows.
     guess: bool = False
+    #: Why the rows may not be each record's own after all. A step whose gradient comes through them is unchecked.
+    doubt: str | None = None
 
     @property
     def slots(self) -> int:
@@ -88,7 +94,8 @@ class Rows(NamedTuple):
             self.owners is None or other.owners is None or not torch.equal(self.owners, other.owners)
         ):
             return None
-        return Rows(batch, self.axis, self.inner, self.owners, self.only, self.guess and other.guess)
+        guess, doubt = self.guess and other.guess, self.doubt or other.doubt
+        return Rows(batch, self.axis, self.inner, self.owners, self.only, guess, doubt)
 
     def row_owners(self, length: int) -> Tensor:
         """Return the record of each of `length` rows, on the CPU."""
@@ -106,6 +113,8 @@ class Pooled:
     reason: str
     #: Each record's term, if the value is a plain total, such as a count.
     terms: Tensor | None = None
+    #: As for `Rows`.
+    doubt: str | None = None
 
 
 @dataclass(frozen=True)
