@@ -57,12 +57,18 @@ class _Progress:
         self.stepped: Draw | None = None
         #: The ledger of the engine that made the loader.
         self.ledger: Ledger | None = None
+        #: What a loader without a ledger has warned of.
+        self._warned: set[str] = set()
 
     def note_broken(self, text: str) -> None:
         """Warn of, and record, a broken assumption."""
-        if self.ledger is not None and text not in self.ledger.broken:
+        if text in (self._warned if self.ledger is None else self.ledger.broken):
+            return
+        if self.ledger is None:
+            self._warned.add(text)
+        else:
             self.ledger.note_broken(text)
-            warnings.warn(text, PrivacyWarning, stacklevel=6)
+        warnings.warn(text, PrivacyWarning, stacklevel=6)
 
 
 class DPDataLoader(DataLoader[Any]):

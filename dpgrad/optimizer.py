@@ -25,6 +25,7 @@ from dpgrad.other_optimizers import watch_other_optimizers
 from dpgrad.randomness import Randomness, create_randomness
 from dpgrad.release import add_noise, narrowed
 from dpgrad.sampling import Draw
+from dpgrad.tracing.doubts import unchecked
 from dpgrad.tracing.state import refuse_private_state
 from dpgrad.tracing.tags import Batch
 
@@ -52,7 +53,24 @@ class _LogicalStep:
     draw: Draw | None
     rates: list[float]
     pieces: int = 0
+    #: Whether the report has been told what is in doubt about this step.
+    remarked: bool = False
     penalty: dict[Tensor, Tensor] = field(default_factory=dict)
+
+
+def _remark(pending: dict[Slot, PendingGrad], seen: Batch | None, drawn: Batch | None) -> str | None:
+    """Return what the report must say about gradients of the batch `seen`, which were taken for those of `drawn`."""
+    for grad in pending.values():
+        if grad.remark is not None:
+            return grad.remark
+    if seen is None or drawn is None or not seen.anonymous or not drawn.size:
+        return None
+    matched = "the model's input was matched to a drawn batch by its size alone"
+    if drawn.left is not None:
+        return unchecked(f"{drawn.left}, and {matched}")
+    if drawn.has_text:
+        return unchecked(f"the loader yields text, which cannot be traced, and {matched}")
+    return unchecked(matched)
 
 
 class DPOptimizer(Optimizer):
@@ -258,10 +276,12 @@ class DPOptimizer(Optimizer):
 
     def _accumulate(self, slots: dict[Tensor, Slot | None]) -> None:
         """Add the batch to its logical step, and release that if it is now whole."""
-        pending, batch = self._pending(slots)
-        if self._supervisor is not None:
-            batch = self._supervisor.identify(batch)
+        pending, seen = self._pending(slots)
+        batch = seen if self._supervisor is None else self._supervisor.identify(seen)
         logical = self._logical = self._continue(batch)
+        if logical.draw is not None and not logical.remarked and (remark := _remark(pending, seen, batch)):
+            logical.remarked = True
+            (self._supervisor or logical.draw).note_broken(remark)
         trainable, grads = set(logical.clipped.parameters), {}
         unscale, back_off = take_scale(list(pending.values()), vars(self).get("grad_scale"))
         scale = cache(lambda factor: factor * unscale)  # Gradients are packed together if they share this object.

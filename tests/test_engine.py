@@ -162,8 +162,25 @@ def test_drawn_batches_are_known_when_fetched_ahead_or_passed_through_numpy():
     model, optimizer, loader = privatize(mlp(), table(40), noise=1.0, batch_size=10, engine=engine)
     with warnings.catch_warnings(action="error"):
         train(model, optimizer, list(loader))
+    with pytest.warns(PrivacyWarning, match="not checked.*verify_step"):
         train(model, optimizer, ((torch.tensor(x.numpy()), torch.tensor(y.tolist()).long()) for x, y in loader))
     assert rates(engine) == [(0.25, 8)]
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_remark_on_a_gradient_is_reported_once(by_hand):
+    engine = PrivacyEngine()
+    model, optimizer, loader = privatize(mlp(), table(40), noise=1.0, batch_size=20, engine=engine)
+    if by_hand:
+        loader = dpgrad.DPDataLoader(loader.dataset, sample_rate=0.5)
+        optimizer = dpgrad.DPOptimizer(optimizer, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=20)
+    with pytest.warns(PrivacyWarning) as caught:
+        for x, y in loader:
+            classify(model, x, y).backward()
+            model[0].weight.grad.remark, model[2].weight.grad.remark = "First.", "Second."
+            optimizer.step()
+    assert [str(warning.message) for warning in caught] == ["First."]
+    assert engine.ledger.broken == ([] if by_hand else ["First."])
 
 
 def test_fixed_batches_get_no_amplification():

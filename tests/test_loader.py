@@ -160,7 +160,12 @@ def bags(rows):
             pad_sequence,
             lambda batch: [batch],
         ),
-        (lambda: nn.EmbeddingBag(9, 3, padding_idx=0), list, lambda batch: [pad_sequence(batch, True)]),
+        pytest.param(
+            lambda: nn.EmbeddingBag(9, 3, padding_idx=0),
+            list,
+            lambda batch: [pad_sequence(batch, True)],
+            marks=pytest.mark.filterwarnings("ignore:A step was not checked"),
+        ),
         (lambda: nn.EmbeddingBag(9, 3, padding_idx=0), dpgrad.PadCollate(), lambda batch: [batch]),
     ],
 )
