@@ -1,5 +1,6 @@
 import os
 import pickle
+import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -160,12 +161,7 @@ def bags(rows):
             pad_sequence,
             lambda batch: [batch],
         ),
-        pytest.param(
-            lambda: nn.EmbeddingBag(9, 3, padding_idx=0),
-            list,
-            lambda batch: [pad_sequence(batch, True)],
-            marks=pytest.mark.filterwarnings("ignore:A step was not checked"),
-        ),
+        (lambda: nn.EmbeddingBag(9, 3, padding_idx=0), list, lambda batch: [pad_sequence(batch, True)]),
         (lambda: nn.EmbeddingBag(9, 3, padding_idx=0), dpgrad.PadCollate(), lambda batch: [batch]),
     ],
 )
@@ -177,7 +173,10 @@ def test_ragged_records_are_exact_however_they_are_collated(build, collate_fn, p
     )
     model, optimizer, loader = private(model, data.DataLoader(rows, 4, collate_fn=collate_fn), engine)
     squared_error(model, *prepare(next(iter(loader)))).backward()
-    optimizer.step()
+    with warnings.catch_warnings():
+        if collate_fn is list:
+            warnings.filterwarnings("ignore", "A step was not checked")
+        optimizer.step()
     assert_same({name: weight.grad}, clipped_mean({name: grads}, 1.0))
 
 
