@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dpgrad.tracing.operation import Input, Operation
-from dpgrad.tracing.tags import Mixed, Rows, Tag, is_even, leading_rows, rows_with_owners
+from dpgrad.tracing.tags import Mixed, Rows, Tag, is_even, is_private, leading_rows, rows_with_owners
 
 UNKNOWN = Mixed("")
 
@@ -54,7 +54,9 @@ def _indices(call: Operation, inputs: list[Input]) -> list[_Index]:
     """Return the call's indices, with masks as integers."""
     if "dim" in call.operator.arguments:
         index = call.get("index")
-        return [_Index(call.get("dim") % max(call.get("self").ndim, 1), index, _tag(inputs, index))]
+        # These operators keep the axis that a single index picks from.
+        values = torch.atleast_1d(index) if call.get("self").ndim else index
+        return [_Index(call.get("dim") % max(call.get("self").ndim, 1), values, _tag(inputs, index))]
     found, dim = [], 0
     for index in call.get("indices") or [call.get("mask")]:
         if index is not None and index.dtype in (torch.bool, torch.uint8):
@@ -109,12 +111,30 @@ def _select(source: Tensor, tag: Tag | None, indices: list[_Index]) -> tuple[Tag
     return _join(found), source.ndim - len(dims) + rank
 
 
+def _hides_records(tag: Tag | None, inputs: list[Input]) -> bool:
+    """Return whether `tag` is a guess although records took part, as labels that happen to be a permutation do."""
+    return isinstance(tag, Rows) and tag.guess and any(is_private(given.tag) for given in inputs)
+
+
 def _index(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
     source = call.get("self")
     if call.get("mask") is not None and call.get("mask").shape != source.shape:
         return UNKNOWN
     tag, rank = _select(source, _tag(inputs, source), _indices(call, inputs))
-    return tag if rank == out.ndim else UNKNOWN
+    return tag if rank == out.ndim and not _hides_records(tag, inputs) else UNKNOWN
+
+
+def _likely_axes(call: Operation, inputs: list[Input], indices: list[_Index]) -> list[int]:
+    """Return the destination's axes, the likeliest to hold the records first. By chance, several may fit."""
+    masked, dim = [], 0
+    for index in call.get("indices") or ():
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        if is_mask and isinstance(tag := _tag(inputs, index), Rows) and tag.axis is not None:
+            masked.append(dim + tag.axis)
+        dim += index.ndim if is_mask else 1
+    # An index such as `arange(B)` numbers the records, whereas one that is read from them picks within a record.
+    read = [index.dim for index in indices if is_private(index.tag)]
+    return sorted(range(call.get("self").ndim), key=lambda axis: (axis not in masked, axis in read))
 
 
 def _put(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
@@ -128,13 +148,13 @@ def _put(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
     size = known.batch.size
     candidates = [own] if own is not None else [
         leading_rows(known.batch, axis, inner=length // size, guess=True)
-        for axis, length in enumerate(target.shape)
-        if length and length % size == 0
+        for axis in _likely_axes(call, inputs, indices)
+        if (length := target.shape[axis]) and length % size == 0
     ]  # fmt: skip
     for rows in candidates:
         region, rank = _select(target, rows, indices)
         joined = _join([region, _shifted(written, rank - getattr(values, "ndim", 0))])
-        if isinstance(rows, Rows) and joined is not UNKNOWN:
+        if isinstance(rows, Rows) and joined is not UNKNOWN and not _hides_records(joined, inputs):
             return rows._replace(guess=rows.guess and (not isinstance(joined, Rows) or joined.guess))
     return UNKNOWN
 
