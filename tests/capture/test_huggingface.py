@@ -1,6 +1,7 @@
 """Stock Hugging Face models on tiny random configs. Text has 6 tokens, so a batch of 6 has T equal to B."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,22 +9,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dpgrad
-from tests.oracle import (
-    DEVICE,
-    TOLERANCE,
-    assert_same,
-    clipped_mean,
-    one_record_grads,
-    private_grads,
-    privatize,
-    record_norms,
-)
+from tests.oracle import TOLERANCE, assert_exact, assert_exact_on_draws, charging, privatize
 
 hf = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")
+pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
 
 T, V = 6, 50
+# These models compute their losses and some norms in float32, whatever their weights are.
+FLOAT32 = TOLERANCE[torch.float32]
 SMALL = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 12}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
@@ -127,35 +121,76 @@ CASES = {
 }
 
 
+# What docs/architecture.md promises where a parameter does more than serve a stock layer. See tests/routes.py.
+GPT2 = {"*.wpe.weight": "broadcast lookup", "*.c_*": "layer"}
+GPT2_WITH_HEAD = GPT2 | {"*.wte.weight": "layer tied"}
+BERT = {"*.position_embeddings.weight": "broadcast lookup"}
+T5 = {
+    "shared.weight": "layer tied",
+    "*.relative_attention_bias.weight": "broadcast derived",
+    "*layer_norm.weight": "broadcast",
+}
+ROUTES = {
+    "gpt2": GPT2_WITH_HEAD,
+    "gpt2 eager attention": GPT2_WITH_HEAD,
+    "gpt2 classifier": GPT2,
+    "gpt2 checkpointed": GPT2_WITH_HEAD,
+    "gpt2 reentrant": GPT2_WITH_HEAD,
+    "bert": BERT | {"*.word_embeddings.weight": "layer tied", "cls.predictions.bias": "layer"},
+    "bert classifier": BERT,
+    "deberta": BERT | dict.fromkeys(["*.pos_*_proj.*", "*.rel_embeddings.weight"], "broadcast derived"),
+    "wav2vec2": {"*.parametrizations.*": "layer derived", "*.masked_spec_embed": ""},
+    "t5": T5,
+    "t5 checkpointed": T5,
+    "llama": {"*norm.weight": "broadcast"},
+    "vit": {"*.cls_token": "broadcast", "*.position_embeddings": "broadcast"},
+    "whisper": {"*.embed_tokens.weight": "layer tied"},
+}
+
+
+def routes_of(name, size):
+    routes = ROUTES.get(name, {})
+    if routes is T5 and size == T:
+        # Its [T, T] distances are wrongly guessed to have a row for each record, which costs time.
+        return routes | {"*.relative_attention_bias.weight": "broadcast derived looped?"}
+    return routes
+
+
 def own_loss(keys):
     return lambda model, *tensors: model(**dict(zip(keys, tensors, strict=True))).loss
+
+
+def in_float64(name, size):
+    """Return a case's model, the tensors of a batch, and its loss."""
+    build, make_batch = CASES[name]
+    model = build().train().double()
+    batch = {key: value.double() if value.is_floating_point() else value for key, value in make_batch(size).items()}
+    return model, list(batch.values()), own_loss(batch)
 
 
 @pytest.mark.parametrize(("size", "drawn"), [(3, True), (T, True), (T, False), (2, False), (1, True)])
 @pytest.mark.parametrize("name", CASES)
 def test_own_loss_is_averaged_within_each_record(name, size, drawn):
-    build, make_batch = CASES[name]
-    model = build().train().double()
-    batch = {key: value.double() if value.is_floating_point() else value for key, value in make_batch(size).items()}
-    loss, tensors = own_loss(batch), list(batch.values())
-    grads = one_record_grads(model, loss, tensors)
-    bound = float(record_norms(grads).quantile(0.5))
-    # These models compute their losses and some norms in float32, whatever their weights are.
-    found = private_grads(model, loss, tensors, bound, drawn=drawn, device=DEVICE)
-    assert_same(found, clipped_mean(grads, bound), TOLERANCE[torch.float32])
+    assert_exact(*in_float64(name, size), drawn=drawn, routes=routes_of(name, size), tolerance=FLOAT32)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_poisson_draws_are_exact_and_charged_at_their_rate(name):
+    assert_exact_on_draws(*in_float64(name, 6), routes=partial(routes_of, name), tolerance=FLOAT32)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_logits_keys_and_class_are_unchanged_and_an_empty_draw_is_a_step(name):
     build, make_batch = CASES[name]
     plain, batch = build().train(), make_batch(3)
-    model, optimizer, _ = privatize(copy.deepcopy(plain), list(batch.values()))
-    result, expected = model(**batch), plain(**batch)
+    with charging(1, 1.0, drawn=False) as engine:
+        model, optimizer, _ = privatize(copy.deepcopy(plain), list(batch.values()), engine=engine)
+        result, expected = model(**batch), plain(**batch)
+        model(**{key: value[:0] for key, value in batch.items()}).loss.backward()
+        optimizer.step()
     assert (type(model), type(result)) == (type(plain), type(expected))
     assert model.state_dict().keys() == plain.state_dict().keys()
     torch.testing.assert_close(result.logits, expected.logits)
-    model(**{key: value[:0] for key, value in batch.items()}).loss.backward()
-    optimizer.step()
     assert all(p.grad.eq(0).all() for p in model.parameters() if p.requires_grad)
 
 
@@ -170,10 +205,11 @@ class Largest(TorchDispatchMode):
 
 def test_tied_embedding_is_never_copied_for_each_record():
     model, batch = hf.GPT2LMHeadModel(gpt2_config(vocab_size=4000)), text(6)
-    model, optimizer, _ = privatize(model, list(batch.values()))
-    with Largest() as seen:
-        model(**batch).loss.backward()
-        optimizer.step()
+    with charging(1, 1.0, drawn=False) as engine:
+        model, optimizer, _ = privatize(model, list(batch.values()), engine=engine)
+        with Largest() as seen:
+            model(**batch).loss.backward()
+            optimizer.step()
     assert 4000 * 8 <= seen.elements <= 6 * T * 4000 < 6 * 4000 * 8
 
 

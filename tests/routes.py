@@ -1,0 +1,183 @@
+"""Watching by which route each parameter gets its per-record gradients.
+
+Every route is exact, so no comparison of numbers can tell that a fast one has stopped being taken. The words are
+those of the table in docs/architecture.md:
+
+    layer, product, bag    a sampler
+    broadcast              the source is expanded to a row for each record
+    unrolled               a recurrence, with one tap for each weight
+    alone                  a batch of one
+    fallback               the call's own backward, once for each record
+    derived                the gradients of a tensor computed from the parameter were pulled back to it
+    looped                 that was done for one record at a time
+
+A form says how the optimizer found the gradients: "dense", "outer", "lookup" or "tied".
+"""
+
+import sys
+from collections import defaultdict
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+
+import pytest
+from torch import nn
+
+from dpgrad.capture import bags, fallback, layers, products, recurrent, routing, taps
+from dpgrad.capture.slots import Slot
+from dpgrad.capture.sources import Source
+
+_FORMS = {"DenseGrads": "dense", "OuterGrads": "outer", "LookupGrads": "lookup", "TiedGrads": "tied"}
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
+#: What the manual promises for the parameters of stock layers.
+_PROMISED = [
+    (nn.Embedding, "layer lookup"),
+    (nn.EmbeddingBag, "bag lookup"),
+    (nn.Bilinear, "product"),
+    (nn.RNNBase, "unrolled"),
+    ((nn.Linear, nn.MultiheadAttention, nn.RNNCellBase, nn.PReLU, *_CONVOLUTIONS, *_NORMS), "layer"),
+]
+
+
+class Routes:
+    """What the backward passes and the step in a `watching()` block did, by parameter."""
+
+    def __init__(self):
+        self.taken = defaultdict(set)
+        self.forms = {}
+
+    def note(self, slots, route):
+        for slot in slots:
+            self.taken[slot.parameter].add(route)
+
+
+def _replace_everywhere(patch, function, replacement):
+    """Replace `function` under each name that a module of dpgrad.capture has imported it by."""
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("dpgrad.capture."):
+            for name in [name for name, value in vars(module).items() if value is function]:
+                patch.setattr(module, name, replacement)
+
+
+def _watch_taps(patch, routes):
+    """Note a tap's route when its rule runs. Taps of calls that were made again never do."""
+    tap, spread, inside = taps.tap, taps.spread, []
+
+    def named(route, function):
+        def call(*args, **kwargs):
+            inside.append(route)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                inside.pop()
+
+        return call
+
+    def watched_spread(source, rows, *args):
+        route = "alone" if rows.axis is None else inside[-1] if inside else "broadcast"
+        return named(route, spread)(source, rows, *args)
+
+    def watched_tap(out, rows, sources, rule, *saved):
+        route = inside[-1] if inside else "own rule"
+
+        def watched_rule(*args):
+            routes.note([slot for source in sources for slot in source.slots if slot.diverted is None], route)
+            return rule(*args)
+
+        return tap(out, rows, sources, watched_rule, *saved)
+
+    for route, table in [("layer", layers.LAYERS), ("product", products.PRODUCTS)]:
+        for function in table.keys() & routing._RULES.keys():
+            patch.setitem(routing._RULES, function, named(route, routing._RULES[function]))
+    _replace_everywhere(patch, bags.embedding_bag, named("bag", bags.embedding_bag))
+    _replace_everywhere(patch, recurrent._unroll, named("unrolled", recurrent._unroll))
+    _replace_everywhere(patch, fallback.record_by_record, named("fallback", fallback.record_by_record))
+    _replace_everywhere(patch, spread, watched_spread)
+    _replace_everywhere(patch, tap, watched_tap)
+
+
+def _watch_pull_backs(patch, routes):
+    pull, pull_back = Source._pull, Source.pull_back
+
+    def watched_pull(source, grads, slots):
+        routes.note(slots, "derived")
+        return pull(source, grads, slots)
+
+    def watched_pull_back(source, grad, slots):
+        routes.note(slots, "looped")
+        return pull_back(source, grad, slots)
+
+    patch.setattr(Source, "_pull", watched_pull)
+    patch.setattr(Source, "pull_back", watched_pull_back)
+
+
+def _watch_forms(patch, routes):
+    take = Slot.take
+
+    def watched_take(slot, pending):
+        taken = take(slot, pending)
+        if taken is not None:
+            kind = type(taken[0]).__name__
+            routes.forms[slot.parameter] = _FORMS.get(kind, kind)
+        return taken
+
+    patch.setattr(Slot, "take", watched_take)
+
+
+@contextmanager
+def watching():
+    """Yield the `Routes` that are taken inside the block."""
+    routes = Routes()
+    with pytest.MonkeyPatch.context() as patch:
+        _watch_taps(patch, routes)
+        _watch_pull_backs(patch, routes)
+        _watch_forms(patch, routes)
+        yield routes
+
+
+def _promised(model, name):
+    layer = model.get_submodule(name.rpartition(".")[0])
+    return next((words for kind, words in _PROMISED if isinstance(layer, kind)), None)
+
+
+def _differences(words, taken, form):
+    """Return what is wrong with one parameter's routes and form. A word that ends in "?" may be missing."""
+    optional = {word[:-1] for word in words if word.endswith("?")}
+    required = {word for word in words if not word.endswith("?")}
+    forms = required & set(_FORMS.values())
+    if form is not None and forms and form not in forms:
+        return f"is {form}, not {' or '.join(forms)}"
+    if taken - optional != required - forms:
+        return f"took {sorted(taken)}, not {sorted(words - forms)}"
+    return None
+
+
+def _for_one_record(words):
+    """Return what stands for `words` in a batch of one, where every route but a bag's is the ordinary gradient."""
+    if "bag" in words or all(word.endswith("?") for word in words):
+        return words
+    return {"alone", "derived?", "looped?"}
+
+
+def assert_routes(model, routes, stated, size):
+    """Each trainable parameter must have taken just the routes in `stated`, or else those promised for its layer.
+
+    `stated` maps patterns of parameter names to words from the top of this file. The first that matches counts.
+    """
+    faults = []
+    for name, p in model.named_parameters():
+        if not p.requires_grad:
+            continue
+        matching = (words for pattern, words in stated.items() if fnmatchcase(name, pattern))
+        expected = next(matching, _promised(model, name))
+        assert expected is not None, f"{name} is in no stock layer, so its route must be stated"
+        words = set(expected.split()) if size > 1 else _for_one_record(set(expected.split()))
+        if fault := _differences(words, routes.taken[p], routes.forms.get(p)):
+            faults.append(f"{name} {fault}")
+    assert not faults, f"With {size} records: " + "; ".join(faults)
+
+
+def assert_stock_layers_are_fast(model, routes):
+    """The least that holds for any model: a stock layer's parameter does not meet the records in the fallback."""
+    slow = [name for name, p in model.named_parameters() if _promised(model, name) and routes.taken[p] == {"fallback"}]
+    assert not slow, f"{slow} took the fallback"
