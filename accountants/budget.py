@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from dpgrad.accountants.accountant import Accountant
-from dpgrad.accountants.arguments import check_delta, check_noise, check_positive, check_rate
+from dpgrad.accountants.arguments import MAX_COUNT, check_delta, check_noise, check_positive, check_rate
 from dpgrad.accountants.history import MAX_KINDS, Row, coarsen
 from dpgrad.errors import BudgetExceededError
 
@@ -14,6 +15,20 @@ _FIRST_HORIZON = 256
 _ROUGH_KINDS = (12, 32, 96)  # a schedule rounded to so few kinds is cheaper to query, and pessimistic
 _MAX_SWING = 0.25  # how far, in logarithms, a permit expects σ or q to move
 _GROWTH = 0.6  # ε grows about like the total cost to this power
+
+
+class Allowance(NamedTuple):
+    """So many more steps are known to fit the budget, if each has at least this σ and at most this q."""
+
+    steps: int
+    sigma: float
+    rate: float
+
+    def admits(self, sigma: float, rate: float) -> bool:
+        return sigma >= self.sigma and rate <= self.rate
+
+
+UNLIMITED = Allowance(MAX_COUNT, 0.0, 1.0)
 
 
 @dataclass
@@ -76,6 +91,12 @@ class Budget:
                 f"δ = {self._delta:g}, above the budget of {self._max_epsilon:g}, so it was not taken. "
                 "Stop training here, or raise the budget."
             )
+
+    def _allowance(self, accountant: Accountant, sigma: float, rate: float) -> Allowance:
+        """Return what earlier checks have proved about steps like this one, without a new query."""
+        if self._permit is None or not self._permit.covers(accountant, sigma, rate):
+            return Allowance(0, sigma, rate)
+        return Allowance(self._permit.until - accountant.steps, self._permit.sigma, self._permit.rate)
 
     def __repr__(self) -> str:
         return f"Budget(max_epsilon={self._max_epsilon!r}, delta={self._delta!r})"

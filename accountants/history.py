@@ -14,6 +14,7 @@ Row = tuple[float, float, int]
 
 MAX_KINDS = 512  # distinct (σ, q) that a query composes; more are rounded together
 MAX_ROWS = 20_000  # rows that an accountant stores
+_MAX_BITS = 14  # of σ and q, that rounding keeps
 
 
 def check_history(history: Any) -> list[Row]:
@@ -43,6 +44,30 @@ def continues(later: Sequence[Row], earlier: Sequence[Row]) -> bool:
     return list(later[: len(earlier) - 1]) == list(earlier[:-1]) and same[:2] == last[:2] and same[2] >= last[2]
 
 
+def covers(later: Sequence[Row], earlier: Sequence[Row]) -> bool:
+    """Return whether `later` has a step for each one of `earlier`, with no more noise and no lower q."""
+    if sum(row[2] for row in later) < sum(row[2] for row in earlier):
+        return False
+    if _covers_in_order(later, earlier):
+        return True
+    # Compacting can lose the order, and then only the totals are left to compare.
+    return may_be_compacted(later) and unamplified_mu(later) >= unamplified_mu(earlier)
+
+
+def _covers_in_order(later: Sequence[Row], earlier: Sequence[Row]) -> bool:
+    rows = iter(later)
+    own_sigma, own_rate, left = 0.0, 0.0, 0
+    for sigma, rate, steps in earlier:
+        while steps:
+            if not left:
+                own_sigma, own_rate, left = next(rows)
+            if own_sigma > sigma or own_rate < rate:
+                return False
+            matched = min(steps, left)
+            steps, left = steps - matched, left - matched
+    return True
+
+
 def kinds(rows: Iterable[Row]) -> list[Row]:
     """Return one sorted row per distinct (σ, q), without those that release nothing. Order does not affect ε."""
     return _merge_neighbours(sorted(row for row in rows if row[1] and row[2]))
@@ -61,6 +86,13 @@ def compact(rows: Sequence[Row]) -> list[Row]:
     return ordered if len(ordered) <= MAX_ROWS // 2 else _merge_neighbours(sorted(rounded))
 
 
+def may_be_compacted(rows: Sequence[Row]) -> bool:
+    """Return whether `compact` can have rounded this history: it is long enough, and starts with a round σ or q."""
+    if sum(row[2] for row in rows) <= MAX_ROWS:
+        return False
+    return any(math.ldexp(math.frexp(value)[0], _MAX_BITS).is_integer() for value in rows[0][:2])
+
+
 def unamplified_mu(rows: Iterable[Row]) -> float:
     """Return μ of the one Gaussian mechanism that the rows would compose to if every q were 1."""
     return math.hypot(*(math.sqrt(steps) / sigma if sigma else math.inf for sigma, _, steps in rows))
@@ -75,7 +107,7 @@ def _rounded(rows: Sequence[Row], limit: int, optimistic: bool) -> list[Row]:
     """Round σ down and q up (the reverse if `optimistic`) until at most `limit` kinds are left, row for row."""
     sigmas, rates = (np.array([row[column] for row in rows]) for column in (0, 1))
     # Dropping mantissa bits gives nested grids, so a coarser rounding never gives a lower ε than a finer one.
-    for bits in range(14, 0, -1):
+    for bits in range(_MAX_BITS, 0, -1):
         new_sigmas, new_rates = _keep_bits(sigmas, bits, up=optimistic), _keep_bits(rates, bits, up=not optimistic)
         if len(np.unique(new_sigmas + 1j * new_rates)) <= limit:
             break

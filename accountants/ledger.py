@@ -5,19 +5,24 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from pathlib import Path
 from typing import Any
 
 import dpgrad
 from dpgrad.accountants.accountant import Accountant, check_version
 from dpgrad.accountants.arguments import check_count, check_noise, check_number, check_rate
-from dpgrad.accountants.files import write_atomically
+from dpgrad.accountants.files import read_start, write_atomically
+from dpgrad.accountants.integrity import checksum, contradiction
 from dpgrad.accountants.registry import create_accountant
 from dpgrad.errors import InvalidArgumentError
 
 _FORMAT, _VERSION = "dpgrad-ledger", 1
+MAX_FILE_BYTES = 32 << 20  # The longest history that an accountant stores takes about 1 MiB.
 _SAMPLINGS = ("poisson", "unamplified")
 _NOISE_SOURCES = ("os-seeded", "user-generator", "secure")
+_REPLACED = (
+    "The accountant's history was replaced after steps had been recorded, so ε may leave those steps out. "
+    "Import a history before training."
+)
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,12 @@ class Ledger:
                 "batch_size": None if batch_size is None else (batch_size,) * 2,
             }
         )
-        self.accountant.step(noise_multiplier=noise_multiplier, sample_rate=sample_rate)
+        self._charge(setting)
+
+    def _charge(self, setting: Setting) -> None:
+        """Add the steps of `setting`, which has one σ and one q."""
+        sigma, rate = setting.noise_multiplier[0], setting.sample_rate[0]
+        self.accountant.step(noise_multiplier=sigma, sample_rate=rate, steps=setting.steps)
         _add(self._settings, setting)
         # Importing torch here would slow every budget query; if it trains, it is loaded already.
         torch_version = getattr(sys.modules.get("torch"), "__version__", None)
@@ -121,15 +131,19 @@ class Ledger:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the ledger in plain types, for JSON or `torch.load(weights_only=True)`."""
+        settings, broken = list(self._settings.values()), self._broken
+        if contradiction(settings, self.accountant.history):
+            # Saved as it is, the ledger would be refused as damaged, and a checkpoint's weights with it.
+            settings, broken = [], broken | {_REPLACED: None}
         return {
             "format": _FORMAT,
             "version": _VERSION,
             "trained_with": list(self._trained_with),
             "settings": [
                 {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(setting).items()}
-                for setting in self._settings.values()
+                for setting in settings
             ],
-            "broken": self.broken,
+            "broken": list(broken),
             "accountant": self.accountant.state_dict(),
         }
 
@@ -138,9 +152,12 @@ class Ledger:
 
         The accountant object stays, whichever kind wrote the state. A bad state changes nothing.
         """
-        loaded = self.from_state_dict(state_dict)
-        self.accountant.history = loaded.accountant.history
-        self._settings, self._broken, self._trained_with = loaded._settings, loaded._broken, loaded._trained_with
+        self._copy_from(Ledger.from_state_dict(state_dict))
+
+    def _copy_from(self, other: "Ledger") -> None:
+        self.accountant.history = other.accountant.history
+        self._settings, self._broken = dict(other._settings), dict(other._broken)
+        self._trained_with = list(other._trained_with)
 
     @classmethod
     def from_state_dict(cls, state_dict: Mapping[str, Any]) -> "Ledger":
@@ -160,21 +177,19 @@ class Ledger:
             for text in _list_at(state_dict, "broken"):
                 ledger.note_broken(text)
             ledger._trained_with = [_check_text("A version", text) for text in _list_at(state_dict, "trained_with")]
-            described = sum(setting.steps for setting in ledger._settings.values())
-            if described > ledger.accountant.steps:
-                raise InvalidArgumentError(
-                    f"It describes {described} steps, but its history has only {ledger.accountant.steps}."
-                )
+            if found := contradiction(ledger._settings.values(), ledger.accountant.history):
+                raise InvalidArgumentError(found)
+            if "checksum" in state_dict and state_dict["checksum"] != checksum(state_dict):
+                raise InvalidArgumentError("Its checksum does not match, so a value has changed since it was saved.")
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"The ledger is damaged. {error} Restore it from a copy.") from None
         return ledger
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the ledger as JSON. The file is either the old one or the whole new one, even after a crash."""
-        entries = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in self.state_dict().items())
-        text = "{\n" + ",\n".join(entries) + "\n}\n"
+        contents = encode(self.state_dict())
         try:
-            write_atomically(path, lambda file: file.write(text.encode("ascii")))
+            write_atomically(path, lambda file: file.write(contents))
         except OSError as error:
             raise InvalidArgumentError(
                 f"Cannot write the ledger to {path}: {error.strerror}. Choose a file in a writable folder with room."
@@ -183,17 +198,44 @@ class Ledger:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Ledger":
         """Read a file that `save` wrote, or an Opacus accountant's state saved as JSON."""
-        try:
-            # Given bytes, json detects byte-order marks and UTF-16, which Windows tools add.
-            return cls.from_state_dict(json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats))
-        except OSError as error:
-            raise InvalidArgumentError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"{path}: {error}") from None
-        except (ValueError, RecursionError) as error:
-            raise InvalidArgumentError(
-                f"{path} is truncated or is not JSON ({error}). Pass a file that Ledger.save wrote."
-            ) from None
+        return decode(read_file(path), path, cls)[0]
+
+
+def encode(state: Mapping[str, Any]) -> bytes:
+    """Return the contents of a ledger's file: its state as JSON, with a checksum."""
+    sealed = {**state, "checksum": checksum(state)}
+    entries = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in sealed.items())
+    return ("{\n" + ",\n".join(entries) + "\n}\n").encode("ascii")
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    """Return the contents of a ledger's file, unless they are more than a ledger can be."""
+    try:
+        contents = read_start(path, MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InvalidArgumentError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(contents) > MAX_FILE_BYTES:
+        raise InvalidArgumentError(
+            f"{path} is too large for a ledger: the limit is {MAX_FILE_BYTES >> 20} MiB. "
+            "Pass a file that Ledger.save wrote."
+        )
+    return contents
+
+
+def decode(contents: bytes, path: object, kind: type[Ledger] = Ledger) -> tuple[Ledger, dict[str, Any]]:
+    """Return the ledger in a file's `contents`, and the state that it was built from."""
+    if not contents:
+        raise InvalidArgumentError(f"{path} is empty, so it was truncated or never written. Restore it from a copy.")
+    try:
+        # Given bytes, json detects byte-order marks and UTF-16, which Windows tools add.
+        state = json.loads(contents, object_pairs_hook=_without_repeats)
+        return kind.from_state_dict(state), state
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(
+            f"{path} is truncated or is not JSON ({error}). Pass a file that Ledger.save wrote."
+        ) from None
 
 
 def _add(settings: dict[tuple[Any, ...], Setting], setting: Setting) -> None:
@@ -221,6 +263,8 @@ def _check_setting(entry: Any) -> Setting:
         span = entry[name]
         if isinstance(span, list | tuple) and len(span) == 2:
             spans[name] = (check(span[0]), check(span[1]))
+            if spans[name][0] > spans[name][1]:
+                raise InvalidArgumentError(f"{name} must be [least, most], not {span!r:.60}.")
         elif span is not None or name != "batch_size":
             raise InvalidArgumentError(f"{name} must be [least, most], not {span!r:.60}.")
     if entry["sampling"] == "unamplified" and spans["sample_rate"] != (1, 1):

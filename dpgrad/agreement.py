@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from dpgrad.accountants import Ledger
+from dpgrad.accountants.durable import DurableLedger
 from dpgrad.distributed.ranks import Ranks, digest, require_equal
 from dpgrad.optimizer import DPOptimizer
 from dpgrad.randomness import Randomness
@@ -18,6 +20,19 @@ def common_randomness(ranks: Ranks, create: Callable[[], Randomness]) -> Randomn
     sources = ranks.gather(ranks.together(create))
     require_equal([{"secure_mode": source.name == "secure"} for source in sources], _REMEDY)
     return next((source for source in sources if source.name == "user-generator"), sources[ranks.rank])
+
+
+def open_ledger(ranks: Ranks, ledger: Ledger) -> None:
+    """With a `ledger_path`, have the first rank take the file, and the others follow what it finds there."""
+    durable = isinstance(ledger, DurableLedger)
+    require_equal(ranks.compare({"whether there is a ledger_path": durable}), "Give every rank the same ledger_path.")
+    if not isinstance(ledger, DurableLedger):
+        return
+    ledger.open(writes=ranks.rank == 0, together=ranks.together)
+    if ranks.size > 1:
+        state, ledger.run_name = ranks.gather((ledger.state_dict(), ledger.run_name))[0]
+        # Steps that only another rank knows of stay there, and `check_settings` refuses them.
+        ranks.together(lambda: ledger.load_state_dict(state))
 
 
 def check_settings(ranks: Ranks, optimizer: DPOptimizer, keeper: LedgerKeeper) -> None:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO, Any
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dpgrad.accountants.files import write_atomically
+from dpgrad.archives import check_archive
 from dpgrad.distributed import sharded
 from dpgrad.distributed.ranks import ALONE
 from dpgrad.distributed.shards import from_shard, is_sharded, shard_of
@@ -127,14 +127,16 @@ def save(path: File, training: Training, extra: Mapping[str, Any]) -> None:
 
 def _read(path: File, mapped: bool) -> dict[str, Any]:
     try:
-        start = None if isinstance(path, (str, os.PathLike)) else path.tell()
-        with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums.
-            damaged = archive.testzip()
-        if damaged:
-            raise zipfile.BadZipFile(f"bad checksum of {damaged}")
-        if start is not None and not isinstance(path, (str, os.PathLike)):
-            path.seek(start)
-        return torch.load(path, weights_only=True, map_location="cpu", mmap=mapped and start is None)
+        if not isinstance(path, (str, os.PathLike)):
+            check_archive(path, path)
+            return torch.load(path, weights_only=True, map_location="cpu")
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise InvalidArgumentError(f"Cannot read {path}: it is a folder, a pipe or a device. Check the path.")
+        with open(path, "rb") as file:
+            check_archive(file, path)
+        return torch.load(path, weights_only=True, map_location="cpu", mmap=mapped)
+    except InvalidArgumentError:
+        raise
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InvalidArgumentError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except Exception as error:

@@ -4,6 +4,7 @@ import argparse
 import codecs
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from dpgrad.accountants import Ledger, create_accountant, get_batch_size, get_no
 from dpgrad.accountants.arguments import check_count, check_rate
 from dpgrad.accountants.calibration import count_steps
 from dpgrad.accountants.registry import ACCOUNTANTS
+from dpgrad.archives import MAX_PICKLE_BYTES, check_archive
 from dpgrad.errors import DpgradError, InvalidArgumentError, PrivacyWarning
 from dpgrad.report import PrivacyReport, delta_warning
 from dpgrad.report_text import as_json, round_up
@@ -28,6 +30,7 @@ _FLAGS = {
     "target_epsilon": "--epsilon",
     "target_delta": "--delta",
 }
+_GROUPED = re.compile(r"\+?(?!0+\D)\d{1,3}([.,'’\s]\d{2,3})*[.,'’\s]\d{3}")  # 14.000, 1,000,000, 1,00,000, 14 000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -102,12 +105,33 @@ def _add_run_arguments(parser: argparse.ArgumentParser, *, needs_noise: bool) ->
     sampling.add_argument("--sample-rate", type=float, metavar="Q", help="each row's chance to be in a batch")
     length = parser.add_mutually_exclusive_group(required=needs_noise)
     length.add_argument("--steps", type=_count, help="optimizer steps")
-    length.add_argument("--epochs", type=float, help="passes over the data, each of ceil(N / B) steps")
+    length.add_argument("--epochs", type=_epochs, help="passes over the data, each of ceil(N / B) steps")
     parser.add_argument("--accountant", choices=ACCOUNTANTS, default="pld", help="default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def _refuse_separators(text: str) -> None:
+    """Refuse a number such as 14.000, which is fourteen to some readers and fourteen thousand to others."""
+    text = text.strip()
+    if not _GROUPED.fullmatch(text):
+        return
+    remedy = "Write " + re.sub(r"\D", "", text)
+    if re.fullmatch(r"\d+\.\d+", text):
+        decimal = text.rstrip("0").rstrip(".") if text.endswith("0") else f"{text}0"
+        remedy += f", or {decimal} if that is a decimal point"
+    raise argparse.ArgumentTypeError(f"{text!r} seems to have a thousands separator. {remedy}")
+
+
+def _epochs(text: str) -> float:
+    _refuse_separators(text)
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, such as 60 or 2.5") from None
+
+
 def _count(text: str) -> int:
+    _refuse_separators(text)
     try:
         return check_count("", float(text))  # float, so that 1e6 works
     except ValueError:
@@ -210,6 +234,14 @@ def _read_ledger(path: Path) -> Ledger:
             opening = file.read(2)
     if opening not in (b"PK", b"\x80\x02"):
         return Ledger.load(path)
+    if opening == b"PK":
+        with path.open("rb") as file:
+            check_archive(file, path, limit_pickle=True)
+    elif path.stat().st_size > MAX_PICKLE_BYTES:
+        raise InvalidArgumentError(
+            f"{path} is too large: the limit for a pickle, or a checkpoint in torch's old format, is "
+            f"{MAX_PICKLE_BYTES >> 20} MiB. Save it again with torch.save's defaults."
+        )
 
     import torch
 
@@ -220,12 +252,14 @@ def _read_ledger(path: Path) -> Ledger:
             f"{path} is truncated, or is not a checkpoint that loads without running code ({type(error).__name__}). "
             "Pass a dpgrad checkpoint or a ledger's JSON file."
         ) from error
+    expected = None
     if isinstance(saved, dict):  # the second key is where Opacus's checkpoints keep their history
+        expected = saved["run"].get("ledger_checksum") if isinstance(saved.get("run"), dict) else None
         saved = saved.get("ledger", saved.get("privacy_accountant_state_dict", saved))
     if not isinstance(saved, dict) or not any(key in saved for key in ("accountant", "mechanism")):
         raise InvalidArgumentError(f"{path} holds no ledger. Pass a file that engine.save_checkpoint wrote.")
     try:
-        return Ledger.from_state_dict(saved)
+        return Ledger.from_state_dict(saved if expected is None else saved | {"checksum": expected})
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{path}: {error}") from None
 

@@ -1,9 +1,11 @@
 """The entry point: wrap a model, an optimizer and a loader, and read off the budget."""
 
 import math
+import os
 import uuid
+import warnings
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -12,10 +14,12 @@ from torch.utils.data import DataLoader
 
 from dpgrad import agreement, checkpoints
 from dpgrad.accountants import Accountant, Budget, Ledger, create_accountant, get_noise_multiplier
+from dpgrad.accountants.arguments import check_delta, check_positive
+from dpgrad.accountants.durable import DurableLedger
 from dpgrad.arguments import finite_number
 from dpgrad.capture.slots import Conventions
 from dpgrad.clipping import AdaptiveClipping, ClipRule
-from dpgrad.errors import InvalidArgumentError
+from dpgrad.errors import InvalidArgumentError, PrivacyWarning
 from dpgrad.loader import DPDataLoader
 from dpgrad.optimizer import DPOptimizer
 from dpgrad.randomness import create_randomness
@@ -26,6 +30,15 @@ from dpgrad.validation import ModuleValidator
 from dpgrad.wrappers import Wrapped
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+class _Plan(NamedTuple):
+    """What `make_private_with_epsilon` chose σ for."""
+
+    epsilon: float
+    delta: float
+    sample_rate: float
+    steps: int
 
 
 def _check_fit(module: nn.Module, optimizer: DPOptimizer) -> None:
@@ -44,6 +57,9 @@ class PrivacyEngine:
 
     `accountant` is "pld" (or "prv"), "rdp" or "gdp". With `max_epsilon` and `delta`, the step that would take ε above
     that budget raises `BudgetExceededError` before any weight changes.
+
+    With `ledger_path`, each step is written to that file before the weights change, and a new engine carries on from
+    the file. The budget then holds across crashes and restarts, whichever checkpoint is loaded.
     """
 
     def __init__(
@@ -53,13 +69,16 @@ class PrivacyEngine:
         *,
         max_epsilon: float | None = None,
         delta: float | None = None,
+        ledger_path: str | os.PathLike[str] | None = None,
     ) -> None:
         if (max_epsilon is None) != (delta is None):
             raise InvalidArgumentError("A hard budget needs both max_epsilon and delta. Pass both, or neither.")
-        self.ledger = Ledger(create_accountant(accountant))
+        counter = create_accountant(accountant)
         self.secure_mode = secure_mode
         self._budget = None if max_epsilon is None or delta is None else Budget(max_epsilon, delta)
+        self.ledger = Ledger(counter) if ledger_path is None else DurableLedger(counter, ledger_path, self._budget)
         self._run = Run(uuid.uuid4().hex)
+        self._plan: _Plan | None = None
 
     @property
     def accountant(self) -> Accountant:
@@ -110,6 +129,7 @@ class PrivacyEngine:
             return Conventions(batch_first, loss_reduction, wrapped.exposed, ranks.lockstep), private, loader
 
         conventions, private, loader = ranks.together(build)
+        agreement.open_ledger(ranks, self.ledger)
         keeper = LedgerKeeper(self.ledger, self._budget, loader, noise.name)
         agreement.check_settings(ranks, private, keeper)
         self._run.name = ranks.gather(self._run.name)[0]
@@ -118,6 +138,7 @@ class PrivacyEngine:
         wrapped.capture(conventions, ranks)
         private._attach(keeper, noise, ranks)
         self._run.rounds += 1
+        self._plan = self._run.planned_end = None
         return module, private, loader
 
     def make_private_with_epsilon(
@@ -141,7 +162,9 @@ class PrivacyEngine:
         loader = DPDataLoader._like(data_loader, create_randomness(False, None), poisson_sampling)
         steps = math.ceil(finite_number("epochs", epochs) * len(loader))
         rate, rule = loader.sample_rate if poisson_sampling else 1.0, ClipRule.parse(clipping, max_grad_norm)[0]
-        return self.make_private(
+        if isinstance(self.ledger, DurableLedger):  # σ depends on what the file holds by now.
+            agreement.open_ledger(Wrapped(module).ranks(), self.ledger)
+        private = self.make_private(
             module=module,
             optimizer=optimizer,
             data_loader=data_loader,
@@ -154,9 +177,18 @@ class PrivacyEngine:
             noise_generator=noise_generator,
             max_physical_batch_size=max_physical_batch_size,
         )
+        self._plan = _Plan(target_epsilon, target_delta, rate, steps)
+        self._run.planned_end = self.accountant.steps + steps
+        return private
 
     def _calibrate(self, epsilon: float, delta: float, sample_rate: float, steps: int, rule: ClipRule) -> float:
         """Return the least σ for which the ledger is within (`epsilon`, `delta`) after `steps` more."""
+        spent = self.get_epsilon(check_delta(delta, "target_delta"))
+        if spent > check_positive("target_epsilon", epsilon):
+            raise InvalidArgumentError(
+                f"The ledger's {self.accountant.steps} steps have already spent ε = {spent:.6g} at δ = {delta:g}, "
+                f"which leaves nothing of target_epsilon={epsilon:g}. Stop training, or raise target_epsilon."
+            )
         charged = get_noise_multiplier(
             target_epsilon=epsilon,
             target_delta=delta,
@@ -167,17 +199,43 @@ class PrivacyEngine:
         )
         return charged if rule.noise_discount == 1 else charged / rule.noise_discount * (1 + 1e-12)
 
+    def _keep_to_plan(self, state: Mapping[str, Any], optimizer: DPOptimizer | None) -> None:
+        """After loading `state`, raise σ if the steps that a crash has lost would take the run past its target."""
+        plan = self._plan
+        if plan is None or optimizer is None:
+            return
+        saved_steps = Ledger.from_state_dict(state["ledger"]).accountant.steps
+        remaining = (state["run"].get("planned_end") or plan.steps) - saved_steps
+        self._run.planned_end = self.accountant.steps + remaining
+        lost = self.accountant.steps - saved_steps
+        if not isinstance(self.ledger, DurableLedger) or lost <= 0 or remaining <= 0:
+            return
+        try:
+            needed = self._calibrate(plan.epsilon, plan.delta, plan.sample_rate, remaining, optimizer._rule)
+        except InvalidArgumentError:
+            message = (
+                f"The {lost} steps since this checkpoint stay spent, so any more would exceed "
+                f"target_epsilon={plan.epsilon:g}. Stop training here, or give the engine a max_epsilon."
+            )
+            warnings.warn(message, PrivacyWarning, stacklevel=3)
+        else:
+            optimizer.noise_multiplier = max(optimizer.noise_multiplier, needed)
+
     def get_epsilon(self, delta: float) -> float:
         """Return an upper bound on the ε that all steps so far have spent."""
         return self.accountant.get_epsilon(delta)
 
     def report(self, delta: float) -> PrivacyReport:
         """Return the guarantee at `delta`, with what it rests on and what it leaves out."""
+        if isinstance(self.ledger, DurableLedger):
+            self.ledger.settle()  # So that `dpgrad report` on the file says the same.
         return PrivacyReport.from_ledger(self.ledger, delta)
 
     def detach(self, module: Model) -> Model:
         """Return `module` as an ordinary model again. Its private optimizer refuses to step; the ledger stays."""
         Wrapped(module).release()
+        if isinstance(self.ledger, DurableLedger):
+            self.ledger.close()
         return module
 
     def save_checkpoint(
@@ -209,11 +267,13 @@ class PrivacyEngine:
         """Restore what `save_checkpoint` wrote, and return the file's contents. If this raises, nothing has changed.
 
         Going back to an earlier point of this engine's own run restores weights and schedules, but what the ledger
-        has recorded stays spent.
+        has recorded stays spent. So does everything in the file at `ledger_path`.
         """
         schedulers = {"lr": lr_scheduler, "noise": noise_scheduler, "grad_clip": grad_clip_scheduler}
         training = checkpoints.Training(self.ledger, self._run, optimizer, schedulers, Wrapped(module).model)
-        return checkpoints.load(path, training)
+        state = checkpoints.load(path, training)
+        self._keep_to_plan(state, optimizer)
+        return state
 
     def state_dict(self, optimizer: DPOptimizer) -> dict[str, Any]:
         """Return, for a checkpoint of your own, the ledger, σ, C, their schedules and the place in the epoch."""
@@ -222,3 +282,4 @@ class PrivacyEngine:
     def load_state_dict(self, state_dict: Mapping[str, Any], optimizer: DPOptimizer) -> None:
         """Restore what `state_dict` returned, as `load_checkpoint` would."""
         RunState(self.ledger, self._run, optimizer, {}).load(state_dict, "this state")
+        self._keep_to_plan(state_dict, optimizer)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from dpgrad.accountants import Ledger
+from dpgrad.accountants.durable import DurableLedger
 from dpgrad.accountants.history import continues
+from dpgrad.accountants.integrity import checksum
 from dpgrad.arguments import finite_number
 from dpgrad.distributed.ranks import ALONE
 from dpgrad.errors import DpgradError, InvalidArgumentError
@@ -28,6 +30,8 @@ class Run:
     rounds: int = 0
     #: How many of the ledger's steps came from a checkpoint.
     loaded_steps: int = 0
+    #: How many steps the ledger has at the end of the epochs that `make_private_with_epsilon` chose σ for.
+    planned_end: int | None = None
 
 
 def check_format(state: Any, source: object) -> None:
@@ -42,6 +46,11 @@ def check_format(state: Any, source: object) -> None:
             f"{source} has format version {state.get('version')!r}, and this dpgrad reads up to {VERSION}. "
             "Upgrade dpgrad."
         )
+
+
+def _checked_ledger(state: Mapping[str, Any]) -> Ledger:
+    expected = state["run"].get("ledger_checksum")  # dpgrad 0.1 wrote none.
+    return Ledger.from_state_dict(state["ledger"] if expected is None else {**state["ledger"], "checksum": expected})
 
 
 @dataclass
@@ -72,11 +81,19 @@ class RunState:
         return [ranks.rank, ranks.size]
 
     def state(self) -> dict[str, Any]:
+        ledger = self.ledger.state_dict()
+        durable_name = self.ledger.run_name if isinstance(self.ledger, DurableLedger) else None
         state = {
             "format": FORMAT,
             "version": VERSION,
-            "run": {"name": self.run.name, "rounds": self.run.rounds},
-            "ledger": self.ledger.state_dict(),
+            "run": {
+                "name": durable_name or self.run.name,
+                "rounds": self.run.rounds,
+                "planned_end": self.run.planned_end,
+                # For trainers' files and the user's own, which torch.load reads without checking.
+                "ledger_checksum": checksum(ledger),
+            },
+            "ledger": ledger,
             "schedulers": {name: scheduler.state_dict() for name, scheduler in self.schedulers.items()},
             "private": None,
         }
@@ -112,24 +129,45 @@ class RunState:
                     torch.set_rng_state(private["torch_random"][0])
                     torch.cuda.set_rng_state_all(private["torch_random"][1 : 1 + torch.cuda.device_count()])
         if history:
-            self.ledger.load_state_dict(state["ledger"])
+            if not isinstance(self.ledger, DurableLedger):  # That one cannot be rolled back, so it comes last.
+                self.ledger.load_state_dict(state["ledger"])
             self.run.name = str(state["run"]["name"])
             self.run.rounds = max(int(state["run"]["rounds"]), self.run.rounds)
+
+    def _takes_over(self, saved: Ledger, run_name: str) -> bool:
+        """Return whether to go on from the saved place in the epoch, or raise if the two ledgers do not fit."""
+        if isinstance(self.ledger, DurableLedger):
+            self.ledger.check_related(saved, run_name)
+            return not self.ledger.own_steps
+        own, theirs = self.ledger.accountant, saved.accountant
+        related = run_name == self.run.name
+        untouched = own.steps == self.run.loaded_steps
+        if untouched and (not own.steps or (related and continues(theirs.history, own.history))):
+            return True
+        if related and continues(own.history, theirs.history):
+            return False
+        raise DpgradError("This engine's ledger has steps that the checkpoint does not know of. Use a new engine.")
+
+    def _join_file(self, ledger: DurableLedger, saved: Ledger, run_name: str) -> None:
+        """Put the checkpoint's steps in the ledger's file, under the name that its run goes by."""
+        if saved.accountant.steps and not ledger.accountant.steps:
+            ledger.run_name = run_name
+        ledger.load_state_dict(saved.state_dict())
+
+    def _draw_afresh(self) -> None:
+        """Keep the place in the epoch, but not its seeded draws, which the steps lost in a crash have used."""
+        sampling = self._loader._randomness
+        sampling.skip_steps(self.ledger.accountant.steps)
+        self._loader._seek(self._loader._position() | {"stream": sampling.state_dict()}, True)
 
     def load(self, state: Mapping[str, Any], source: object) -> None:
         """Go on from `state`. If this raises, nothing has changed."""
         check_format(state, source)
-        steps, before = self.ledger.accountant.steps, copy.deepcopy(self.state())
+        before = copy.deepcopy(self.state())
         history = False
         try:
-            saved, own = Ledger.from_state_dict(state["ledger"]).accountant, self.ledger.accountant
-            related = state["run"]["name"] == self.run.name
-            untouched = steps == self.run.loaded_steps
-            takes_over = untouched and (not steps or (related and continues(saved.history, own.history)))
-            if not takes_over and not (related and continues(own.history, saved.history)):
-                raise DpgradError(
-                    "This engine's ledger has steps that the checkpoint does not know of. Use a new engine."
-                )
+            saved, run_name = _checked_ledger(state), str(state["run"]["name"])
+            takes_over = self._takes_over(saved, run_name)
             if self.optimizer is not None:
                 if state["private"] is None:
                     raise DpgradError("It was saved without an optimizer. Load it without one.")
@@ -145,8 +183,12 @@ class RunState:
                 str(error) if isinstance(error, DpgradError) else f"It does not fit this model and optimizer: {error!r}"
             )
             raise InvalidArgumentError(f"Cannot load {source}. {reason}") from error
+        if isinstance(self.ledger, DurableLedger):
+            self._join_file(self.ledger, saved, run_name)
         if history:
-            self.run.loaded_steps = saved.steps
+            self.run.loaded_steps = saved.accountant.steps
+            if self.optimizer is not None and self.ledger.accountant.steps > saved.accountant.steps:
+                self._draw_afresh()
         if self.optimizer is not None:
             self.optimizer._abandon()
             self.optimizer.zero_grad()

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import io
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from dpgrad import DpgradError, PrivacyEngine
+from dpgrad import DpgradError, PrivacyEngine, checkpoints
 from dpgrad.schedulers import ExponentialGradClip, ExponentialNoise
 from tests.models import classify, table
 from tests.oracle import privatize
@@ -250,3 +251,31 @@ def test_pass_that_began_before_a_load_cannot_replay_its_draws(tmp_path):
     run.load(tmp_path / "run.pt")
     with pytest.raises(DpgradError, match="start a new pass"):
         next(batches)
+
+
+def test_no_flipped_bit_in_an_archives_headers_or_contents_changes_what_loads():
+    file, state = io.BytesIO(), {"history": [[1.1, 0.1, 20]], "weight": torch.arange(4.0)}
+    torch.save(state, file)
+    for bit in range(8 * len(file.getvalue())):
+        damaged = bytearray(file.getvalue())
+        damaged[bit // 8] ^= 1 << bit % 8
+        with contextlib.suppress(DpgradError):
+            loaded = checkpoints._read(io.BytesIO(damaged), mapped=False)
+            assert loaded["history"] == state["history"] and torch.equal(loaded["weight"], state["weight"])
+
+
+def test_changed_ledger_in_an_engines_state_is_refused():
+    run = Run().train(3)
+    state = run.engine.state_dict(run.optimizer)
+    state["ledger"]["accountant"]["history"][1][0] = 0.99  # Within the schedule's range.
+    resumed = Run()
+    with pytest.raises(DpgradError, match="checksum"):
+        resumed.engine.load_state_dict(state, resumed.optimizer)
+
+
+def test_saving_again_keeps_the_files_permissions(tmp_path):
+    run = Run().save(tmp_path / "run.pt")
+    (tmp_path / "run.pt").chmod(0o440)
+    before = (tmp_path / "run.pt").stat().st_mode
+    run.save(tmp_path / "run.pt")
+    assert (tmp_path / "run.pt").stat().st_mode == before

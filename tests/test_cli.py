@@ -1,13 +1,15 @@
 import json
 import os
 import shlex
+import struct
 import subprocess
 import sys
+import zipfile
 
 import pytest
 import torch
 
-from dpgrad import demo
+from dpgrad import archives, demo
 from dpgrad.accountants import Ledger
 from dpgrad.cli import main
 from tests.accountants.test_ledger import FIXTURE
@@ -136,3 +138,45 @@ def test_demo_gets_its_arguments(run, monkeypatch):
     monkeypatch.setattr(demo, "run", seen.append)
     assert run("demo --data somewhere")[0] == 0
     assert str(seen[0].data) == "somewhere"
+
+
+@pytest.mark.parametrize("option", ["--steps", "--epochs", "--batch-size", "--dataset-size"])
+@pytest.mark.parametrize("count", ["14.000", "14,000", "14 000", "14'000", "1.400.000", "1.500", " 14.000"])
+def test_thousands_separator_gets_a_message(run, option, count):
+    status, out, err = run("calibrate --epsilon 1 --delta 1e-5", option, count)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert option in err and f"thousands separator. Write {''.join(filter(str.isdigit, count))}" in err
+
+
+@pytest.mark.parametrize(
+    ("length", "steps"),
+    [("--steps 14.0", 14), ("--steps 1.400e4", 14000), ("--epochs 0.500", 5), ("--epochs 1.5", 15)],
+)
+def test_plain_decimals_are_read(run, length, steps):
+    out = run(f"epsilon --sample-rate 0.1 --delta 1e-5 --noise-multiplier 1.100 --accountant rdp --json {length}")[1]
+    assert json.loads(out)["steps"] == steps
+
+
+def test_report_refuses_a_checkpoint_or_a_ledger_with_a_changed_noise_multiplier(run, tmp_path):
+    torch.save({"ledger": Ledger.load(FIXTURE).state_dict()}, tmp_path / "run.pt")
+    changed = (tmp_path / "run.pt").read_bytes().replace(struct.pack(">d", 1.1), struct.pack(">d", 1.6))
+    (tmp_path / "run.pt").write_bytes(changed)
+    (tmp_path / "ledger.json").write_text(FIXTURE.read_text().replace("[[1.1", "[[9.1"))
+    for name, cause in (("run.pt", "bad checksum"), ("ledger.json", "history does not have")):
+        status, out, err = run("report", tmp_path / name)
+        assert (status, out) == (2, "") and cause in err
+
+
+@pytest.mark.parametrize(("entry", "cause"), [("data.pkl", "64 MiB besides"), ("data/0", "10 times its own size")])
+def test_report_refuses_an_archive_that_unpacks_to_too_much(run, tmp_path, entry, cause):
+    with zipfile.ZipFile(tmp_path / "run.pt", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, contents in ({"data.pkl": b""} | {entry: bytes(archives.MAX_PICKLE_BYTES + 1)}).items():
+            archive.writestr(f"run/{name}", contents)
+    status, _, err = run("report", tmp_path / "run.pt")
+    assert status == 2 and cause in err
+
+
+def test_report_has_no_limit_on_weights(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "MAX_PICKLE_BYTES", 10_000)
+    torch.save({"ledger": Ledger.load(FIXTURE).state_dict(), "weights": torch.ones(100_000)}, tmp_path / "run.pt")
+    assert json.loads(run("report --json", tmp_path / "run.pt")[1])["steps"] == 1177
