@@ -1,102 +1,128 @@
 """Where a collate function puts the records, learnt by collating two and then three copies of one."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
-from dpgrad.capture.intercept import watch
-from dpgrad.structures import children, replaced
-from dpgrad.tracing.storage import fills_storage, set_tag
-from dpgrad.tracing.tags import Batch, Mixed, leading_rows
+from dpgrad.batch_parts import Checked, Kind, Part, Path, count_records, is_array, is_collection, is_nested
+from dpgrad.batch_tags import Tagger
+from dpgrad.structures import children, members, replaced
+from dpgrad.tracing.tags import Batch
 
 PROBE_SIZES = (2, 3)
-
-_CONCATENATED = Mixed(
-    "the collate function joins the records end to end, as for graphs, and not along an axis with one row each",
-    concatenated=True,
-)
+_DEEPEST = 8
 
 
 @dataclass
 class Layout:
-    """How one part of a batch changes with the number of records. With no field set, it does not."""
+    """How a batch, or something in it, changes with the number of records."""
 
-    #: The axis that grows with it; 0 for a list with an item for each record.
-    axis: int | None = None
-    #: The length of that axis for no records, as 1 for offsets that include the end.
-    extra: int = 0
-    #: Whether each record adds exactly one row.
-    single: bool = True
-    parts: dict[Any, "Layout"] = field(default_factory=dict)
+    kind: Kind = Kind.FIXED
+    #: The axis of a tensor or an array that grows.
+    axis: int = 0
+    #: For a container, the layouts of what it holds.
+    inner: dict[Any, "Layout"] = field(default_factory=dict)
+    #: For a whole batch, the shapes that `tagged` has seen in its lists of tensors.
+    shapes: dict[Path, Any] = field(default_factory=dict)
 
     @classmethod
     def between(cls, two: Any, three: Any) -> "Layout":
         """Return the layout that explains batches of two and of three records."""
-        if isinstance(two, (Tensor, np.ndarray)) and two.ndim == getattr(three, "ndim", None):
-            sizes = list(zip(two.shape, three.shape, strict=True))
-            if PROBE_SIZES in sizes:
-                return cls(sizes.index(PROBE_SIZES))
-            if sizes == [(3, 4)]:
-                return cls(0, extra=1)
-            return next((cls(axis, single=False) for axis, (a, b) in enumerate(sizes) if a != b), cls())
-        if isinstance(two, (list, tuple)) and len(two) != len(three):
-            return cls(0)
-        small, large = children(two) or {}, children(three) or {}
-        return cls(parts={key: cls.between(item, large[key]) for key, item in small.items() if key in large})
+        two, three = (batch.value if isinstance(batch, Checked) else batch for batch in (two, three))
+        layout = cls._between(two, three, _DEEPEST)
+        # Copies of one record all have the same key.
+        if isinstance(two, Mapping) and len(two) == 1 and layout.is_fixed():
+            return cls(Kind.ITEMS)
+        return layout
 
-    def _map(self, value: Any, change: Any) -> Any:
-        items = (children(value) or {}) if self.parts else {}
+    @classmethod
+    def _between(cls, two: Any, three: Any, depth: int) -> "Layout":
+        if isinstance(two, PackedSequence):
+            return cls(Kind.PACKED)
+        if is_nested(two):
+            return cls(Kind.ROWS)
+        if is_array(two):
+            return cls._between_shapes(two.shape, three.shape) if is_array(three) else cls(Kind.UNKNOWN)
+        if is_collection(two) and is_collection(three) and len(two) != len(three):
+            return cls(Kind.ITEMS if (len(two), len(three)) == PROBE_SIZES else Kind.JOINED)
+        small, large = (_contents(two), _contents(three)) if depth else ({}, {})
+        return cls(inner={key: cls._between(small[key], large[key], depth - 1) for key in small if key in large})
+
+    @classmethod
+    def _between_shapes(cls, two: tuple[int, ...], three: tuple[int, ...]) -> "Layout":
+        if len(two) != len(three):
+            return cls(Kind.UNKNOWN)
+        sizes = list(zip(two, three, strict=True))
+        if PROBE_SIZES in sizes:
+            return cls(Kind.ROWS, sizes.index(PROBE_SIZES))
+        if sizes == [(3, 4)]:
+            return cls(Kind.BOUNDS)
+        # An axis that stays empty belongs to a record without entries.
+        growing = [axis for axis, (small, large) in enumerate(sizes) if small != large or not small]
+        return cls(Kind.JOINED, growing[0]) if growing else cls()
+
+    def is_fixed(self) -> bool:
+        """Return whether nothing in it grows with the number of records."""
+        return self.kind is Kind.FIXED and all(layout.is_fixed() for layout in self.inner.values())
+
+    def _kind_of(self, value: Any) -> Kind:
+        """Return the kind of `value`, which may not be what stood in its place in the probes."""
+        if self.kind is Kind.FIXED and not self.inner:
+            return Kind.FIXED
+        if self.kind is Kind.FIXED:
+            is_keyed = isinstance(value, Mapping) and len(self.inner) == 1 and self.is_fixed()
+            return Kind.ITEMS if is_keyed and value.keys() != self.inner.keys() else Kind.UNKNOWN
+        if isinstance(value, PackedSequence):
+            fits = self.kind is Kind.PACKED
+        elif is_array(value):
+            fits = self.kind not in (Kind.ITEMS, Kind.PACKED) and self.axis < value.ndim
+        else:
+            fits = self.kind in (Kind.ITEMS, Kind.JOINED) and is_collection(value)
+        return self.kind if fits else Kind.UNKNOWN
+
+    def map(self, value: Any, change: Callable[[Part], Any], path: Path = ()) -> Any:
+        """Return `value` with what `change` returns for each part in place of that part."""
+        kind = self._kind_of(value)
+        items = _contents(value) if self.inner and kind is not Kind.ITEMS else None
         if not items:
-            return change(self, value)
-        changed = {key: self.parts.get(key, _FIXED)._map(item, change) for key, item in items.items()}
+            return change(Part(path, kind, self.axis, value))
+        changed = {key: self.inner.get(key, _UNKNOWN).map(item, change, (*path, key)) for key, item in items.items()}
         return replaced(value, {key: item for key, item in changed.items() if item is not items[key]})
 
-    def _leaves(self, value: Any) -> list[tuple["Layout", Any]]:
-        items = children(value) if self.parts else None
-        if not items:
-            return [(self, value)]
-        return [leaf for key, item in items.items() for leaf in self.parts.get(key, _FIXED)._leaves(item)]
+    def parts(self, value: Any) -> list[Part]:
+        """Return the parts of the batch `value`."""
+        found = []
 
-    def emptied(self, batch: Any) -> Any:
-        """Return `batch` with no records in it."""
+        def note(part: Part) -> Any:
+            found.append(part)
+            return part.value
 
-        def cut(layout: Layout, value: Any) -> Any:
-            if layout.axis is None:
-                return value
-            index = (slice(None),) * layout.axis + (slice(layout.extra),)
-            return value[index] if layout.axis else value[index[0]]
-
-        return self._map(batch, cut)
+        self.map(value, note)
+        return found
 
     def tagged(self, value: Any, drawn: int) -> tuple[Any, Batch, bool]:
-        """Return the batch with its tensors tagged, their records, and whether it has values that are not tagged."""
-        value = value if drawn else self.emptied(value)
-        leaves = self._leaves(value)
-        traceable = [(layout, leaf) for layout, leaf in leaves if layout._has_rows(leaf)]
-        sizes = {leaf.shape[layout.axis] for layout, leaf in traceable if layout.single}
-        # A collate function may leave out records that failed to load.
-        batch = Batch(min(sizes) if len(sizes) == 1 and min(sizes) < drawn else drawn)
+        """Return the batch with its tensors tagged, their records, and whether it has values that are not tagged.
 
-        def tag(layout: Layout, leaf: Any) -> Any:
-            if not layout._has_rows(leaf):
-                return leaf
-            assert layout.axis is not None
-            # The tag covers the whole storage, which must therefore not be the dataset's.
-            own = leaf.detach() if leaf._base is None and fills_storage(leaf) else leaf.detach().clone()
-            if type(leaf) is not Tensor and not isinstance(leaf, nn.Parameter):
-                own.__class__, own.__dict__ = type(leaf), dict(vars(leaf))
-            has_rows = batch.size <= 1 or (layout.single and own.shape[layout.axis] == batch.size)
-            set_tag(own, leading_rows(batch, layout.axis) if has_rows else _CONCATENATED)
-            return watch(own.requires_grad_(leaf.requires_grad))
-
+        If no record was `drawn`, `value` holds two copies of one, which are cut out.
+        """
+        value, findings = value if isinstance(value, Checked) else (value, {})
         with torch._C.DisableTorchFunction():
-            return self._map(value, tag), batch, len(traceable) < len(leaves)
+            parts = self.parts(value)
+            batch = Batch(count_records(parts, drawn) if drawn else 0)
+            tagger = Tagger(batch, parts, findings if drawn else {}, self.shapes)
+            value = self.map(value, tagger.tagged if drawn else tagger.emptied)
+        return value, batch, tagger.opaque
 
-    def _has_rows(self, leaf: Any) -> bool:
-        return self.axis is not None and not self.extra and isinstance(leaf, Tensor) and leaf.layout is torch.strided
+
+_UNKNOWN = Layout(Kind.UNKNOWN)
 
 
-_FIXED = Layout()
+def _contents(value: Any) -> dict[Any, Any]:
+    """Return all that a container holds. An ordinary object counts as one if it has tensors or arrays."""
+    items = members(value) or {}
+    if is_collection(value) or is_dataclass(value) or any(map(is_array, items.values())) or children(value):
+        return items
+    return {}

@@ -1,32 +1,79 @@
 """Walking the containers that batches, arguments and results come in."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import is_dataclass
+from functools import cache
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
+
+#: Values that hold no others, and cannot be changed.
+SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None)})
+# An object that nests deeper than this, or refers to itself, is taken to lead out of the batch.
+_DEEPEST = 6
+
+
+def is_sequence(value: Any) -> bool:
+    """Return whether `value` holds arbitrary items by position."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind == "O" and value.ndim > 0
+    return isinstance(value, (list, tuple, deque))
+
+
+@cache
+def _slots(kind: type) -> tuple[str, ...]:
+    declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return tuple(name for base in declaring for name, at in vars(base).items() if type(at) is MemberDescriptorType)
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Return the attributes that an object stores, also those in `__slots__`."""
+    in_slots = {name: getattr(value, name) for name in _slots(type(value)) if hasattr(value, name)}  # type: ignore[arg-type]
+    return {**getattr(value, "__dict__", {}), **in_slots}
+
+
+def members(value: Any) -> dict[Any, Any] | None:
+    """Return all that `value` holds, by key or attribute, or None. Following these may lead in a circle."""
+    if is_sequence(value):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if type(value) in SCALARS or isinstance(value, (Tensor, np.ndarray, nn.Module, ModuleType)) or callable(value):
+        return None
+    return attributes(value) or None
 
 
 def children(value: Any) -> dict[Any, Any] | None:
     """Return a container's items by key, or None if `value` is not a container."""
-    if isinstance(value, (list, tuple)):
-        return dict(enumerate(value))
-    if isinstance(value, Mapping):
-        return dict(value.items())
-    if isinstance(value, (Tensor, nn.Module, type)) or callable(value):
-        return None
-    attributes = getattr(value, "__dict__", {})
+    items = members(value)
+    if items is None or is_sequence(value) or isinstance(value, Mapping):
+        return items
     if is_dataclass(value):
         return {name: getattr(value, name) for name in value.__dataclass_fields__ if hasattr(value, name)}
-    # Of other objects only tensors and plain containers of them are followed, so that nothing leads out of the batch.
-    return {name: item for name, item in attributes.items() if _holds_tensors(item)} or None
+    # Of other objects only the attributes that lead to tensors are followed.
+    return {name: item for name, item in items.items() if _holds_tensors(item, (id(value),))} or None
 
 
-def _holds_tensors(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        return any(isinstance(item, Tensor) for item in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Tensor)
+def _holds_tensors(value: Any, outer: tuple[int, ...]) -> bool | None:
+    """Return whether there is a tensor in `value`, or None if it leads too deep or back to one of `outer`."""
+    if isinstance(value, Tensor):
+        return True
+    items = members(value)
+    if not items:
+        return False
+    if id(value) in outer or len(outer) > _DEEPEST:
+        return None
+    found = False
+    for item in items.values():
+        holds = _holds_tensors(item, (*outer, id(value)))
+        if holds is None:
+            return None
+        found = found or holds
+    return found
 
 
 def replaced(container: Any, changes: dict[Any, Any]) -> Any:
@@ -40,7 +87,7 @@ def replaced(container: Any, changes: dict[Any, Any]) -> Any:
         return {**container, **changes}
     duplicate = copy.copy(container)
     for key, item in changes.items():
-        if isinstance(duplicate, MutableMapping):
+        if isinstance(duplicate, (MutableMapping, deque, np.ndarray)):
             duplicate[key] = item
         else:
             object.__setattr__(duplicate, key, item)
@@ -61,3 +108,27 @@ def find_tensors(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     return [tensor for item in (children(value) or {}).values() for tensor in find_tensors(item)]
+
+
+def copied(value: Any, depth: int = _DEEPEST) -> Any:
+    """Return a copy of `value` that can be changed in place, down to its tensors and arrays."""
+    kind = type(value)
+    if kind in SCALARS or not depth:
+        return value
+    if isinstance(value, Tensor):
+        return value.clone()
+    if kind is dict:
+        return {key: copied(item, depth - 1) for key, item in value.items()}
+    if kind in (list, tuple):
+        if SCALARS.issuperset(map(type, value)):
+            return kind(value)
+        return kind(copied(item, depth - 1) for item in value)
+    if callable(value) or isinstance(value, ModuleType):
+        return value
+    try:
+        duplicate = copy.copy(value)
+        items = members(duplicate) or {}
+        copies = {key: copied(item, depth - 1) for key, item in items.items()}
+        return replaced(duplicate, {key: item for key, item in copies.items() if item is not items[key]})
+    except TypeError:  # An open file, for example, cannot be copied.
+        return value

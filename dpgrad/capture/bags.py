@@ -23,7 +23,8 @@ def _bag_rows(entry_tags: list[Tag | None], offsets: Tag | None, bag_of: Tensor,
     batch = known[0].batch if known else current.scope and current.scope.batch
     if not batch or (batch.size > 1 and (bags % batch.size or (not known and bags != batch.size))):
         return None
-    rows = leading_rows(batch, inner=bags // max(batch.size, 1))
+    doubt = next((tag.doubt for tag in known if tag.doubt), None)
+    rows = leading_rows(batch, inner=bags // max(batch.size, 1))._replace(doubt=doubt)
     owners = rows.row_owners(bags)[bag_of.cpu()]
     for tag in entry_tags:
         if isinstance(tag, Rows):
@@ -31,6 +32,8 @@ def _bag_rows(entry_tags: list[Tag | None], offsets: Tag | None, bag_of: Tensor,
                 return None
         elif tag is not None and not (isinstance(tag, Mixed) and tag.concatenated):
             return None
+    if isinstance(offsets, Rows) and offsets.guess and offsets.axis is None:
+        return rows  # The loader's offsets that include the end, which have no row for each record.
     if isinstance(offsets, Rows):
         return rows if isinstance(entry_tags[0], Rows) or rows.join(offsets) else None
     return rows if offsets is None or isinstance(entry_tags[0], Rows) else None

@@ -36,6 +36,8 @@ class Batch:
     left: str | None = None
     #: Whether some of the records' values are text, which no tag can follow.
     has_text: bool = False
+    #: For an empty draw, the `StandIn`s that a model can run on in place of its empty parts.
+    stand_ins: list[Any] = field(default_factory=list, repr=False)
     _parts: dict[range, Batch] = field(default_factory=dict)
 
     @property
