@@ -2,17 +2,10 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dpgrad.errors import InvalidArgumentError
-
-
-def target_weights(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
-    """Return how much each class index in `target` counts in the divisor of torch's mean cross-entropy."""
-    counted = target != ignore_index
-    return counted if weight is None else weight[torch.where(counted, target, 0).long()] * counted
 
 
 def per_record_cross_entropy(

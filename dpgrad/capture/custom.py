@@ -14,6 +14,7 @@ from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, widen
 from dpgrad.tracing.scope import where
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Rows, by_record
+from dpgrad.tracing.unwinding import undoing
 
 Sampler = TypeVar("Sampler", bound=Callable[[Any, list[Any], Tensor], Mapping[Any, Tensor]])
 
@@ -47,11 +48,9 @@ def has_sampler(layer: nn.Module) -> bool:
 def _call_detached(layer: nn.Module, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     parameters: dict[str, Any] = layer._parameters
     own = {name: parameters[name] for name in names}
-    try:
+    with undoing(lambda: parameters.update(own)):
         parameters.update({name: parameter.detach() for name, parameter in own.items()})
         return type(layer)._call_impl(layer, *args, **kwargs)
-    finally:
-        parameters.update(own)
 
 
 def call_with_sampler(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

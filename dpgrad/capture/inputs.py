@@ -10,6 +10,11 @@ from torch.nn.utils.rnn import PackedSequence
 from dpgrad.capture.intercept import follow
 from dpgrad.capture.sources import UntraceableError, find_source
 from dpgrad.structures import children, find_tensors, map_tensors
+from dpgrad.tracing.doubts import by_place, came_back
+from dpgrad.tracing.escapes import may_have_come_back
+from dpgrad.tracing.origins import Origin, origin_of
+from dpgrad.tracing.places import is_by_place
+from dpgrad.tracing.scope import drawn_batch, where
 from dpgrad.tracing.storage import is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Rows, Tag, is_private, leading_rows, rows_with_owners
 
@@ -100,6 +105,37 @@ def _row_tags(tensors: dict[Path, Tensor], batch: Batch, axis: int, shared: set[
     }
 
 
+def _with_doubts(tensors: dict[Path, Tensor], tags: dict[int, Tag | None], batch: Batch) -> dict[int, Tag | None]:
+    """Return `tags`, doubting each argument that has been given rows for its size alone, and that sets them apart."""
+    doubted = dict(tags)
+    for tensor in tensors.values() if batch.piece is not None else ():
+        rows = tags.get(id(tensor))
+        if isinstance(rows, Rows) and is_by_place(tensor, rows, batch):
+            doubted[id(tensor)] = rows.doubted(by_place(f"the call of the model in {where()}"))
+    return doubted
+
+
+def _leaves(value: Any) -> list[Any]:
+    items = children(value)
+    return [value] if items is None else [leaf for item in items.values() for leaf in _leaves(item)]
+
+
+def doubt_about_arguments(arguments: Any, known: Batch | None) -> str | None:
+    """Return the doubt about a model's results, if an untagged argument may hold values that left the drawn batch."""
+    batch = drawn_batch(known and leading_rows(known))
+    if batch is None:
+        return None
+    for value in _leaves(arguments):
+        if isinstance(value, Tensor) and is_tagged(value):
+            continue
+        # With no tag on any argument, these may be the records' own text, tokenised.
+        if known is None and batch.has_text and isinstance(value, Tensor):
+            return came_back("the loader yields text", f"the call of the model in {where()}")
+        if exit_ := may_have_come_back(batch, value):
+            return came_back(exit_, f"the call of the model in {where()}")
+    return None
+
+
 def _is_learned(tensor: Tensor) -> bool:
     try:
         return tensor.requires_grad and find_source(tensor) is not None
@@ -127,7 +163,8 @@ def declare_batch(module: nn.Module, arguments: Any, batch_first: bool, shared: 
     """
     batch, tensors, axis = known_batch(arguments), _candidates(arguments), int(not batch_first)
     if batch is not None:
-        return batch, _with_tags(arguments, _row_tags(tensors, batch, axis, shared) if batch.size > 1 else {})
+        tags = _row_tags(tensors, batch, axis, shared) if batch.size > 1 else {}
+        return batch, _with_tags(arguments, _with_doubts(tensors, tags, batch))
     if not tensors or any(is_private(tag_of(tensor)) for tensor in find_tensors(arguments)):
         return None, arguments
     if packed := _packed_sequences(arguments):
@@ -136,7 +173,7 @@ def declare_batch(module: nn.Module, arguments: Any, batch_first: bool, shared: 
     if (bags := _bag_count(module, list(tensors.values()))) is not None:
         return Batch(bags), arguments
     main = _main_argument(tensors, axis)
-    batch = Batch(_size(main, axis))
+    batch = Batch(_size(main, axis), is_empty_selection=origin_of(main) is Origin.EMPTY_SELECTION)
     tags = _row_tags(tensors, batch, axis, shared) | {id(main): leading_rows(batch, min(axis, main.ndim - 1))}
     return batch, _with_tags(arguments, tags)
 

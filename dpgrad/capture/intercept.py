@@ -1,8 +1,8 @@
-"""The two ways in which torch calls reach dpgrad: a mode inside a model, and a tensor class around it."""
+"""How torch calls reach dpgrad: through a mode inside a model, and through tensor classes around it."""
 
+import inspect
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from functools import cache
 from types import MethodType
 from typing import Any
@@ -12,22 +12,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dpgrad.capture.backward import BACKWARD_CALLS, follow_gradient, run_backward, tagged_grad
 from dpgrad.capture.class_losses import CLASS_LOSSES, class_loss
+from dpgrad.capture.exits import PLAIN_CALLS, POINTER_CALLS, call_on_plain_alias, copy_of
+from dpgrad.capture.no_records import EMPTY_RULES
 from dpgrad.capture.pending import SET_DATA, PendingGrad
 from dpgrad.capture.recurrent import CELL_CALLS, cell
 from dpgrad.capture.routing import SELF_TAGGING, body_of, route
-from dpgrad.capture.slots import slot_of
-from dpgrad.capture.sources import history
-from dpgrad.errors import DpgradError
-from dpgrad.tracing.escapes import note_escape
-from dpgrad.tracing.scope import current
+from dpgrad.tracing.escapes import note_escape, note_out_of_sight
+from dpgrad.tracing.origins import Origin, origin_of, random_state
+from dpgrad.tracing.scope import current, drawn_batch
 from dpgrad.tracing.state import refuse_write_to_state
-from dpgrad.tracing.storage import SCRAMBLED, fills_storage, is_tagged, set_tag, tag_of
-from dpgrad.tracing.tags import Mixed, Rows, Tag, is_private
+from dpgrad.tracing.storage import is_tagged, set_tag, tag_of
+from dpgrad.tracing.tags import Rows, is_private
 from dpgrad.tracing.tracer import Tracer, tensors_in, untraced
-
-#: The key under which an autograd node says that it belongs to a wrapped model.
-FROM_MODEL = "dpgrad"
+from dpgrad.tracing.unwinding import undoing, unwinding
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "is_cuda", "is_nested", "layout")
 _METADATA = frozenset(
@@ -35,113 +34,118 @@ _METADATA = frozenset(
     + [getattr(Tensor, name) for name in ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point")]
     + [Tensor.__len__, Tensor.__hash__, Tensor.untyped_storage, torch._C._set_grad_enabled]
 )
-_BACKWARD = (Tensor.backward, torch.autograd.backward)
-_ESCAPES = (Tensor.numpy, Tensor.__array__, Tensor.tolist)
-# These look at the class of their argument, or run code that must be intercepted in turn.
-_AS_PLAIN = frozenset(
-    {*_BACKWARD, *_ESCAPES, torch.autograd.grad, Tensor.__repr__, Tensor.__format__, Tensor.__deepcopy__}
-    | {Tensor.__reduce_ex__}
-)
+_SIZES = frozenset({Tensor.__len__, Tensor.size, Tensor.numel, Tensor.shape.__get__})  # type: ignore[attr-defined]
 _ACTIVATIONS = frozenset(
     {torch.relu, torch.tanh, torch.sigmoid, F.relu, F.gelu, F.silu, F.leaky_relu, F.elu, F.hardtanh, F.hardswish}
 )
 _FROM_NUMBERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
+_ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _in_loop() -> bool:
+    """Return whether this is the user's code around a model, where no mode is on."""
+    return current.scope is None and not _in_backward()
+
+
+def _must_report(tensor: Tensor) -> bool:
+    return is_tagged(tensor) or origin_of(tensor) in (Origin.BLANK, Origin.EMPTY_SELECTION)
+
+
+class _LoopTracer(Tracer):
+    """The tracer, making what it returns to the training loop report back to it."""
+
+    def hand_out(self, result: Any, written: list[Tensor]) -> Any:
+        if not _in_loop():
+            return result
+        for tensor in written:
+            follow(tensor)
+            if tensor._base is not None:
+                follow(tensor._base)
+        if written or not isinstance(result, (Tensor, list, tuple)):
+            return result
+        return _watched(result) if isinstance(result, Tensor) else type(result)(map(_watched, result))
+
+
+def _watched(value: Any) -> Any:
+    """Return a new result of an operator as a `Watched` tensor, before autograd has seen it."""
+    is_plain = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
+    return Tensor._make_subclass(Watched, value) if is_plain and _must_report(value) else value
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.tracer, self.tracing = Tracer(), False
+        self.tracer, self.tracing = _LoopTracer(), False
 
 
 _thread = _Thread()
 
 
-class _Tracing:
-    """A block in which the tracer is on, once."""
-
-    def __enter__(self) -> None:
-        self._outermost = not _thread.tracing
-        if self._outermost:
-            _thread.tracer.__enter__()
-            _thread.tracing = True
-
-    def __exit__(self, *error: Any) -> None:
-        if self._outermost:
-            _thread.tracing = False
-            _thread.tracer.__exit__(*error)
+def _stop_tracing() -> None:
+    _thread.tracing = False
 
 
-def mixing_error(tag: Mixed) -> DpgradError:
-    """Return the refusal of a gradient through a value with `tag`."""
-    where = " in the model's output or the loss" if tag is SCRAMBLED else ""
-    return DpgradError(
-        f"The gradient cannot be split by record: {tag.reason}{where}. Each record must go through the model and the "
-        "loss on its own, on the axis that batch_first declares, and meet the others only in the final mean or sum. "
-        "Rewrite that step to work within a record."
-    )
+def _traced(function: Callable[..., Any], *args: Any) -> Any:
+    """Return `function(*args)`, with the tracer on, once."""
+    if _thread.tracing:
+        return function(*args)
+    with undoing(_stop_tracing), _thread.tracer:
+        _thread.tracing = True
+        return function(*args)
 
 
-def _refuse_mixed(losses: list[Tensor]) -> None:
-    """Raise if a backward pass from `losses` would bring a wrapped model a gradient that mixes records."""
-    for loss in losses:
-        tag = tag_of(loss)
-        if isinstance(tag, Mixed) and loss.grad_fn is not None:
-            for node in history(loss.grad_fn):
-                if FROM_MODEL in node.metadata or (hasattr(node, "variable") and slot_of(node.variable)):
-                    raise mixing_error(tag)
-
-
-def _as_plain(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with torch._C.DisableTorchFunction(), untraced():
-        if func in _BACKWARD:
-            current.numbers = ()
-            _refuse_mixed(tensors_in((args[0], kwargs.get("gradient"), kwargs.get("grad_tensors"))))
-        elif func in _ESCAPES:
-            note_escape(args[0])
-    traced: list[Tensor] = [tensor for tensor in tensors_in((*args, *kwargs.values())) if type(tensor) is Traced]
-    try:
-        for tensor in traced:
-            tensor.__class__ = Tensor
-        result = func(*args, **kwargs)
-    finally:
-        for tensor in traced:
-            tensor.__class__ = Traced
-    if func is not torch.autograd.grad:
-        return result
-    with torch._C.DisableTorchFunction(), untraced():
-        mixed = next((tag for tag in map(tag_of, tensors_in(args[0])) if isinstance(tag, Mixed)), None)
-        return tuple(_input_grad(grad, given, mixed) for grad, given in zip(result, args[1], strict=True))
-
-
-def _input_grad(grad: Any, given: Any, mixed: Tag | None = None) -> Any:
-    """Return the gradient of `given`, as adversarial training takes it, with the rows of `given`."""
-    rows = tag_of(given) if isinstance(given, Tensor) else None
-    if grad is None or not isinstance(rows, Rows) or rows.guess or grad.shape != given.shape:
-        return grad
-    own = grad if fills_storage(grad) and given.is_leaf and grad is given.grad else grad.clone()
-    set_tag(own, mixed or rows)
-    return follow(own)
+def intercepted(function: Callable[..., Any], *args: Any) -> Any:
+    """Return `function(*args)`, capturing and tracing every torch call in it."""
+    with _Mode():
+        return _traced(function, *args)
 
 
 def follow(tensor: Tensor) -> Tensor:
     """Have every later torch call on `tensor` intercepted, if it has a tag. Returns the same object."""
     kind = type(tensor)
-    if kind is not Traced and is_tagged(tensor):
+    if not issubclass(kind, Traced) and is_tagged(tensor):
         tensor.__class__ = Traced if kind is Tensor else _traced_kind(kind)
     return tensor
 
 
+class _Rewrap(torch.autograd.Function):
+    """An alias that autograd does not take for a view, so that `detach_` and the like work on it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return Tensor._make_subclass(Watched, tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:  # type: ignore[override]
+        return grad
+
+
 def watch(tensor: Tensor) -> Tensor:
-    """Return what the training loop gets in place of `tensor`, which is tagged."""
-    return follow(tensor)
+    """Return what the training loop gets in place of `tensor`: if that has a tag, a `Watched` alias of it."""
+    with torch._C.DisableTorchFunction(), untraced():
+        tag = tag_of(follow(tensor))
+        if isinstance(tag, Rows) and tag.batch.whole.random_state is None:
+            tag.batch.whole.random_state = random_state()
+        is_plain = type(tensor) in (Tensor, Traced) and tensor.layout is torch.strided and not tensor.is_nested
+        if not is_plain or not _must_report(tensor):
+            return tensor
+        if tensor.grad_fn is None:
+            return Tensor._make_subclass(Watched, tensor, tensor.requires_grad)
+        with torch.enable_grad():
+            # A write to a view must reach the history of its base.
+            return _Rewrap.apply(tensor) if tensor._base is None else Tensor.as_subclass(tensor, Watched)
 
 
 def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in CLASS_LOSSES:
         return class_loss(func, args, kwargs)
-    if func is F.ctc_loss and not args[0].numel():  # torch refuses an empty draw.
-        return args[0].sum((0, 2)) if kwargs.get("reduction") == "none" else args[0].sum()
+    if func in EMPTY_RULES and args and not args[0].numel():
+        return EMPTY_RULES[func](func, *args, **kwargs)
     tensors = tensors_in((*args, *kwargs.values()))
     learning = torch.is_grad_enabled() and any(t.requires_grad and not is_private(tag_of(t)) for t in reversed(tensors))
     if func in CELL_CALLS or ((learning or func is F.embedding_bag) and body_of(func)):
@@ -154,6 +158,8 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in _FROM_NUMBERS:
         for tensor in tensors_in([value for value in args if isinstance(value, (list, tuple))]):
             note_escape(tensor)
+    if func in POINTER_CALLS and is_private(tag := tag_of(args[0])):
+        note_out_of_sight(tag, "hands the memory of the records to code outside torch")
     return func(*args, **kwargs)
 
 
@@ -161,10 +167,10 @@ def _activation(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ten
     """Compute one of `_ACTIVATIONS` without the tracer, which would take longer to find that rows stay as they are."""
     options = (*args[1:], *kwargs.values())
     plain = all(value is False or type(value) in (float, str) for value in options)  # Not in place, and no tensor.
-    if not plain or not args or type(args[0]) is not Traced or current.numbers:
+    if not plain or not args or type(args[0]) is not Traced or current.numbers or current.scope is None:
         return None
     rows = tag_of(args[0])
-    if not isinstance(rows, Rows) or rows.guess:
+    if not isinstance(rows, Rows) or rows.guess or rows.batch.part_of:
         return None
     with untraced():
         out = func(*args, **kwargs)
@@ -173,32 +179,180 @@ def _activation(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ten
     return follow(out)
 
 
-@torch.compiler.disable
-def _intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if func in _AS_PLAIN:
-        return _as_plain(func, args, kwargs)
+def follow_leaves(tensors: list[Tensor]) -> None:
+    """Keep track of the gradients of those `tensors` that are tagged leaves, as the input of a separate head is."""
+    for tensor in tensors:
+        if tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad) and is_tagged(tensor):
+            follow_gradient(tensor)
+
+
+def _call_from_loop(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call for the training loop, and hand it results that it cannot lose the tags of."""
+    result = _traced(_call, func, args, kwargs)
+    with torch._C.DisableTorchFunction():
+        given = tensors_in((*args, *kwargs.values()))
+        follow_leaves(given)
+        for tensor in given[:1] if result is None else ():
+            follow(tensor)
+
+        def handed_out(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return follow(value) if any(value is tensor for tensor in given) else watch(value)
+
+        if type(result) in (list, tuple):
+            return type(result)(map(handed_out, result))
+        for out in tensors_in(result):
+            follow(out)
+        return handed_out(result)
+
+
+def _as_kind(kind_of: Callable[[Any], type], tensors: list[Tensor], call: Callable[[], Any]) -> Any:
+    """Return what `call` returns while each of `tensors` has the class that `kind_of` gives for its own."""
+    kinds = [type(tensor) for tensor in tensors]
+
+    def change_back() -> None:
+        for tensor, kind in zip(tensors, kinds, strict=True):
+            tensor.__class__ = kind
+
+    with undoing(change_back):
+        for tensor, kind in zip(tensors, kinds, strict=True):
+            tensor.__class__ = kind_of(kind)
+        return call()
+
+
+def _backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make one of `BACKWARD_CALLS` with interception left on, since a checkpoint runs the model again inside it."""
+    traced: list[Tensor] = [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, Traced)]
+
+    def call() -> Any:
+        return _as_kind(lambda kind: _Unreported if kind is Watched else Tensor, traced, lambda: func(*args, **kwargs))
+
+    result = run_backward(func, args, kwargs, call)
+    return result and tuple(None if grad is None else _handed_out(grad) for grad in result)
+
+
+def _handed_out(tensor: Tensor) -> Tensor:
+    return watch(tensor) if _in_loop() else follow(tensor)
+
+
+def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func in BACKWARD_CALLS:
+        return _backward(func, args, kwargs)
+    if func in PLAIN_CALLS:
+        return call_on_plain_alias(func, args, kwargs)
     with torch._C.DisableTorchFunctionSubclass():
-        if func in _METADATA:
-            return func(*args, **kwargs)
         if func == _GET_GRAD:
-            return _input_grad(func(*args), args[0])
+            grad = tagged_grad(args[0])
+            return None if grad is None else _handed_out(grad)
+        if func is Tensor.__deepcopy__:
+            return _handed_out(_traced(copy_of, *args))
         if func in _ACTIVATIONS and (out := _activation(func, args, kwargs)) is not None:
             return out
+        if _in_loop():
+            return _call_from_loop(func, args, kwargs)
         # A custom Function's backward may meet traced tensors; gradients are no concern of the tracer.
-        in_backward = not torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1
-        with nullcontext() if in_backward else _Tracing():
-            result = _call(func, args, kwargs)
+        is_gradient = not torch.is_grad_enabled() and _in_backward()
+        result = _call(func, args, kwargs) if is_gradient else _traced(_call, func, args, kwargs)
         for out in tensors_in(args[0] if result is None and args else result):
             follow(out)
-        return result
+        # `nn.Parameter(x)` insists that `x.detach()` has the class of `x`.
+        return watch(result) if func is Tensor.detach and type(args[0]) is Watched else result
+
+
+@torch.compiler.disable
+def _intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func in _METADATA:
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in _SIZES and (batch := current.drawn if current.scope else drawn_batch(tag_of(args[0]))):
+                batch.size_read = True
+            return func(*args, **kwargs)
+    return _handle(func, args, kwargs) if _thread.tracing else unwinding(_handle, func, args, kwargs)
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return _intercept(func, args, kwargs or {})
 
 
 class Traced(Tensor):
     """A tensor that depends on records. The class only makes torch report the calls that it takes part in."""
 
+    #: Its operators are torch's own, so code that is not to be traced may treat it as a plain tensor.
+    only_reports = True
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         return _intercept(func, args, kwargs or {})
+
+    def __copy__(self) -> Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
+    def as_subclass(self, cls: Any) -> Any:
+        """Return an alias of class `cls`, or of a subclass of it that reports its calls."""
+        if cls is Tensor or issubclass(cls, Traced):
+            return torch.ops.aten.alias(self)
+        with torch._C.DisableTorchFunction(), untraced():
+            alias = Tensor.as_subclass(self, cls)
+            if not isinstance(follow(alias), _TracedSubclass) and is_private(tag := tag_of(self)):
+                note_out_of_sight(tag, f"makes the records a {cls.__name__}, which dpgrad cannot follow")
+        return alias
+
+
+def _untraced_operator(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not all(issubclass(kind, (Watched, _Unreported)) for kind in types):
+        return NotImplemented  # The other class goes first, and calls the operator again on plainer tensors.
+    with torch._C.DisableTorchFunction(), untraced():
+        return func(*args, **kwargs)
+
+
+def _wanted_class() -> type | None:
+    """Return the subclass of Tensor that the calling code may be constructing, as in `Subclass(x)`.
+
+    torch makes an alias first, and then insists that its class is the wanted one, without having said which that is.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("dpgrad", "torch"):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    named = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+    kinds = (kind for kind in named if isinstance(kind, type) and issubclass(kind, Tensor) and kind is not Tensor)
+    return next((kind for kind in kinds if not issubclass(kind, (Traced, nn.Parameter))), None)
+
+
+@torch.compiler.disable
+def _intercept_operator(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Trace an operator that no torch function has announced."""
+    with torch._C.DisableTorchFunction():
+        if func in _ALIASES and (kind := _wanted_class()) is not None:
+            with untraced():
+                return Tensor.as_subclass(func(*args), _traced_kind(kind))
+        return _traced(lambda: func(*args, **kwargs))
+
+
+class Watched(Traced):
+    """A traced tensor in the training loop. It also reports operators that are called without a torch function.
+
+    TorchScript, `vmap`, `Variable(x)` and `torch.Tensor(x)` all call such operators. Their results are watched in turn.
+    """
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # dpgrad's own code turns torch functions off where it does not want to be traced.
+        if _thread.tracing or _in_backward() or torch._C._is_torch_function_all_disabled():
+            return _untraced_operator(func, types, args, kwargs or {})
+        return unwinding(_intercept_operator, func, args, kwargs or {})
+
+
+class _Unreported(Tensor):
+    """What a `Watched` tensor is while torch must not report it. Such a tensor cannot become a plain one."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _untraced_operator(func, types, args, kwargs or {})
 
 
 class _TracedSubclass(Tensor):
@@ -207,15 +361,13 @@ class _TracedSubclass(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         base: Any = cls.__bases__[1]
-        own = [(t, type(t)) for t in tensors_in((*args, *(kwargs or {}).values())) if isinstance(t, _TracedSubclass)]
-        try:
-            for tensor, kind in own:
-                tensor.__class__ = kind.__bases__[1]
+        own = [t for t in tensors_in((*args, *(kwargs or {}).values())) if isinstance(t, _TracedSubclass)]
+
+        def call() -> Any:
             with _Mode():
-                result = base.__torch_function__(func, (base,), args, kwargs)
-        finally:
-            for tensor, kind in own:
-                tensor.__class__ = kind
+                return base.__torch_function__(func, (base,), args, kwargs)
+
+        result = unwinding(_as_kind, lambda kind: kind.__bases__[1], own, call)
         with torch._C.DisableTorchFunction():
             for out in tensors_in(result):
                 follow(out)
@@ -229,15 +381,3 @@ def _traced_kind(kind: Any) -> Any:
     if not overrides or issubclass(kind, (_TracedSubclass, nn.Parameter, PendingGrad)):
         return kind
     return type(kind)(kind.__name__, (_TracedSubclass, kind), {})
-
-
-class _Mode(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        return _intercept(func, args, kwargs or {})
-
-
-@contextmanager
-def intercepting() -> Iterator[None]:
-    """Capture and trace every torch call in the block."""
-    with _Tracing(), _Mode():
-        yield

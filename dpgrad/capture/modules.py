@@ -11,19 +11,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
+from dpgrad.capture.backward import FROM_MODEL, mixing_error
 from dpgrad.capture.custom import call_with_sampler, has_sampler
 from dpgrad.capture.empty import run_empty
-from dpgrad.capture.inputs import Path, declare_batch, known_batch, write_back
-from dpgrad.capture.intercept import FROM_MODEL, Traced, follow, intercepting, mixing_error
+from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
+from dpgrad.capture.intercept import Traced, follow, follow_leaves, intercepted, watch
 from dpgrad.capture.probe import Probe
 from dpgrad.capture.slots import Conventions, Slot, set_aside, slot_of
 from dpgrad.distributed.shards import is_sharded
 from dpgrad.errors import DpgradError
-from dpgrad.structures import find_tensors
+from dpgrad.structures import find_tensors, map_tensors
+from dpgrad.tracing.origins import Origin, loop_draws_nothing, set_origin
 from dpgrad.tracing.scope import Scope, current
 from dpgrad.tracing.state import guarded, state_error
-from dpgrad.tracing.storage import tag_of
+from dpgrad.tracing.storage import add_doubt, set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Mixed, Rows, is_even, is_private
+from dpgrad.tracing.unwinding import undoing, unwinding
 from dpgrad.validation import CHECKED_LAYERS, describe_layer, layer_problem
 
 
@@ -87,7 +90,7 @@ class _Call:
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         scope = current.scope
-        return self._outermost(args, kwargs) if scope is None else self._call(scope, args, kwargs)
+        return unwinding(self._outermost, args, kwargs) if scope is None else self._call(scope, args, kwargs)
 
     def _call(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(self.module, CHECKED_LAYERS) and (problem := layer_problem(self.label, self.module)):
@@ -101,19 +104,14 @@ class _Call:
             scope.layers.pop()
 
     def _in_scope(self, scope: Scope, arguments: Any) -> Any:
-        current.scope = scope
-        try:
-            if not scope.traced:
-                return self._call(scope, *arguments)
-            with intercepting():
-                return self._call(scope, *arguments)
-        finally:
-            current.scope = None
+        with undoing(_leave_scope):
+            current.scope = scope
+            return intercepted(self._call, scope, *arguments) if scope.traced else self._call(scope, *arguments)
 
     def _outermost(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = args, kwargs
         learning = torch.is_grad_enabled() or self.module.training
-        if not learning and not any(type(tensor) is Traced for tensor in find_tensors(arguments)):
+        if not learning and not any(isinstance(tensor, Traced) for tensor in find_tensors(arguments)):
             return self._in_scope(Scope(self.module, None, traced=False), arguments)
         with torch._C.DisableTorchFunction():
             known = known_batch(arguments)
@@ -121,19 +119,20 @@ class _Call:
             return self._in_scope(Scope(self.module, known or self.model.last_batch, traced=True), arguments)
         with torch._C.DisableTorchFunction():
             buffers = [(layer, prefix, dict(layer._buffers)) for layer, prefix in self.refresh() if layer._buffers]
+            follow_leaves(find_tensors(arguments))
+            doubt = doubt_about_arguments(arguments, known)
             batch_first = self.model.conventions.batch_first
             batch, arguments = declare_batch(self.module, arguments, batch_first, self._shared_arguments)
         self.model.last_batch = current.last_batch = batch
+        scope = Scope(self.module, batch, traced=True, doubt=doubt)
         try:
-            result = self._forward(Scope(self.module, batch, traced=True), arguments)
+            result = loop_draws_nothing(self._forward, scope, arguments)
         finally:
             _refuse_private_buffers(buffers)
         if known is not None:
             write_back((args, kwargs), arguments)
         with torch._C.DisableTorchFunction():
-            for out in find_tensors(result):
-                _seal(follow(out), batch, self.label)
-        return result
+            return _hand_out(result, scope, self.label)
 
     def _forward(self, scope: Scope, arguments: Any) -> Any:
         sharded = self.model.conventions.sharded
@@ -141,8 +140,28 @@ class _Call:
             return run_empty(self._in_scope, scope, arguments, once=sharded)
         result = self._in_scope(scope, arguments)
         if scope.escapes and torch.is_grad_enabled():
-            self.model.probe.check(self._in_scope, scope, arguments, may_rerun=not sharded)
+            doubt = self.model.probe.check(self._in_scope, scope, arguments, may_rerun=not sharded)
+            scope.doubt = scope.doubt or doubt
         return result
+
+
+def _leave_scope() -> None:
+    current.scope = None
+
+
+def _hand_out(result: Any, scope: Scope, label: str) -> Any:
+    """Return a model's result as the training loop gets it."""
+    handed: dict[int, Tensor] = {}
+    for out in find_tensors(result):
+        if id(out) in handed:
+            continue
+        if scope.batch is not None and scope.batch.is_empty_selection:
+            set_tag(out, None)
+            set_origin(out, None if out.numel() else Origin.EMPTY_SELECTION)
+        add_doubt(out, scope.doubt)
+        _seal(follow(out), scope.batch, label)
+        handed[id(out)] = watch(out)
+    return map_tensors(lambda out: handed[id(out)], result)
 
 
 class _RootCall:

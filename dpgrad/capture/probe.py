@@ -1,54 +1,58 @@
 """Checking that numbers which a model reads out of torch carry no record into another's result."""
 
 import random
-import warnings
 from collections import Counter
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dpgrad.capture.intercept import follow
 from dpgrad.capture.repeatable import NoChance, leaving_no_trace
-from dpgrad.errors import DpgradError, PrivacyWarning
+from dpgrad.errors import DpgradError
 from dpgrad.structures import find_tensors, map_tensors
 from dpgrad.tracing.scope import Forward, Scope, current
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Pooled, Rows, by_record, leading_rows
 
-_READS = "reads values of the batch out of torch, with .item(), .tolist() or .numpy()"
+_READS = "reads values of the batch out of torch, as .item(), .tolist(), .numpy() and raw kernels do"
 
 
 class Probe:
     """Replaces each half of a batch by copies of the other, and compares the results.
 
-    That takes eight more forward passes, so it is done the 1st, 2nd, 4th, 8th, ... time that a layer reads.
+    That takes ten more forward passes, so it is done the 1st, 2nd, 4th, 8th, ... time that a layer reads.
     """
 
     def __init__(self) -> None:
         self._reads: Counter[str] = Counter()
 
-    def check(self, forward: Forward, scope: Scope, arguments: Any, may_rerun: bool) -> None:
-        """Raise if the call that `scope` describes is due for a check, and fails it."""
+    def check(self, forward: Forward, scope: Scope, arguments: Any, may_rerun: bool) -> str | None:
+        """Raise if the call that `scope` describes is due for a check, and fails it.
+
+        Return a doubt if it is due for one, and cannot be judged.
+        """
         if scope.batch is None or scope.batch.size < 2:
-            return
+            return None
         self._reads.update(scope.escapes.keys())
         layers = ", ".join(scope.escapes)
         if all(self._reads[layer].bit_count() > 1 for layer in scope.escapes):
-            return
+            return None
         if not may_rerun:
-            message = (
-                f"{layers} {_READS}. Under fully_shard, dpgrad cannot check that records stay apart. "
-                "Run dpgrad.verify on the model before it is sharded."
-            )
-            warnings.warn(message, PrivacyWarning, stacklevel=2)
-        elif _mixes(forward, scope, scope.batch, arguments):
+            return f"{layers} {_READS}, and under fully_shard the model cannot be run again to see what becomes of them"
+        mixes = _mixes(forward, scope, scope.batch, arguments)
+        if mixes is None:
+            return f"{layers} {_READS}, and the model does not give the same results when it is run again"
+        if mixes:
             self._reads.clear()
             raise DpgradError(
                 f"{layers} {_READS}, and through them one record changes the results of others. Compute them within "
                 "each record, or from public data."
             )
+        if _depends_on_place(forward, scope, scope.batch, arguments):
+            return f"{layers} {_READS}, and a record's results change with its place in the batch"
+        return None
 
 
 def _rearranged(tensor: Tensor, batch: Batch, records: Tensor) -> Tensor:
@@ -82,16 +86,46 @@ def _results(forward: Forward, scope: Scope, batch: Batch, arguments: Any, recor
         return outputs if _outside_randomness() == before else None
 
 
+def _output_tag(output: Tensor, batch: Batch) -> Rows | Pooled | None:
+    """Return the tag of an output that can be compared between runs: a total, or the batch's rows in order."""
+    tag = tag_of(output)
+    if tag is None and output.shape[:1] == (batch.size,):
+        tag = leading_rows(batch)
+    if not output.is_floating_point() or not isinstance(tag, (Rows, Pooled)):
+        return None
+    return tag if isinstance(tag, Pooled) or (tag.owners is None and tag.batch.size == batch.size) else None
+
+
+def _any_differ(root: nn.Module, pairs: list[tuple[Tensor, Tensor]]) -> bool:
+    sizes = [p.element_size() for p in root.parameters() if p.is_floating_point()]
+    narrow = min(sizes, default=4) < 4 or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+    tolerance = 5e-2 if narrow else 1e-4
+    # One NaN or infinity, as in a masked logit, must not hide what the other values do.
+    finite = [(a.double().nan_to_num(0, 0, 0), b.double().nan_to_num(0, 0, 0)) for a, b in pairs]
+    return any((a - b).norm() > tolerance * a.norm() for a, b in finite)
+
+
+def _depends_on_place(forward: Forward, scope: Scope, batch: Batch, arguments: Any) -> bool:
+    """Return whether moving each record on by one place changes its results."""
+    own = torch.arange(batch.size, device="cpu")
+    runs = [_results(forward, scope, batch, arguments, records) or [] for records in (own, own.roll(1))]
+    with torch._C.DisableTorchFunction():
+        pairs = []
+        for original, moved in zip(*runs, strict=False):
+            tag = _output_tag(original, batch) if original.shape == moved.shape else None
+            if isinstance(tag, Rows):
+                pairs.append((by_record(original, tag).roll(1, 0), by_record(moved, tag)))
+            elif tag is not None:
+                pairs.append((original, moved))
+        return _any_differ(scope.root, pairs)
+
+
 def _differences(batch: Batch, half: int, runs: list[list[Tensor]]) -> list[tuple[Tensor, Tensor]]:
     """Return the pairs of values that are equal if no record affects another."""
     pairs = []
     for original, first, second, swapped in zip(*runs, strict=False):
-        tag = tag_of(original)
-        if tag is None and original.shape[:1] == (batch.size,):
-            tag = leading_rows(batch)
-        if not original.is_floating_point():
-            continue
-        if isinstance(tag, Rows) and tag.owners is None and tag.batch.size == batch.size:
+        tag = _output_tag(original, batch)
+        if isinstance(tag, Rows):
             front, back = slice(half), slice(half, None)
             alike = [
                 (original, first, front),
@@ -109,22 +143,22 @@ def _differences(batch: Batch, half: int, runs: list[list[Tensor]]) -> list[tupl
     return pairs
 
 
-def _mixes(forward: Forward, scope: Scope, batch: Batch, arguments: Any) -> bool:
+def _mixes(forward: Forward, scope: Scope, batch: Batch, arguments: Any) -> bool | None:
+    """Return whether one record changes another's results, or None if the runs cannot be compared."""
     half, own = batch.size // 2, torch.arange(batch.size, device="cpu")
-    sizes = [p.element_size() for p in scope.root.parameters() if p.is_floating_point()]
-    narrow = min(sizes, default=4) < 4 or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
 
-    def differ(other: Tensor) -> bool:
+    def differ(other: Tensor) -> bool | None:
         orders = [own, torch.where(own < half, own, other), torch.where(own < half, other, own), other]
         runs = [_results(forward, scope, batch, arguments, records) for records in orders]
         if any(run is None for run in runs):
-            return False
+            return None
         with torch._C.DisableTorchFunction():
-            tolerance = 5e-2 if narrow else 1e-4
-            pairs = _differences(batch, half, [run or [] for run in runs])
-            return any((a - b).double().norm() > tolerance * a.double().norm() for a, b in pairs)
+            return _any_differ(scope.root, _differences(batch, half, [run or [] for run in runs]))
 
     # Two halves may happen to have the same total, so each is also replaced by copies of one record.
     replacements = torch.where(own < half, own + half, own % half), torch.where(own < half, batch.size - 1, 0)
+    findings = [differ(other) for other in replacements]
+    if not any(findings):
+        return None if None in findings else False
     # A model that differs from itself keeps a state of its own, and proves nothing.
-    return any(map(differ, replacements)) and not differ(own)
+    return True if differ(own) is False else None

@@ -133,7 +133,8 @@ def _sequence_rows(data: Tag | None, running: Tensor) -> Tag | None:
     owners = data.row_owners(int(running.sum()))
     first = owners[: running.shape[1]]
     if data.axis in (0, None) and torch.equal(first.expand_as(running)[running], owners):
-        return rows_with_owners(data.batch, 1, first, data.guess)
+        rows = rows_with_owners(data.batch, 1, first, data.guess)
+        return rows and rows.doubted(data.doubt)
     return Mixed(f"a packed sequence in {where()} holds steps of different records")
 
 
@@ -189,7 +190,8 @@ def sequence(use: Use) -> Any:
         output_rows = _swapped(rows) if batch_first else rows
         if running is not None and isinstance(rows, Rows) and rows.axis is not None:
             owners = rows.row_owners(running.shape[1]).expand_as(running)[running]
-            output_rows = rows_with_owners(rows.batch, 0, owners, rows.guess)
+            packed_rows = rows_with_owners(rows.batch, 0, owners, rows.guess)
+            output_rows = packed_rows and packed_rows.doubted(rows.doubt)
     if isinstance(rows, Rows):
         rows.batch.used = True
     for place, result in enumerate(results):

@@ -19,10 +19,14 @@ from dpgrad.capture.slots import PENALTY_REMEDY, outsiders, slot_of
 from dpgrad.capture.sources import Source, UntraceableError, find_source, note_lookup
 from dpgrad.capture.taps import spread
 from dpgrad.capture.use import Use, is_in_place, substitute
+from dpgrad.tracing.doubts import by_place
+from dpgrad.tracing.escapes import note_out_of_sight
+from dpgrad.tracing.places import is_by_place
 from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.storage import is_tagged, set_tag, tag_of, write_tag
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows, Tag, is_private, leading_rows
 from dpgrad.tracing.tracer import tensors_in, untraced
+from dpgrad.tracing.unwinding import undoing
 
 _RULES = {**LAYERS, **PRODUCTS}
 #: Calls that the tracer cannot follow, whether or not they train anything.
@@ -96,8 +100,10 @@ def _with_guess(use: Use, batch: Batch) -> Any:
     if constant is None or not all(slot.guessable for slot in slots):
         return NotImplemented
     rows = leading_rows(batch, axis, guess=True)
-    with untraced():
+    with untraced(), torch._C.DisableTorchFunction():
         guessed = constant.clone(memory_format=torch.contiguous_format)
+        # If the guess holds for `arange(B)`, each record gets what lies at its place.
+        rows = rows.doubted(by_place(where()) if batch.piece and is_by_place(constant, rows, batch) else None)
     set_tag(guessed, rows)
     args, kwargs = (substitute(lambda t: guessed if t is constant else t, part) for part in (use.args, use.kwargs))
     result = _capture(Use(use.func, args, kwargs, use.sources), rows)
@@ -141,15 +147,7 @@ def _on_constants(use: Use) -> Any:
 
 
 def _find_sources(tensors: list[Tensor]) -> dict[int, Source]:
-    sources = {}
-    for tensor in tensors:
-        try:
-            if tensor.requires_grad and (source := find_source(tensor)):
-                sources[id(tensor)] = source
-        except UntraceableError:
-            if tensor.numel():  # An empty selection of rows needs no tag.
-                raise
-    return sources
+    return {id(tensor): source for tensor in tensors if tensor.requires_grad and (source := find_source(tensor))}
 
 
 def _route(use: Use, tags: list[Tag]) -> Any:
@@ -198,20 +196,23 @@ def _without_guesses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tup
 
 def _try_guesses(call: Callable[[], Any]) -> tuple[Any, bool]:
     """Return what `call` returns, and whether the guessed rows of its arguments held."""
-    before = current.may_retry, current.misguessed
-    current.may_retry, current.misguessed = True, False
-    try:
+    before = {"may_retry": current.may_retry, "misguessed": current.misguessed}
+    with undoing(lambda: vars(current).update(before)):
+        current.may_retry, current.misguessed = True, False
         return call(), not current.misguessed
-    finally:
-        current.may_retry, current.misguessed = before
 
 
 def _note_outsiders(tensors: list[Tensor], tags: list[Tag]) -> None:
-    for tensor in tensors:
-        if isinstance(tensor, nn.Parameter) and tensor.requires_grad and slot_of(tensor) is None:
-            for tag in tags:
-                if isinstance(tag, Rows) and not tag.guess and tag.batch.piece is not None:
-                    outsiders[tensor] = tag.batch.piece.draw.note_broken
+    """Note the leaves that get ordinary gradients from drawn records."""
+    rows = next((tag for tag in tags if isinstance(tag, Rows) and not tag.guess and tag.batch.piece), None)
+    for tensor in tensors if rows else ():
+        if not tensor.requires_grad or not tensor.is_leaf or slot_of(tensor) or is_tagged(tensor):
+            continue
+        assert rows is not None
+        if isinstance(tensor, nn.Parameter):
+            outsiders[tensor] = rows.batch.piece.draw.note_broken
+        elif current.scope is None:
+            note_out_of_sight(rows, "takes a gradient for a tensor that does not come from the records")
 
 
 def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

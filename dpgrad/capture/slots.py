@@ -1,9 +1,9 @@
 """The parameters whose gradients dpgrad takes per record, and the guard on all their other gradients."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from torch import Tensor
@@ -12,10 +12,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpgrad.capture.hooks import defer_hooks, restore_hooks
 from dpgrad.capture.pending import PendingGrad
+from dpgrad.capture.reduction import ReductionCheck
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.grad_samplers.merge import merge
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
 from dpgrad.tracing.tags import Batch
+from dpgrad.tracing.unwinding import undoing
 
 PENALTY_REMEDY = (
     "Pass a penalty on the weights to optimizer.add_penalty() or use weight_decay, "
@@ -38,6 +40,8 @@ class Conventions:
     exposed: bool = False
     #: Whether the parameters are whole only during a pass, which all ranks make together.
     sharded: bool = False
+    #: Compares the losses with `loss_reduction`.
+    reduction_check: ReductionCheck = field(default_factory=ReductionCheck, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.loss_reduction not in ("mean", "sum"):
@@ -55,7 +59,7 @@ _slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()
 outsiders = WeakIdKeyDictionary()
 
 
-def slot_of(tensor: Tensor) -> "Slot | None":
+def slot_of(tensor: Tensor | None) -> "Slot | None":
     """Return the slot of a wrapped model's parameter."""
     return _slots.get(id(tensor))
 
@@ -64,6 +68,13 @@ def unclaimed_slots(beside: Sequence["Slot"]) -> list["Slot"]:
     """Return the slots that no private optimizer takes gradients from, in the same models as `beside`."""
     models = {slot.conventions for slot in beside}
     return [slot for slot in set(_slots.values()) if slot.conventions in models and slot.claim() is None]
+
+
+def discard_gradients(models: Collection[Conventions]) -> None:
+    """Drop whatever has been captured for the models that have these conventions."""
+    for slot in set(_slots.values()):
+        if slot.conventions in models:
+            slot.discard()
 
 
 class Slot:
@@ -128,6 +139,12 @@ class Slot:
         PendingGrad.on(self.parameter).fault = message
         raise DpgradError(message)
 
+    def remark(self, text: str) -> None:
+        """Have the report say `text` if a step uses the gradients that are being captured."""
+        if self.diverted is None:
+            pending = PendingGrad.on(self.parameter)
+            pending.remark = pending.remark or text
+
     def deliver(self, batch: Batch, grads: SampleGrads, inputs: list[Tensor]) -> None:
         """Add the gradients from one use. `inputs` are the tensors that they may go on reading."""
         if self.diverted is not None:
@@ -172,13 +189,15 @@ def diverting(slots: Sequence[Slot]) -> Iterator[list[list[SampleGrads]]]:
     """Let autograd reach `slots` inside the block. Yields, for each, what taps send it meanwhile."""
     before = [slot.diverted for slot in slots]
     collected: list[list[SampleGrads]] = [[] for _ in slots]
-    try:
+
+    def put_back() -> None:
+        for slot, earlier in zip(slots, before, strict=True):
+            slot.diverted = earlier
+
+    with undoing(put_back):
         for slot, parts in zip(slots, collected, strict=True):
             slot.diverted = parts
         yield collected
-    finally:
-        for slot, earlier in zip(slots, before, strict=True):
-            slot.diverted = earlier
 
 
 @contextmanager

@@ -116,16 +116,28 @@ class Source:
             )
 
 
-def history(node: Any) -> Iterator[Any]:
-    """Yield each autograd node that `node` reaches, itself included."""
+def history(node: Any, through_empty: bool = True) -> Iterator[Any]:
+    """Yield each autograd node that `node` reaches, itself included.
+
+    Without `through_empty`, paths through a tensor with no elements are left out. They carry only zeros.
+    """
     seen, stack = {node}, [node]
     while stack:
         node = stack.pop()
+        if not through_empty and all(0 in result.shape for result in node._input_metadata):
+            continue
         yield node
         for earlier, _ in node.next_functions:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 stack.append(earlier)
+
+
+def reaches_records(tensor: Tensor) -> bool:
+    """Return whether a gradient of `tensor` could bring a tap anything but zeros."""
+    return tensor.grad_fn is not None and any(
+        hasattr(node, "tapped_rows") for node in history(tensor.grad_fn, through_empty=False)
+    )
 
 
 def _flipped(tensor: Tensor) -> bool | None:
@@ -167,9 +179,17 @@ def find_source(tensor: Tensor) -> Source | None:
     if tensor.grad_fn is None:
         slot = slot_of(tensor)
         return None if slot is None else Source(tensor, [slot], flipped=False, stand_ins={slot: tensor})
+    try:
+        return _derived_source(tensor, through_empty=True)
+    except UntraceableError:
+        # The sum of an empty selection has the records in its history, and yet is a constant.
+        return _derived_source(tensor, through_empty=False)
+
+
+def _derived_source(tensor: Tensor, through_empty: bool) -> Source | None:
     leaves: dict[Slot, Tensor] = {}
     tapped = foreign = False
-    for node in history(tensor.grad_fn):
+    for node in history(tensor.grad_fn, through_empty):
         if hasattr(node, "variable"):
             slot = slot_of(node.variable)
             foreign |= slot is None or slot in leaves

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpgrad.capture.passes import remark_on
 from dpgrad.capture.sources import Source
 from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.linear import summed_to
@@ -64,14 +65,19 @@ class _Tap(torch.autograd.Function):
         wanted = [any([_is_wanted(next(accumulators)[0], source) for _ in source.slots]) for source in sources]  # noqa: C419
         if grad is None or not any(wanted):
             return grad, *nothing
+        slots = [slot for source in compress(sources, wanted) for slot in source.slots]
         if batch.fills is not None:
-            for slot in (slot for source in compress(sources, wanted) for slot in source.slots):
+            # An empty selection adds nothing to the gradients of the batch that it was made from.
+            for slot in () if batch.fills.is_empty_selection else slots:
                 slot.deliver(batch.fills, DenseGrads(torch.zeros(0, *slot.parameter.shape, device=grad.device)), [])
             return grad, *nothing
         saved = ctx.saved_tensors
         with torch._C.DisableTorchFunctionSubclass(), untraced():
             saved, plain = [tensor.detach() for tensor in saved], grad.detach().to_dense()
-        with torch.autocast(grad.device.type, enabled=False):
+        if remark := remark_on(plain, slots[0].conventions, batch):
+            for slot in slots:
+                slot.remark(remark)
+        with torch._C._DisableAutocast():
             for source, grads in compress(zip(sources, ctx.rule(plain, *saved), strict=True), wanted):
                 source.deliver(batch, grads, saved)
         return grad, *nothing

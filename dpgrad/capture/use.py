@@ -8,11 +8,18 @@ from typing import Any
 from torch import Tensor
 
 from dpgrad.capture.sources import Source
+from dpgrad.tracing.scope import current
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Rows
 from dpgrad.tracing.tracer import tensors_in, untraced
 
 _NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+def _has_own_operators(tensor: Tensor) -> bool:
+    """Return whether the operators on `tensor` are torch's own, and not those of a class such as DTensor."""
+    kind = type(tensor)
+    return kind.__torch_dispatch__ is _NO_DISPATCH or getattr(kind, "only_reports", False)
 
 
 def substitute(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -72,7 +79,8 @@ class Use:
 
     def run_keeping(self, rows: Rows) -> Tensor:
         """As `run`, for a call that is known to leave `rows` where they are, and so need not be traced."""
-        if self.kwargs or not all(type(tensor).__torch_dispatch__ is _NO_DISPATCH for tensor in self.tensors):
+        # In the training loop, the tracer also looks at the call's untagged tensors.
+        if self.kwargs or current.scope is None or not all(map(_has_own_operators, self.tensors)):
             return self.run()
         with untraced():
             out = self.func(*[value.detach() if id(value) in self.sources else value for value in self.args])

@@ -1,4 +1,8 @@
-"""Values of the records that leave torch, as with `.item()`, where no tag can follow them."""
+"""Values of the records that leave torch, as with `.item()`, where no tag can follow them.
+
+Inside a model, the probe judges them by their results. In the training loop, whatever could have brought them back
+gets a doubt.
+"""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -6,15 +10,18 @@ from math import isfinite
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dpgrad.tracing.scope import current, where
-from dpgrad.tracing.storage import tag_of
-from dpgrad.tracing.tags import Mixed, Rows, is_private
+from dpgrad.tracing.origins import is_public, note_public
+from dpgrad.tracing.scope import current, drawn_batch, where
+from dpgrad.tracing.storage import tag_of, untraced
+from dpgrad.tracing.tags import Batch, Mixed, Rows, Tag, is_private
 
 _REMEMBERED = 8
 # A number that no fraction with a denominator up to this equals does not turn up twice by chance.
 _SIMPLE = 4096
+# People type constants with at most this many digits, or as fractions with at most this denominator.
+_TYPED_DIGITS, _TYPED_DENOMINATOR = 5, 256
 _DIVIDED = (
     "The loss was divided by a number that .item() read from the whole batch, such as its count of tokens. Each record "
     "then rescales the others, which ε does not cover. Divide within each record, as "
@@ -22,29 +29,83 @@ _DIVIDED = (
 )
 
 
+def note_out_of_sight(tag: Tag | None, how: str) -> None:
+    """Note that many values with `tag` may be where the tracer cannot see. `how` follows the place in a clause."""
+    if current.scope is not None:
+        current.scope.escapes[where()] = None
+    elif (batch := drawn_batch(tag)) is not None and batch.left is None:
+        batch.left = f"{where()} {how}"
+
+
 def note_escape(tensor: Tensor, number: Any = None) -> None:
     """Note that `tensor` becomes Python or NumPy values. `number` is its value, if it has just one."""
     tag = tag_of(tensor)
     if isinstance(tag, Rows):
         tag.batch.used = True
-    if not is_private(tag) or tensor.dtype is torch.bool:
+    is_one_number = tensor.numel() == 1
+    if not is_private(tag) or (is_one_number and tensor.dtype is torch.bool):
         return
-    if current.scope is not None:
-        current.scope.escapes[where()] = None
+    if current.scope is not None or isinstance(tag, Rows) or not is_one_number:
+        note_out_of_sight(tag, "takes values of the records out of torch")
+    elif (batch := drawn_batch(tag)) is not None and batch.number_left is None:
+        batch.number_left = f"{where()} reads a number from the whole batch"
     if isinstance(number, (int, float)) and isfinite(number) and not isinstance(tag, Rows):
         current.numbers = [*current.numbers[1 - _REMEMBERED :], (number, where())]
 
 
+def _is_simple_fraction(number: float) -> bool:
+    return float(Fraction(number).limit_denominator(_SIMPLE)) == number
+
+
+def _looks_computed(number: float, rounding: float = 1e-15) -> bool:
+    """Return whether `number` is none that a person would type, such as 0.1307 or 1 / 6, to within `rounding`."""
+    if not isfinite(number) or (rounding < 1e-12 and _is_simple_fraction(number)):
+        return False
+    typed = float(f"{number:.{_TYPED_DIGITS}g}"), float(Fraction(number).limit_denominator(_TYPED_DENOMINATOR))
+    return all(abs(number - near) > rounding * abs(number) for near in typed)
+
+
+def _may_hold_read_numbers(tensor: Tensor) -> bool:
+    """Return whether `tensor` is one number that looks computed, or has among its values one that was read."""
+    if not tensor.is_floating_point() or tensor.layout is not torch.strided:
+        return False
+    rounding = torch.finfo(tensor.dtype).eps / 2
+    with untraced():
+        if tensor.numel() == 1:
+            return _looks_computed(tensor.item(), rounding)
+        read = [number for number, _ in current.numbers if _looks_computed(number)]
+        return any(bool(((tensor - number).abs() <= rounding * abs(number)).any()) for number in read)
+
+
+def may_have_come_back(batch: Batch, value: Any) -> str | None:
+    """Return where values left `batch`, if `value`, which has no tag, could have been computed from them.
+
+    A logged number, or a constant that was in use before, is no reason for doubt.
+    """
+    exit_ = batch.left or batch.number_left
+    if not isinstance(value, Tensor):
+        return exit_ if exit_ and type(value) is float and _looks_computed(value) else None
+    if isinstance(value, nn.Parameter) or not value.numel():
+        return None
+    if exit_ and not is_public(value) and ((batch.left and value.numel() > 1) or _may_hold_read_numbers(value)):
+        return exit_
+    note_public(value, batch)
+    return None
+
+
 def returning(operator: str, values: Iterable[Any], learning: bool) -> Mixed | None:
     """Return the tag of a call that has, among its arguments' `values`, a number read from the whole batch."""
+    readers = dict(current.numbers)
     for value in values:
-        reader = dict(current.numbers).get(value) if type(value) in (int, float) else None
-        if reader is None:
+        if type(value) not in (int, float) or not isfinite(value):
             continue
-        if float(Fraction(value).limit_denominator(_SIMPLE)) != value:
-            return Mixed(f"{reader} reads a number from the whole batch with .item(), and `{operator}` uses it")
+        if value in readers and not _is_simple_fraction(value):
+            return Mixed(f"{readers[value]} reads a number from the whole batch with .item(), and `{operator}` uses it")
+        divisor = value if operator == "div" else round(1 / value, 6) if operator == "mul" and value else None
         batch = current.last_batch
+        if not learning or divisor not in readers or batch is None or batch.piece is None:
+            continue
         # This may be chance, so it is no ground for a refusal.
-        if learning and operator == "div" and batch and batch.piece and value > batch.size > 0 and value % batch.size:
+        if divisor > batch.size > 0 and divisor % batch.size:
             batch.piece.draw.note_broken(_DIVIDED)
     return None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from dpgrad.tracing.axes import AVERAGED, SUMMED, axis_rule, loss_reduction
@@ -42,6 +43,29 @@ def _after_pooling(call: Operation, inputs: list[Input], pooled: Pooled, where: 
     return Mixed(f"{pooled.reason}, and `{name}` in {where()} makes that total affect each record's gradient")
 
 
+def divisors_of(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    """Return how much each class index in `target` counts in the divisor of torch's mean cross-entropy."""
+    counted = target != ignore_index
+    return counted if weight is None else weight[torch.where(counted, target, 0).long()] * counted
+
+
+def uneven_divisors(loss: str, weighted: bool) -> Mixed:
+    """Return the tag of a mean cross-entropy to whose divisor the records add different amounts."""
+    return Mixed(
+        f"the loss `{loss}` divides by the whole batch's total of {'class weights' if weighted else 'tokens'}, so each "
+        "record rescales the others (dpgrad.per_record_cross_entropy averages within each record)"
+    )
+
+
+def _has_even_divisors(call: Operation, terms: Rows) -> bool:
+    """Return whether every record adds the same to the divisor of a mean loss whose terms have the rows `terms`."""
+    if not call.operator.name.startswith("nll_loss"):
+        return True
+    divisors = divisors_of(call.get("target"), call.get("weight"), call.get("ignore_index"))
+    totals = by_record(divisors, terms).flatten(1).sum(1)
+    return bool((totals == totals[0]).all())
+
+
 def _by_axis(call: Operation, inputs: list[tuple[Input, Rows]], out: Tensor, where: Where) -> Tag:
     name = call.operator.name
     rule = axis_rule(name, call.operator.pointwise)
@@ -60,6 +84,8 @@ def _by_axis(call: Operation, inputs: list[tuple[Input, Rows]], out: Tensor, whe
         if joined is None:
             return Mixed(f"`{name}` in {where()} combines values of different records")
     assert joined is not None
+    if reduction == AVERAGED and not _has_even_divisors(call, joined):
+        return uneven_divisors("nll_loss", call.get("weight") is not None)
     joined = joined.on(reduction) if reduction else joined
     if joined.axis == AVERAGED and not is_even(joined):
         return Mixed(f"`{name}` in {where()} divides by a number of rows that differs between records")
@@ -100,6 +126,9 @@ def output_tag(call: Operation, inputs: list[Input], outputs: list[Tensor], posi
     for given in inputs:
         if isinstance(given.tag, Pooled):
             return _after_pooling(call, inputs, given.tag, where)
+    if name in ("add", "sub") and not out.ndim:
+        # Each term is one record's, as when two selections hold one record each.
+        return Pooled(f"`{name}` in {where()} adds up values of different records")
     if name in SELECTION_RULES:
         return single or Mixed(f"`{name}` in {where()} moves values between the rows of different records")
     return _by_axis(call, [(given, given.tag) for given in inputs if isinstance(given.tag, Rows)], out, where)

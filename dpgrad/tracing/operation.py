@@ -32,6 +32,10 @@ class Operator:
     inert: bool
     pointwise: bool
     composite: bool
+    #: It draws random numbers.
+    random: bool
+    #: It leaves its result's memory as it finds it.
+    blank: bool
 
 
 @cache
@@ -54,6 +58,8 @@ def describe(func: Any) -> Operator:
         or name in _HIDDEN_VIEWS | _SHAPE_ONLY,
         pointwise=torch.Tag.pointwise in func.tags,
         composite=composite,
+        random=torch.Tag.nondeterministic_seeded in func.tags,
+        blank=name.removeprefix("new_") in ("empty", "empty_like", "empty_strided", "empty_permuted"),
     )
 
 
@@ -65,11 +71,23 @@ class Input(NamedTuple):
     tag: Tag
 
 
+class Constant(NamedTuple):
+    """An untagged tensor among a call's arguments."""
+
+    name: str
+    tensor: Tensor
+
+
 class Operation(NamedTuple):
     """An operator with its arguments by name."""
 
     operator: Operator
     values: dict[str, Any]
+
+    @property
+    def numbers(self) -> list[float]:
+        """The arguments that are Python numbers."""
+        return [value for value in self.values.values() if type(value) in (int, float)]
 
     def get(self, name: str) -> Any:
         """Return the argument `name`, or None if the operator has none."""

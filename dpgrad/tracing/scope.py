@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from dpgrad.tracing.tags import Batch
+from dpgrad.tracing.tags import Batch, Rows, Tag
 
 
 @dataclass
@@ -23,6 +23,8 @@ class Scope:
     layers: list[str] = field(default_factory=list)
     #: The layers that have read numbers of the records out of torch.
     escapes: dict[str, None] = field(default_factory=dict)
+    #: A doubt about all of the call's results.
+    doubt: str | None = None
 
 
 #: Calls the module in the given scope, on (args, kwargs).
@@ -37,11 +39,22 @@ class _Current(threading.local):
     misguessed = False
     #: The batch of the last outermost call.
     last_batch: Batch | None = None
+    #: The private loader's batch that was last worked on.
+    drawn: Batch | None = None
     #: The last few numbers read from a whole batch since the last backward pass, each with who read it.
     numbers: Sequence[tuple[float, str]] = ()
 
 
 current = _Current()
+
+
+def drawn_batch(tag: Tag | None) -> Batch | None:
+    """Return the private loader's batch that a value with `tag` comes from, or else the one that is being worked on."""
+    if isinstance(tag, Rows) and tag.batch.whole.piece is not None:
+        current.drawn = tag.batch.whole
+        return current.drawn
+    batch = current.drawn
+    return None if batch is None or batch.piece.draw.spent else batch
 
 
 def where() -> str:

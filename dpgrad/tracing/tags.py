@@ -1,12 +1,12 @@
 """What is known about a tensor's dependence on records.
 
-A tensor with no tag depends on no record. `Rows` says which record each row comes from, `Pooled` is
-a sum of terms from one record each, and `Mixed` is anything else.
+`Rows` says which record each row comes from, `Pooled` is a sum of terms from one record each, and `Mixed` is anything
+else. A tensor with no tag was not seen to depend on any record.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -34,6 +34,14 @@ class Batch:
     merged: bool = False
     #: Where values of these records went out of sight in bulk, as through `.numpy()`, if they have.
     left: str | None = None
+    #: Where one number was read from the whole batch, as a loss is for a log, if one was.
+    number_left: str | None = None
+    #: Whether the user's code has asked a tensor for its sizes, and so may know how many records there are.
+    size_read: bool = False
+    #: The state that torch's generators are in for as long as the training loop draws nothing from them.
+    random_state: list[Tensor] | None = None
+    #: Whether it is a selection from another batch that happens to hold no record.
+    is_empty_selection: bool = False
     #: Whether some of the records' values are text, which no tag can follow.
     has_text: bool = False
     #: For an empty draw, the `StandIn`s that a model can run on in place of its empty parts.
@@ -44,6 +52,16 @@ class Batch:
     def anonymous(self) -> bool:
         """Whether nothing but its size says which records it holds."""
         return self.piece is None and self.part_of is None
+
+    @property
+    def whole(self) -> Batch:
+        """The batch that this one is a part of, or itself."""
+        return self if self.part_of is None else self.part_of[0].whole
+
+    @property
+    def positions(self) -> range:
+        """The records' positions in the batch that they were picked from."""
+        return range(self.size) if self.part_of is None else self.part_of[1]
 
     def part(self, positions: range) -> Batch:
         """Return the batch of the records at `positions`: the same object whenever it is asked for."""
@@ -87,6 +105,10 @@ class Rows(NamedTuple):
         """Return the same rows on another axis."""
         return self if axis == self.axis else Rows(self.batch, axis, *self[2:])
 
+    def doubted(self, doubt: str | None) -> Rows:
+        """Return the same rows with `doubt`, unless they have one already."""
+        return self if self.doubt or not doubt else self._replace(doubt=doubt)
+
     def join(self, other: Rows) -> Rows | None:
         """Return the rows of a value computed from both, or None if that value would mix records."""
         batch = self.batch.join(other.batch)
@@ -117,6 +139,10 @@ class Pooled:
     terms: Tensor | None = None
     #: As for `Rows`.
     doubt: str | None = None
+
+    def doubted(self, doubt: str | None) -> Pooled:
+        """Return the same tag with `doubt`, unless it has one already."""
+        return self if self.doubt or not doubt else replace(self, doubt=doubt)
 
 
 @dataclass(frozen=True)

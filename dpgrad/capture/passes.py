@@ -1,0 +1,68 @@
+"""What is known about the backward pass that is running. A pass that dpgrad did not see begin is unchecked."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpgrad.capture.slots import Conventions
+from dpgrad.tracing.doubts import unchecked
+from dpgrad.tracing.factors import Terms
+from dpgrad.tracing.tags import Batch, Mixed
+from dpgrad.tracing.unwinding import undoing
+
+_KEY = "dpgrad backward pass"
+UNSEEN = (
+    "backward() was called on a loss that dpgrad had not followed from the records, as happens after NumPy or a raw "
+    "kernel"
+)
+
+
+@dataclass(eq=False)
+class Pass:
+    """One call of `backward` or `autograd.grad`, as judged by the tags of its losses."""
+
+    terms: Terms
+    doubt: str | None = None
+    mixed: Mixed | None = None
+    _remarks: dict[tuple[Conventions, Batch], str | None] = field(default_factory=dict)
+
+    @property
+    def reached(self) -> set[Conventions]:
+        """The models that it has sent gradients to."""
+        return {conventions for conventions, _ in self._remarks}
+
+    def remark(self, conventions: Conventions, batch: Batch) -> str | None:
+        """Return what the report must say of a step on this pass's gradients for `batch`."""
+        if (conventions, batch) not in self._remarks:
+            remark = None
+            if self.doubt and batch.size > 1:
+                remark = unchecked(self.doubt)
+            elif batch.piece is not None:
+                remark = conventions.reduction_check.complaint(self.terms, batch, conventions.loss_reduction)
+            self._remarks[conventions, batch] = remark
+        return self._remarks[conventions, batch]
+
+
+def running_pass() -> Pass | None:
+    """Return the pass that this thread is working for, if dpgrad saw it begin."""
+    return torch._C._get_obj_in_tls(_KEY) if torch._C._is_key_in_tls(_KEY) else None
+
+
+def run_as(backward_pass: Pass | None, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Return what `function` returns, with `backward_pass` as the running one."""
+    # Autograd hands torch's thread-local objects on to the threads that run a device's backward pass.
+    outer = running_pass()
+    with undoing(lambda: torch._C._stash_obj_in_tls(_KEY, outer)):
+        torch._C._stash_obj_in_tls(_KEY, backward_pass)
+        return function(*args, **kwargs)
+
+
+def remark_on(grad: Tensor, conventions: Conventions, batch: Batch) -> str | None:
+    """Return what the report must say of a step on `grad`, which has just reached a tap."""
+    backward_pass = running_pass()
+    if backward_pass is not None:
+        return backward_pass.remark(conventions, batch)
+    # A loss on an empty selection has no tag, and sends nothing but zeros.
+    return unchecked(UNSEEN) if batch.size > 1 and bool(grad.any()) else None
