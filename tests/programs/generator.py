@@ -99,7 +99,7 @@ class _Draft:
 
     def add_faulty_ending(self):
         options = {
-            "terms": [("weights", losses.MIXING_WEIGHTS)] * 3 + [("loss", losses.MIXING_REDUCTIONS)],
+            "terms": [("weights", losses.MIXING_WEIGHTS), ("loss", losses.MIXING_REDUCTIONS)] * 2,
             "loss": [("loss", losses.MIXING_LOSSES)] * 3 + [("adjust", losses.MIXED_REDUCTIONS)],
             "gradient": [("gradient", losses.MIXING_GRADIENTS)],
             "own": [],

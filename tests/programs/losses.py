@@ -40,14 +40,8 @@ MIXING_WEIGHTS = statements(
         "mask by place": "losses = losses * (torch.arange(len(losses)) % 2 == 0)",
         "where by place": "losses = torch.where(torch.arange(len(losses)) < 1, losses, 0)",
         "write by place": "losses = losses.clone()\nlosses[1:] *= 3",
-        "every other record": "losses = losses[::2]",
-        "first record alone": "losses = losses[:1]",
-        "records by index": "losses = losses[torch.arange(0, len(losses), 2)]",
-        "first record twice": "losses = torch.cat([losses, losses[:1]])",
         "running total": "losses = losses.cumsum(0)",
         "hardest by mask": "losses = losses.sort(descending=True).values * (torch.arange(len(losses)) < 1)",
-        "hardest by topk": "losses = losses.topk(1).values",
-        "hardest by argsort": "losses = losses[losses.argsort(descending=True)[:1]]",
         "weight by rank": "losses = losses * (1 + losses.argsort().argsort())",
         "weight by order of labels": "losses = losses[y.argsort()] * (1 + torch.arange(len(losses)))",
         "above the median": "losses = losses * (losses >= losses.median())",
@@ -87,6 +81,12 @@ REDUCTIONS = [
 
 MIXING_REDUCTIONS = statements(
     {
+        "every other record": "loss = losses[::2].$reduce()",
+        "first record alone": "loss = losses[:1].$reduce()",
+        "records by index": "loss = losses[torch.arange(0, len(losses), 2)].$reduce()",
+        "first record twice": "loss = torch.cat([losses, losses[:1]]).$reduce()",
+        "hardest by topk": "loss = losses.topk(1).values.$reduce()",
+        "hardest by argsort": "loss = losses[losses.argsort(descending=True)[:1]].$reduce()",
         "largest term": "loss = losses.max()",
         "logsumexp": "loss = losses.logsumexp(0)",
         "norm": "loss = losses.norm()",
