@@ -2,8 +2,7 @@
 
 import copy
 import math
-import warnings
-from collections import deque
+import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, tee
 from typing import Any, Self
@@ -11,27 +10,34 @@ from typing import Any, Self
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from dpgrad.accountants import Ledger
 from dpgrad.arguments import finite_number, positive_integer
 from dpgrad.collation import PROBE_SIZES, Layout
 from dpgrad.distributed.ranks import ALONE, Ranks
-from dpgrad.errors import DpgradError, InvalidArgumentError, PrivacyWarning
+from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.fetching import in_bulk
+from dpgrad.fixed_batches import epoch_of
+from dpgrad.modes import Modes
+from dpgrad.passes import Pass
+from dpgrad.progress import Progress
 from dpgrad.randomness import Randomness, create_randomness
+from dpgrad.repeats import REPEATED, has_repeats
 from dpgrad.sampling import Draw, Piece, PoissonSampler, records_of
 from dpgrad.tracing.scope import current
-from dpgrad.tracing.tags import Batch
 
 _OPTIONS = (
     "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
     "prefetch_factor", "persistent_workers",
 )  # fmt: skip
-_REMEMBERED = 4  # Trainers fetch a batch or two ahead.
+_END = object()
 
 
-def _may_have_left_torch(drawn: Batch) -> bool:
-    # A batch that was only peeked at must not lend its sampling to another loader's.
-    return (drawn.used or not drawn.size) and not drawn.piece.draw.abandoned
+def _next_batch(batches: Iterator[Any]) -> Any:
+    modes = Modes.now()
+    try:
+        return next(batches, _END)
+    except KeyboardInterrupt:
+        modes.apply()
+        raise
 
 
 class _Feed:
@@ -41,34 +47,6 @@ class _Feed:
 
     def __iter__(self) -> Iterator[list[int]]:
         return self.indices
-
-
-class _Progress:
-    """What a loader shares with its copies that split batches."""
-
-    def __init__(self) -> None:
-        self.layout: Layout | None = None
-        self.recent: deque[Batch] = deque(maxlen=_REMEMBERED)
-        self.running = False
-        #: How often a checkpoint has moved the position.
-        self.seeks = 0
-        #: Where the next epoch starts, after a checkpoint.
-        self.resume: dict[str, Any] | None = None
-        self.stepped: Draw | None = None
-        #: The ledger of the engine that made the loader.
-        self.ledger: Ledger | None = None
-        #: What a loader without a ledger has warned of.
-        self._warned: set[str] = set()
-
-    def note_broken(self, text: str) -> None:
-        """Warn of, and record, a broken assumption."""
-        if text in (self._warned if self.ledger is None else self.ledger.broken):
-            return
-        if self.ledger is None:
-            self._warned.add(text)
-        else:
-            self.ledger.note_broken(text)
-        warnings.warn(text, PrivacyWarning, stacklevel=6)
 
 
 class DPDataLoader(DataLoader[Any]):
@@ -91,11 +69,14 @@ class DPDataLoader(DataLoader[Any]):
             raise InvalidArgumentError(f"sample_rate is a probability, so it must be at most 1, not {sample_rate}.")
         original = DataLoader(dataset, **options)
         self._set_up(original, create_randomness(False, generator), True, sample_rate)
+        self._warn_of_repeats()
 
     @classmethod
     def from_data_loader(cls, data_loader: DataLoader[Any], *, generator: torch.Generator | None = None) -> Self:
         """Return a loader with the same records, workers and length, which draws `batch_size` records on average."""
-        return cls._like(data_loader, create_randomness(False, generator), poisson=True)
+        loader = cls._like(data_loader, create_randomness(False, generator), poisson=True)
+        loader._warn_of_repeats()
+        return loader
 
     @classmethod
     def _like(cls, loader: DataLoader[Any], randomness: Randomness, poisson: bool, ranks: Ranks = ALONE) -> Self:
@@ -121,11 +102,21 @@ class DPDataLoader(DataLoader[Any]):
         super().__init__(original.dataset, batch_sampler=sampler, **self._options)
         vars(self)["batch_size"] = max(round(self.expected_batch_size), 1)  # Scripts read it, and torch has locked it.
         self._original, self._given_rate, self._pool, self._randomness = original, rate, pool, randomness
-        self._progress, self._limit = _Progress(), None
+        self._progress, self._limit = Progress(), None
         self._feed = _Feed()
         rows, collate = in_bulk(self.dataset, self.collate_fn)
         options: dict[str, Any] = self._options | {"collate_fn": collate}
         self._fetcher = DataLoader(rows, batch_sampler=self._feed, generator=torch.Generator(), **options)
+
+    def __len__(self) -> int:
+        """Return the number of draws in an epoch, however many pieces they come in."""
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("dpgrad."):
+            self._progress.length_was_asked = True
+        return super().__len__()
+
+    def _warn_of_repeats(self) -> None:
+        if has_repeats(self.dataset, self._pool):
+            self._progress.note_broken(REPEATED)
 
     def _split(self, max_physical_batch_size: int) -> Self:
         """Return this loader, yielding each draw in pieces."""
@@ -140,12 +131,13 @@ class DPDataLoader(DataLoader[Any]):
         for indices in sampler.draws(stream) if fixed is None else fixed:
             yield indices if size == 1 else [index for index in indices if index % rows % size == rank]
 
-    def _epoch(self) -> Iterator[tuple[Draw, int, list[int]]]:
+    def _epoch(self, source: Pass) -> Iterator[tuple[Draw, int, list[int]]]:
         """Start an epoch, and return its physical batches."""
         progress = self._progress
-        resume, progress.resume = progress.resume or {}, None
-        if progress.ledger is not None and not resume.get("done"):
-            self._randomness.skip_steps(progress.ledger.accountant.steps)
+        resume = progress.resume or {}
+        done_before = resume.get("done", 0)
+        if progress.account is not None and not done_before:
+            self._randomness.skip_steps(progress.account.ledger.accountant.steps)
         start, stream = self._randomness.state_dict(), self._randomness.spawn()
         # Workers get their seeds from here, so that starting an epoch leaves torch's global stream alone.
         bits = stream.spawn(self._ranks.rank).poisson_indices(63, 0.5).tolist()
@@ -153,18 +145,16 @@ class DPDataLoader(DataLoader[Any]):
         self._fetcher.generator.manual_seed(sum(1 << bit for bit in bits))
         sampler: Any = self.batch_sampler
         rate = self.sample_rate if isinstance(sampler, PoissonSampler) else None
-        fixed = None if rate else resume.get("batches") or [[int(index) for index in batch] for batch in sampler]
-        draws, ahead = tee(islice(self._own_draws(stream, fixed), resume.get("done", 0), None))
+        fixed, order = (None, {"batches": None}) if rate else epoch_of(sampler, resume)
+        draws, ahead = tee(islice(self._own_draws(stream, fixed), done_before, None))
         counts: Iterable[int] = (max(-(-len(indices) // self._limit), 1) if self._limit else 1 for indices in ahead)
         if self._limit and self._ranks.lockstep:
             counts = self._ranks.maximum(list(counts))
+        progress.resume = None
 
         def pieces() -> Iterator[tuple[Draw, int, list[int]]]:
-            empty, origin = None, (progress.ledger, self._ranks)
-            for done, (indices, count) in enumerate(zip(draws, counts, strict=True), resume.get("done", 0) + 1):
-                position = {"stream": start, "done": done, "batches": fixed}
-                draw = Draw(rate, len(self._pool), count, position, origin, progress.note_broken, empty)
-                empty = None if indices else draw
+            for done, (indices, count) in enumerate(zip(draws, counts, strict=True), done_before + 1):
+                draw = Draw(rate, len(indices), count, {"stream": start, "done": done} | order, source)
                 # Even pieces, because a mean over a few records overflows in fp16 where one over many does not.
                 for piece in range(count):
                     yield draw, piece, indices[piece * len(indices) // count : (piece + 1) * len(indices) // count]
@@ -172,8 +162,22 @@ class DPDataLoader(DataLoader[Any]):
         return pieces()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        source = self._progress.begin_pass(len(self))
+        batches = self._batches(source)
+        try:
+            while (value := _next_batch(batches)) is not _END:
+                yield value
+        except KeyboardInterrupt:
+            source.give_up()
+            raise
+        except BaseException:  # The loop was left, or the dataset raised.
+            source.end(early=True)
+            raise
+        source.end(early=False)
+
+    def _batches(self, source: Pass) -> Iterator[Any]:
         progress, any_record = self._progress, [int(self._pool[0])]
-        (plan, ahead), seeks = tee(self._epoch()), progress.seeks
+        (plan, ahead), seeks = tee(self._epoch(source)), progress.seeks
         probes = [] if progress.layout else [any_record * size for size in PROBE_SIZES]
         # Datasets and collate functions need not cope with no records: two are fetched, and cut out again.
         self._feed.indices = chain(probes, (indices or any_record * PROBE_SIZES[0] for _, _, indices in ahead))
@@ -181,64 +185,34 @@ class DPDataLoader(DataLoader[Any]):
         if progress.layout is None:
             with torch.random.fork_rng(devices=[]):
                 progress.layout = Layout.between(next(fetched), next(fetched))
-        progress.recent.clear()
-        progress.running = True
-        try:
-            for (draw, number, indices), value in zip(plan, fetched, strict=True):
-                if progress.seeks != seeks:
-                    raise DpgradError(
-                        "A checkpoint was loaded during this pass over the loader, which could now repeat draws that "
-                        "it has spent. Load it first, or start a new pass."
-                    )
-                value, batch, opaque = progress.layout.tagged(value, len(indices))
-                batch.piece = Piece(draw, number, opaque)
-                progress.recent.append(batch)
-                Batch.yielded += 1
-                current.numbers = ()
-                yield value
-        except GeneratorExit:
-            draw.abandoned = True
-            raise
-        finally:
-            progress.running = False
-
-    def _claim(self, batch: Batch | None) -> Batch | None:
-        """Return the drawn batch behind gradients of `batch`, if it is one. None stands for no backward pass."""
-        recent = self._progress.recent
-        if batch is None:
-            batch = recent[-1] if recent else None
-        elif batch.anonymous:
-            # Tokenising strings, or a trip through NumPy, loses the tags.
-            read = [drawn for drawn in recent if drawn.piece.opaque or _may_have_left_torch(drawn)]
-            match = next((drawn for drawn in reversed(read) if drawn.size == batch.size), None)
-            if match is None and read and self._progress.running:
-                recent.clear()
+        for (draw, number, indices), value in zip(plan, fetched, strict=True):
+            if progress.seeks != seeks:
                 raise DpgradError(
-                    f"The private loader drew {read[-1].size} records, but the model was given {batch.size} rows on "
-                    "its batch axis, so rows cannot be taken for records. Pass one row per record, on the axis that "
-                    "batch_first declares, and fold tokens or views into that axis inside the model."
+                    "A checkpoint was loaded during this pass over the loader, which could now repeat draws that "
+                    "it has spent. Load it first, or start a new pass."
                 )
-            batch = match or batch
-        while batch in recent:
-            recent.popleft()
-        return batch
+            value, batch, opaque = progress.layout.tagged(value, len(indices))
+            batch.piece = Piece(draw, number, opaque)
+            progress.note_yield(batch)
+            current.numbers = ()
+            yield value
+            source.note_request()
 
     def _position(self) -> dict[str, Any]:
-        """Return, in plain types, where training is: just after the last draw that was stepped on."""
-        draw = self._progress.stepped
+        """Return, in plain types, where training is: just after the furthest draw that was stepped on."""
+        draw = self._progress.furthest
         if self._progress.resume is not None:
             return self._progress.resume
-        if draw is None or draw.position["done"] == len(self):
+        if draw is None or draw.number == len(self):
             return {"stream": self._randomness.state_dict(), "done": 0, "batches": None}
         return draw.position
 
     def _seek(self, position: dict[str, Any], same_epoch: bool) -> None:
         """Go on from `position`, or from the epoch after it if this loader's epochs are different."""
         self._randomness.load_state_dict(position["stream"])
-        self._progress.seeks += 1
         if not same_epoch:
             self._randomness.spawn()
-        self._progress.resume, self._progress.stepped = position if same_epoch else None, None
+        self._progress.restart(position if same_epoch else None)
 
 
 class BatchMemoryManager:
@@ -257,5 +231,8 @@ class BatchMemoryManager:
     def __enter__(self) -> DPDataLoader:
         return self._loader
 
-    def __exit__(self, *error: Any) -> None:
-        self._optimizer._abandon()
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        if kind is KeyboardInterrupt:
+            self._optimizer._abandon()
+        else:
+            self._optimizer._drop_partial_sum()

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,35 +19,31 @@ from dpgrad.capture.sources import penalty_grads
 from dpgrad.clipping import AdaptiveClipping, ClippedSum, ClipRule
 from dpgrad.distributed.ranks import ALONE, SEVERAL_RANKS, Ranks, world_size
 from dpgrad.distributed.shards import from_shard, shard_of
-from dpgrad.errors import DpgradError, InvalidArgumentError, PrivacyWarning
+from dpgrad.errors import BudgetExceededError, DpgradError, InvalidArgumentError, PrivacyWarning
 from dpgrad.loss_scaling import OverflowWatch, discount_piece, take_scale
+from dpgrad.modes import Modes
 from dpgrad.other_optimizers import watch_other_optimizers
+from dpgrad.passes import DROPPED, SKIPPED, tick
+from dpgrad.progress import Progress
 from dpgrad.randomness import Randomness, create_randomness
 from dpgrad.release import add_noise, narrowed
 from dpgrad.sampling import Draw
+from dpgrad.supervisor import LedgerKeeper, Origin, charge, home_of, identify, set_home
 from dpgrad.tracing.doubts import unchecked
 from dpgrad.tracing.state import refuse_private_state
 from dpgrad.tracing.tags import Batch
+from dpgrad.unused_gradients import note_step, watch_for_steps
 
 _FINITE_CHECK_PERIOD = 64  # Looking at the norms stalls a GPU.
-
-
-class Supervisor(Protocol):
-    """What an engine does about its optimizer's steps."""
-
-    def identify(self, batch: Batch | None) -> Batch | None:
-        """Return the drawn batch behind gradients of `batch`, if it is one."""
-
-    def charge(self, clipped: ClippedSum, noise_multiplier: float, draw: Draw | None, update: dict[str, Any]) -> int:
-        """Write a step in the ledger and return its number, or raise if it must not be taken."""
-
-    def note_broken(self, text: str) -> None:
-        """Warn of, and record, a broken assumption."""
+_NOT_THE_RANKS_OPTIMIZER = (
+    "This is not the optimizer that make_private returned, so it cannot add up the ranks' sums, and each rank would "
+    "release its own update. To change the optimizer, call make_private again on the same engine."
+)
 
 
 @dataclass
 class _LogicalStep:
-    """A step whose draw has not been seen whole."""
+    """The clipped sum so far of a draw that may arrive in pieces."""
 
     clipped: ClippedSum
     draw: Draw | None
@@ -58,12 +54,23 @@ class _LogicalStep:
     penalty: dict[Tensor, Tensor] = field(default_factory=dict)
 
 
+def _models(slots: dict[Tensor, Slot | None]) -> list[Conventions]:
+    """Return what stands for each wrapped model that has one of `slots`."""
+    return list({slot.conventions: None for slot in slots.values() if slot is not None})
+
+
 def _remark(pending: dict[Slot, PendingGrad], seen: Batch | None, drawn: Batch | None) -> str | None:
     """Return what the report must say about gradients of the batch `seen`, which were taken for those of `drawn`."""
     for grad in pending.values():
         if grad.remark is not None:
             return grad.remark
-    if seen is None or drawn is None or not seen.anonymous or not drawn.size:
+    if drawn is None or not drawn.size:
+        return None
+    if seen is None:
+        # A loop that has read the batch may have found that no record in it has a loss.
+        looked_at = drawn.used or drawn.piece.opaque
+        return None if looked_at or drawn.piece.draw.sample_rate is None else SKIPPED
+    if not seen.anonymous:
         return None
     matched = "the model's input was matched to a drawn batch by its size alone"
     if drawn.left is not None:
@@ -77,7 +84,8 @@ class DPOptimizer(Optimizer):
     """Wraps any optimizer of a model that `make_private` or `GradSampleModule` has wrapped.
 
     `step` clips each record's gradient to `max_grad_norm`, adds noise of `noise_multiplier` times that to the sum,
-    divides by `expected_batch_size` (for a mean loss), and applies the result. Only an engine keeps a ledger.
+    divides by `expected_batch_size` (for a mean loss), and applies the result. A step on an engine's model or draws is
+    charged to that engine, and takes its noise from it.
     """
 
     # Has a GradScaler leave the unscaling to `step`, and never skip a step because of one record.
@@ -117,7 +125,13 @@ class DPOptimizer(Optimizer):
         watch_other_optimizers()
 
     def _reset(self) -> None:
-        self._supervisor: Supervisor | None = None
+        #: Set only in the optimizer that `make_private` returned.
+        self._supervisor: LedgerKeeper | None = None
+        #: The engine's loader that it last trained on, if `make_private` did not return it.
+        self._adopted: Progress | None = None
+        self._created = tick()
+        #: The draw that the running call of `step` works on.
+        self._current: Draw | None = None
         self._ranks = ALONE
         self._logical: _LogicalStep | None = None
         self._penalty: dict[Tensor, Tensor] = {}
@@ -138,7 +152,7 @@ class DPOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # A partial sum has no noise. `step` is there if a scheduler has wrapped it.
-        dropped = ("_supervisor", "_ranks", "_logical", "_penalty", "_applied", "step")
+        dropped = ("_supervisor", "_adopted", "_current", "_ranks", "_logical", "_penalty", "_applied", "step")
         return {name: value for name, value in vars(self).items() if name not in dropped}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -157,6 +171,15 @@ class DPOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients of the current batch. The pieces of a large batch that were stepped on are kept."""
+        modes = Modes.now()
+        try:
+            self._zero_grad(set_to_none)
+        except KeyboardInterrupt:  # Gradients that are half cleared would join the next batch's.
+            modes.apply()
+            self._zero_grad(set_to_none)
+            raise
+
+    def _zero_grad(self, set_to_none: bool) -> None:
         self._discard(self._slots())
         self._penalty_is_stale = True
         self.original_optimizer.zero_grad(set_to_none)
@@ -179,33 +202,68 @@ class DPOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self.released = False
-        if self._ranks is ALONE and world_size() > 1:
-            raise DpgradError(SEVERAL_RANKS)
-        slots = self._slots()
+        modes = Modes.now(self.param_groups[0]["params"][0].device.type)
+        entries = len(self.original_optimizer.state)
         try:
-            with torch.no_grad(), torch.autocast(self.param_groups[0]["params"][0].device.type, enabled=False):
-                self._accumulate(slots)
-        except BaseException:
-            self._abandon()
+            modes._replace(grad=False, autocast=False).apply()
+            self._accumulate()
+            modes.apply()
+            if self.released:
+                self._update_weights()
+        except BaseException as error:
+            modes.apply()
+            self._recover(error, entries)
             raise
-        finally:
-            self._discard(slots)
-        if self.released:
-            # L-BFGS insists on a closure. Given the same value twice, it stops after one iteration.
-            self.original_optimizer.step(*[lambda: 0.0][: isinstance(self.original_optimizer, LBFGS)])
         return loss
 
-    def _attach(self, supervisor: Supervisor, randomness: Randomness, ranks: Ranks) -> None:
+    def _update_weights(self) -> None:
+        if isinstance(self.original_optimizer, LBFGS):
+            # L-BFGS insists on a closure. Given the same value twice, it stops after one iteration.
+            self.original_optimizer.step(lambda: 0.0)  # type: ignore[no-untyped-call]
+        else:
+            self.original_optimizer.step()
+
+    def _recover(self, error: BaseException, state_entries: int) -> None:
+        """Leave nothing of a step that `error` has ended for the next one to find."""
+        interrupted = isinstance(error, KeyboardInterrupt)
+        if interrupted or isinstance(error, BudgetExceededError):
+            batches = [p.grad.batch for p in self._slots() if isinstance(p.grad, PendingGrad)]
+            for draw in (self._current, *(batch.piece.draw for batch in batches if batch and batch.piece)):
+                if draw is not None:
+                    draw.given_up = True
+            self._abandon()
+        self._logical, self._penalty, self._current = None, {}, None
+        self._discard(self._slots())
+        if interrupted:
+            # The wrapped optimizer may have been setting up a parameter's state, and would take it for complete.
+            state = self.original_optimizer.state
+            for p in list(state)[state_entries:]:
+                del state[p]
+
+    def _attach(self, supervisor: LedgerKeeper, randomness: Randomness, ranks: Ranks) -> None:
         self._supervisor, self._randomness, self._ranks = supervisor, randomness, ranks
-        self._slots()
+        progress = supervisor.open_account(randomness)
+        for model in _models(self._slots()):
+            set_home(model, progress)
+            watch_for_steps(model, progress)
 
     def _abandon(self) -> None:
+        """Drop the partial sum without a remark, for a reason that does not depend on the draw."""
+        if self._logical is not None and self._logical.draw is not None:
+            self._logical.draw.given_up = True
         self._logical, self._penalty = None, {}
+
+    def _drop_partial_sum(self) -> None:
+        """Drop the partial sum because the loop has moved on, and report that."""
+        draw = None if self._logical is None else self._logical.draw
+        self._logical, self._penalty = None, {}
+        if draw is not None and not draw.given_up:
+            draw.note_broken(DROPPED)
 
     @property
     def _between_pieces(self) -> bool:
         draw = None if self._logical is None else self._logical.draw
-        return draw is not None and not draw.abandoned
+        return draw is not None and not (draw.abandoned or draw.given_up)
 
     def _slots(self) -> dict[Tensor, Slot | None]:
         slots = {p: slot_of(p) for group in self.param_groups for p in group["params"]}
@@ -250,38 +308,81 @@ class DPOptimizer(Optimizer):
     def _rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for group in self.param_groups]
 
-    def _continue(self, batch: Batch | None) -> _LogicalStep:
-        """Return the logical step that `batch` belongs to."""
-        piece = None if batch is None else batch.piece
-        rates = self._rates()
+    def _identify(self, slots: dict[Tensor, Slot | None], seen: Batch | None) -> Origin:
+        """Return where gradients of the batch `seen` came from, and which engines must be charged for them."""
+        if self._supervisor is not None:
+            return identify(seen, self._supervisor.loader._progress, self._created)
+        home = self._adopted or next(filter(None, map(home_of, _models(slots))), None)
+        if world_size() > 1:
+            raise DpgradError(SEVERAL_RANKS if home is None else _NOT_THE_RANKS_OPTIMIZER)
+        origin = identify(seen, home, self._created)
+        if origin.payers:
+            self._adopted = origin.payers[0]
+        return origin
+
+    def _begin(self, draw: Draw | None) -> _LogicalStep:
+        """Return a new logical step, in place of any that was left unfinished."""
+        earlier = None if self._logical is None else self._logical.draw
+        if earlier is not None and earlier is not draw and not earlier.given_up:
+            earlier.note_broken(DROPPED)
+        if draw is not None:
+            draw.given_up = False
+        bound = finite_number("optimizer.max_grad_norm", self.max_grad_norm)
+        divisor = finite_number("expected_batch_size", self.expected_batch_size) if self.loss_reduction == "mean" else 1
+        clipped = ClippedSum(self._rule, self._rule.groups(self.param_groups), bound, divisor)
+        return _LogicalStep(clipped, draw, self._rates())
+
+    def _continue(self, origin: Origin) -> _LogicalStep:
+        """Return the logical step that the batch belongs to."""
+        piece, logical = origin.piece, self._logical
         if piece is None or piece.number == 0:
-            bound = finite_number("optimizer.max_grad_norm", self.max_grad_norm)
-            divisor = (
-                finite_number("expected_batch_size", self.expected_batch_size) if self.loss_reduction == "mean" else 1
-            )
-            clipped = ClippedSum(self._rule, self._rule.groups(self.param_groups), bound, divisor)
-            return _LogicalStep(clipped, piece and piece.draw, rates)
-        logical = self._logical
-        if logical is None or (logical.draw, logical.pieces) != (piece.draw, piece.number):
+            return self._begin(None if piece is None else piece.draw)
+        if (
+            logical is None
+            or logical.draw is None
+            or logical.draw not in (piece.draw, piece.draw.mistaken_for)
+            or logical.pieces != piece.number
+        ):
             raise DpgradError(
                 "A piece of a large batch was skipped or repeated, so its partial sum has been discarded. "
                 "Call backward() and optimizer.step() once for every batch that the loader yields."
             )
-        if rates != logical.rates and self._supervisor is not None:
-            self._supervisor.note_broken(
+        logical.draw = piece.draw
+        if self._rates() != logical.rates:
+            origin.note_broken(
                 "The learning rate changed between the pieces of one batch, so it depends on how many records were "
                 "drawn. Step a scheduler only `if optimizer.released`."
             )
         return logical
 
-    def _accumulate(self, slots: dict[Tensor, Slot | None]) -> None:
+    def _accumulate(self) -> None:
         """Add the batch to its logical step, and release that if it is now whole."""
+        if self._supervisor is not None and self._ranks is ALONE and world_size() > 1:
+            raise DpgradError(SEVERAL_RANKS)
+        slots = self._slots()
+        note_step(_models(slots))
         pending, seen = self._pending(slots)
-        batch = seen if self._supervisor is None else self._supervisor.identify(seen)
-        logical = self._logical = self._continue(batch)
-        if logical.draw is not None and not logical.remarked and (remark := _remark(pending, seen, batch)):
-            logical.remarked = True
-            (self._supervisor or logical.draw).note_broken(remark)
+        origin = self._identify(slots, seen)
+        piece = origin.piece
+        self._current = None if piece is None else piece.draw
+        # After an interrupt, the rest of the draw has no sum to join.
+        if piece is None or piece.number == 0 or not piece.draw.given_up:
+            logical = self._logical = self._continue(origin)
+            origin.note_step()
+            if logical.draw is not None and not logical.remarked and (remark := _remark(pending, seen, origin.batch)):
+                logical.remarked = True
+                origin.note_broken(remark)
+            back_off = self._add(logical, pending)
+            if piece is None or piece.last:
+                self._logical = None
+                self._release(logical, origin, back_off)
+            elif back_off is not None:
+                discount_piece()
+        self._discard(slots)
+        self._current = None
+
+    def _add(self, logical: _LogicalStep, pending: dict[Slot, PendingGrad]) -> Tensor | None:
+        """Clip the batch's gradients into `logical`. Return the flag that tells a GradScaler to back off, if any."""
         trainable, grads = set(logical.clipped.parameters), {}
         unscale, back_off = take_scale(list(pending.values()), vars(self).get("grad_scale"))
         scale = cache(lambda factor: factor * unscale)  # Gradients are packed together if they share this object.
@@ -294,28 +395,23 @@ class DPOptimizer(Optimizer):
         finite = logical.clipped.add(grads)
         if finite is not None and (finite.is_cpu or self._steps % _FINITE_CHECK_PERIOD == 0) and not finite.all():
             message = "A record's gradient was not finite, so it added nothing. With a GradScaler, lower init_scale."
-            warnings.warn(message, PrivacyWarning, stacklevel=3)
+            warnings.warn(message, PrivacyWarning, stacklevel=4)
         logical.pieces += 1
         logical.penalty, self._penalty = self._penalty or logical.penalty, {}
-        if batch is None or batch.piece is None or batch.piece.last:
-            self._logical = None
-            refuse_private_state(trainable)
-            self._release(logical, back_off)
-        elif back_off is not None:
-            discount_piece()
+        return back_off
 
-    def _release(self, logical: _LogicalStep, back_off: Tensor | None) -> None:
+    def _release(self, logical: _LogicalStep, origin: Origin, back_off: Tensor | None) -> None:
+        """Charge the step, add its noise, and put the result in `p.grad`."""
+        refuse_private_state(set(logical.clipped.parameters))
         noise_multiplier = finite_number("optimizer.noise_multiplier", self.noise_multiplier, zero=True)
-        if self._supervisor is not None:
-            update = {"the learning rates": self._rates(), "the number of penalised parameters": len(logical.penalty)}
-            number = self._supervisor.charge(logical.clipped, noise_multiplier, logical.draw, update)
-            self._randomness.skip_steps(number)
-        release = add_noise(logical.clipped, noise_multiplier, self._randomness, self._ranks)
+        update = {"the learning rates": self._rates(), "the number of penalised parameters": len(logical.penalty)}
+        randomness = charge(origin, logical.clipped, noise_multiplier, update, self._randomness)
+        release = add_noise(logical.clipped, noise_multiplier, randomness, self._ranks)
         for p, grad in release.grads.items():
             grad = narrowed(grad.add_(logical.penalty[p]) if p in logical.penalty else grad, p.dtype)
             grad = run_deferred(p, from_shard(grad, p))
-            p.grad = grad.to_sparse(1) if isinstance(self.original_optimizer, SparseAdam) else grad
-            self._applied[p] = weakref.ref(p.grad)
+            grad = grad.to_sparse(1) if isinstance(self.original_optimizer, SparseAdam) else grad
+            p.grad, self._applied[p] = grad, weakref.ref(grad)
         if back_off is not None:
             back_off.fill_(self._overflows.should_back_off(float(release.dropped), noise_multiplier))
         if self._rule.adaptive and release.centred_count is not None and self.expected_batch_size:

@@ -22,6 +22,14 @@ _TRAINED_OPENLY = (
 )
 
 
+def _allow_updates(optimizer: Optimizer) -> None:
+    """Let the optimizer's step run on the placeholders, which would otherwise take it for a hand-written update."""
+    for group in optimizer.param_groups:
+        for p in group["params"]:
+            if isinstance(p.grad, PendingGrad):
+                p.grad.update_reported = True
+
+
 def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for p in (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad):
         slot, grad = slot_of(p), p.grad
@@ -29,6 +37,7 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             if grad is not None and (report := outsiders.pop(p, None)):
                 report(_TRAINED_OPENLY)
         elif grad.batch is not None if isinstance(grad, PendingGrad) else grad is None and slot.claim() is None:
+            _allow_updates(optimizer)
             warnings.warn(_NOTHING_TO_APPLY.format(slot.name), PrivacyWarning, stacklevel=3)
             return
 

@@ -1,9 +1,9 @@
 """Which records go into each step."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,10 @@ from torch.utils.data import (
 
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.randomness import Randomness
+from dpgrad.repeats import as_indices
+
+if TYPE_CHECKING:
+    from dpgrad.passes import Pass
 
 _BLOCK = 1 << 13
 
@@ -30,20 +34,40 @@ class Draw:
 
     #: Each record's chance of being in it, or None without Poisson sampling.
     sample_rate: float | None
-    dataset_size: int
+    #: How many records it has. This must never be saved.
+    size: int
     pieces: int
     #: What the loader needs to go on after this draw.
     position: dict[str, Any]
-    #: The ledger and the ranks that it was drawn for.
-    origin: tuple[Any, Any]
-    #: Warns of, and records, a broken assumption.
-    note_broken: Callable[[str], None]
-    #: The draw before it, if that was empty.
-    after_empty: "Draw | None" = None
-    #: Whether a step has been charged for it. Using it again gains nothing from the sampling.
+    #: The pass over the loader that it belongs to.
+    source: "Pass"
+    #: Whether gradients were turned off when it was fetched, as they are for an evaluation.
+    fetched_without_grad: bool = False
+    #: Whether it came before any step, when a loop may only want to look at a batch.
+    may_be_peek: bool = False
+    #: Whether a step has used any of its pieces.
+    begun: bool = False
+    #: Whether a step has released it. Using it again gains nothing from the sampling.
     spent: bool = False
     #: Whether the loop over the loader was left during it.
     abandoned: bool = False
+    #: Whether that was before its last piece had been yielded.
+    cut_short: bool = False
+    #: Whether Ctrl-C, the budget or a checkpoint ended its step. None of these depends on its records.
+    given_up: bool = False
+    #: Whether it must not be reported as skipped, because it may have been a peek or a step's input after all.
+    excused: bool = False
+    #: The draw that its first pieces were mistaken for, when only their sizes were known.
+    mistaken_for: "Draw | None" = None
+
+    @property
+    def number(self) -> int:
+        """Its place in the epoch, from 1."""
+        return int(self.position["done"])
+
+    def note_broken(self, text: str) -> None:
+        """Warn of a broken assumption, and record it in the ledger that the draw belongs to."""
+        self.source.progress.note_broken(text)
 
 
 class Piece(NamedTuple):
@@ -94,7 +118,7 @@ def _subset(indices: Any, dataset_size: int) -> NDArray[np.int64]:
 def underlying_rows(dataset: Any, pool: range | NDArray[np.int64]) -> range | NDArray[np.int64]:
     """Return which rows `pool` stands for in the dataset under any `Subset`s."""
     while isinstance(dataset, Subset):
-        pool, dataset = np.asarray(dataset.indices, dtype=np.int64)[pool], dataset.dataset
+        pool, dataset = as_indices(dataset.indices)[as_indices(pool)], dataset.dataset
     return pool if isinstance(pool, range) or not hasattr(dataset, "__len__") else pool % len(dataset)
 
 
@@ -134,7 +158,7 @@ def records_of(loader: DataLoader[Any]) -> tuple[range | NDArray[np.int64], int]
             f"batch_size is {batches.batch_size}, but there are only {len(pool)} records. Use at most that many."
         )
     rows = underlying_rows(dataset, pool)
-    if not isinstance(rows, range) and len(np.unique(rows)) < len(rows):
+    if not isinstance(rows, range) and (np.diff(np.sort(rows)) == 0).any():
         raise DpgradError(
             "The sampler or Subset lists a row more than once, so it would count twice. Remove the repeats."
         )

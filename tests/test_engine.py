@@ -172,6 +172,7 @@ def test_remark_on_a_gradient_is_reported_once(by_hand):
     engine = PrivacyEngine()
     model, optimizer, loader = privatize(mlp(), table(40), noise=1.0, batch_size=20, engine=engine)
     if by_hand:
+        dpgrad.GradSampleModule(engine.detach(model))
         loader = dpgrad.DPDataLoader(loader.dataset, sample_rate=0.5)
         optimizer = dpgrad.DPOptimizer(optimizer, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=20)
     with pytest.warns(PrivacyWarning) as caught:
@@ -283,6 +284,7 @@ def test_layer_unfrozen_later_is_exact_and_one_outside_the_optimizer_gets_nothin
     assert_same({name: p.grad for name, p in model.named_parameters() if name in grads}, clipped_mean(grads, 1.0))
 
 
+@pytest.mark.filterwarnings("ignore:A draw was left before its last piece")
 def test_nothing_un_noised_is_pickled_or_copied():
     model = Lambda(lstm_forward, rnn=nn.LSTM(4, 30), a=nn.Linear(30, 30)).double()
     model, optimizer, loader = privatize(model, table(), max_physical_batch_size=5)

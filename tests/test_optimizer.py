@@ -134,6 +134,7 @@ def test_adaptive_clipping_finds_the_quantile_and_pays_for_it():
     assert engine.accountant.history == [(pytest.approx((2.0**-2 + (2 * 2.0) ** -2) ** -0.5), 1.0, 40)]
 
 
+@pytest.mark.filterwarnings("ignore:A drawn batch was skipped")
 def test_adaptive_count_has_its_stated_noise():
     clipping, generator = dpgrad.AdaptiveClipping(learning_rate=0.01), torch.Generator().manual_seed(0)
     model = nn.Linear(1, 1)
@@ -190,6 +191,7 @@ def test_record_that_is_not_finite_adds_nothing(value, clipping):
         assert_same(private_grads(model, loss, [ids, factors], 1.0, **options), expected)
 
 
+@pytest.mark.filterwarnings("ignore:A draw was left before its last piece")
 @pytest.mark.parametrize(("limit", "sizes"), [(1, [1] * 12), (5, [4, 4, 4]), (11, [6, 6]), (12, [12]), (100, [12])])
 def test_split_batch_equals_the_whole_one(limit, sizes):
     engine, model, batch = PrivacyEngine(), mlp(), table()
@@ -286,7 +288,7 @@ def scaled_steps(x, steps, scale, **options):
     for _ in range(steps):
         for (given,) in loader:
             with torch.autocast("cpu", torch.float16):
-                loss = (model(torch.ones_like(given)).float() * given).mean()
+                loss = (model(given * 0 + 1).float() * given).mean()
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
@@ -336,9 +338,10 @@ def test_optimizer_works_without_an_engine():
 def test_noise_schedule_moves_on_after_a_split_draw_was_left():
     model, optimizer, loader = privatize(mlp(), table(), noise=2.0, max_physical_batch_size=4)
     scheduler = StepNoise(optimizer, step_size=1, gamma=0.5)
-    for given in loader:
-        step(model, optimizer, given)
-        break
+    with pytest.warns(PrivacyWarning, match="partial sum"):
+        for given in loader:
+            step(model, optimizer, given)
+            break
     scheduler.step()
     assert optimizer.noise_multiplier == 1.0
 

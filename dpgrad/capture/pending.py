@@ -1,13 +1,15 @@
 """What stands in `p.grad` between the backward pass and the step."""
 
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from dpgrad.capture.updates import Placeholder, call_reading
 from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
-from dpgrad.tracing.tags import Batch
 from dpgrad.tracing.tracer import tensors_in
 
 _HARMLESS = ("requires_grad_", "detach_")
@@ -15,14 +17,16 @@ SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__set__")
 
 
-class PendingGrad(Tensor):
+class PendingGrad(Placeholder):
     """Zeros that take no memory, and that carry a parameter's per-record gradients out of sight.
 
     Whatever clears `p.grad` therefore clears those, and no other optimizer finds anything to apply.
     """
 
+    #: Told of the first gradients that each placeholder gets.
+    observer: ClassVar[Callable[["PendingGrad"], None] | None] = None
+
     parts: list[SampleGrads]
-    batch: Batch | None
     #: Why the gradients must not be used.
     fault: str | None
     #: What the report must say if they are used.
@@ -43,6 +47,7 @@ class PendingGrad(Tensor):
                 grad.__class__ = cls
                 assert isinstance(grad, cls)
                 grad.clear()
+                grad.parameter = weakref.ref(parameter)
                 parameter.grad = grad
         return grad
 
@@ -50,9 +55,12 @@ class PendingGrad(Tensor):
         """Forget everything that was captured."""
         self.parts, self._watched = [], []
         self.batch = self.fault = self.remark = self.unscale = self.overflow = None
+        self.on_read, self.update_reported = None, False
 
     def collect(self, grads: SampleGrads, inputs: list[Tensor]) -> None:
         """Add one use's gradients, which may go on reading `inputs`."""
+        if not self.parts and PendingGrad.observer is not None:
+            PendingGrad.observer(self)
         if not isinstance(grads, DenseGrads):
             self._watched += [(tensor, tensor._version) for tensor in inputs]
         elif self.parts and isinstance(self.parts[-1], DenseGrads):
@@ -74,13 +82,13 @@ class PendingGrad(Tensor):
         targets = [tensor for tensor in tensors_in(args[:1]) if isinstance(tensor, cls)]
         with torch._C.DisableTorchFunctionSubclass():
             if not targets:
-                return func(*args, **(kwargs or {}))
+                return call_reading(func, args, kwargs or {})
             if name == "detach" or func == Tensor.data.__get__:  # type: ignore[attr-defined]
                 return args[0]
             if name in ("__reduce_ex__", "__deepcopy__", "__repr__"):
                 return func(args[0].detach(), *args[1:], **(kwargs or {}))
             if name in _HARMLESS or not (name in _IN_PLACE_OPERATORS or (name[-1:] == "_" and name[-2:] != "__")):
-                return func(*args, **(kwargs or {}))
+                return call_reading(func, args, kwargs or {})
             if name in ("zero_", "_foreach_zero_"):
                 for grad in tensors_in(args[0]):
                     grad.clear() if isinstance(grad, cls) else grad.zero_()

@@ -54,7 +54,8 @@ class Draws:
         def stream() -> Iterator[tuple[Any, Batch]]:
             while True:
                 for value in loader:
-                    yield value, loader._progress.recent[-1]
+                    assert loader._progress.latest is not None
+                    yield value, loader._progress.latest
 
         self._stream, self._batch = stream(), None
 

@@ -184,6 +184,6 @@ class PrivateRun:
 
     def finish(self) -> None:
         """Hand back an ordinary model, and drop any sum that has no noise yet."""
-        self.draws.close()
         self.optimizer._abandon()
+        self.draws.close()
         self.engine.detach(self._module)

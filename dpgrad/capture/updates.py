@@ -1,0 +1,100 @@
+"""Refusing a hand-written update, such as `p -= lr * p.grad`, while `p.grad` holds only a placeholder of zeros."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpgrad.errors import DpgradError
+from dpgrad.tracing.tags import Batch
+from dpgrad.tracing.tracer import tensors_in
+
+_STEPS = frozenset({"add", "sub", "subtract", "addcdiv", "addcmul"})
+_WRITES = _STEPS | {"copy", "iadd", "isub", "setitem"}
+_LEAVE_TORCH = ("numpy", "tolist", "__array__")
+
+HAND_WRITTEN = (
+    "A parameter is updated from p.grad before the private step, when p.grad holds only a placeholder of zeros, so "
+    "the model would learn nothing. Call the step() of the optimizer that make_private returned. For an update rule "
+    "of your own, pass it as a torch.optim.Optimizer, or use SGD with lr=0 and read the noisy p.grad after step()."
+)
+
+
+class Placeholder(Tensor):
+    """Zeros in `p.grad`, in place of a gradient that has no noise yet."""
+
+    parameter: "weakref.ref[Tensor]"
+    #: The batch whose gradients it stands for, if a backward pass has left any.
+    batch: Batch | None
+    #: Called when its elements are read, and not only its norm.
+    on_read: Callable[[], None] | None
+    #: Whether the user has been told already that an update finds nothing in it.
+    update_reported: bool
+
+
+class _FromPlaceholder(Tensor):
+    """A tensor computed from placeholders, such as `lr * p.grad`. After their step it acts as a plain one."""
+
+    sources: "list[weakref.ref[Placeholder]]"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        for kind in types:
+            if kind is not cls and kind is not Tensor:
+                return NotImplemented  # A placeholder guards itself, and a traced tensor must be followed.
+        with torch._C.DisableTorchFunctionSubclass():
+            if getattr(func, "__name__", "") in ("__reduce_ex__", "__deepcopy__", "__repr__"):
+                return func(args[0].detach(), *args[1:], **(kwargs or {}))
+            return call_reading(func, args, kwargs or {})
+
+
+def _placeholders_behind(tensors: list[Tensor]) -> list[Placeholder]:
+    """Return the placeholders that are still waiting for a step, among `tensors` or behind them."""
+    found: dict[int, Placeholder] = {}
+    for tensor in tensors:
+        behind = [source() for source in tensor.sources] if isinstance(tensor, _FromPlaceholder) else [tensor]
+        for grad in behind:
+            if isinstance(grad, Placeholder) and grad.batch is not None and not grad.update_reported:
+                found[id(grad)] = grad
+    return list(found.values())
+
+
+def _memory(tensor: Tensor | None) -> int | None:
+    is_plain = tensor is not None and type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return tensor.untyped_storage()._cdata if tensor is not None and is_plain else None
+
+
+def _is_update(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], sources: list[Placeholder]) -> bool:
+    """Return whether the call adds to, or writes into, the parameter of one of `sources`."""
+    operation = name.removeprefix("_foreach_").strip("_")
+    if operation not in _WRITES:
+        return False
+    targets = {_memory(target) for target in tensors_in((*args[:1], kwargs.get("out")))} - {None}
+    # Storages are compared, because `p.data` is another tensor than `p`.
+    return any(_memory(source.parameter()) in targets for source in sources)
+
+
+def call_reading(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call that reads placeholders, or tensors computed from them, unless it updates their parameters."""
+    name = getattr(func, "__name__", "")
+    given = tensors_in((*args, *kwargs.values()))
+    sources = _placeholders_behind(given)
+    if not sources or name.startswith("new_") or name.endswith("_like"):
+        return func(*args, **kwargs)
+    if _is_update(name, args, kwargs, sources):
+        raise DpgradError(HAND_WRITTEN)
+    result = func(*args, **kwargs)
+    # A single number is a norm or another statistic, which loops log all the time.
+    outputs = [out for out in tensors_in(result) if type(out) is Tensor and out.ndim]
+    for source in sources if outputs or name in _LEAVE_TORCH else ():
+        if source.on_read is not None:
+            source.on_read()
+    references = [weakref.ref(source) for source in sources]
+    own = {id(tensor) for tensor in given}
+    for out in outputs:
+        if id(out) not in own:  # The caller's own buffer keeps its class.
+            out.__class__ = _FromPlaceholder
+            vars(out)["sources"] = references
+    return result
