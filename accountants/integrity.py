@@ -17,8 +17,12 @@ _CHECKED_KEYS = ("format", "version", "trained_with", "settings", "broken", "acc
 
 def checksum(state: Mapping[str, Any]) -> str:
     """Return a digest of a ledger's values. Layout, encoding, the order of keys and 1 for 1.0 make no difference."""
-    values = json.loads(json.dumps([state.get(key) for key in _CHECKED_KEYS], default=repr), parse_int=float)
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+    values = {key: state.get(key) for key in _CHECKED_KEYS}
+    accountant = dict(state["accountant"])
+    # As bytes, because writing out the numbers of a long schedule is slow.
+    history = np.array(accountant.pop("history"), dtype="<f8").tobytes()
+    others = json.loads(json.dumps(values | {"accountant": accountant}, default=repr), parse_int=float)
+    return hashlib.sha256(json.dumps(others, sort_keys=True).encode() + history).hexdigest()
 
 
 def contradiction(settings: Collection["Setting"], history: Sequence[Row]) -> str | None:

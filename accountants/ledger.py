@@ -155,7 +155,8 @@ class Ledger:
         self._copy_from(Ledger.from_state_dict(state_dict))
 
     def _copy_from(self, other: "Ledger") -> None:
-        self.accountant.history = other.accountant.history
+        # Not through `history`, which would check each row of a long schedule again.
+        self.accountant._rows, self.accountant._steps = other.accountant.history, other.accountant.steps
         self._settings, self._broken = dict(other._settings), dict(other._broken)
         self._trained_with = list(other._trained_with)
 

@@ -103,3 +103,9 @@ def test_oversized_file_is_refused_with_the_limit(tmp_path):
         file.truncate(MAX_FILE_BYTES + 1)
     with pytest.raises(DpgradError, match="limit is 32 MiB"):
         Ledger.load(tmp_path / "huge.json")
+
+
+def test_checksum_of_a_file_saved_earlier_still_matches():
+    saved = FIXTURE.with_name("ledger_v1_checksum.json")
+    assert "checksum" in json.loads(saved.read_bytes())
+    assert Ledger.load(saved).state_dict() == Ledger.load(FIXTURE).state_dict()
