@@ -19,6 +19,7 @@ _LAZY = {
     "register_grad_sampler": "capture.custom",
     "ModuleValidator": "validation",
     "verify": "verification",
+    "verify_step": "step_check",
     "per_record_cross_entropy": "losses",
     "unfold": "grad_samplers.unfolding",
     "fold": "grad_samplers.unfolding",

@@ -17,6 +17,7 @@ from dpgrad.capture.slots import Conventions, slot_of
 from dpgrad.distributed.shards import is_sharded
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.grad_samplers.sample_grads import SampleGrads, widen
+from dpgrad.plain_autograd import own_losses_per_record
 from dpgrad.structures import children, find_tensors, map_tensors, replaced
 from dpgrad.tracing.tracer import untraced
 from dpgrad.validation import ModuleValidator
@@ -199,7 +200,7 @@ def _compare(
     norms = {name: grads.squared_norms().sqrt() * scale for name, (grads, scale) in captured.items()}
     weights, floors = torch.linspace(1, 2, len(singles)), []
     for record, single in enumerate(singles):
-        with leaving_no_trace(model):
+        with leaving_no_trace(model), own_losses_per_record(model, 1):
             model.zero_grad()
             term = loss(*single)
             term.backward()
