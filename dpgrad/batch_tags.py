@@ -51,7 +51,9 @@ class Tagger:
         if part.kind is Kind.PACKED and part.records == self._batch.size:
             data = self._with_tag(value.data, packed_rows(value, self._batch), finding)
             return PackedSequence._make((data, *value[1:]))
-        if _is_dense(value) and (part.kind not in (Kind.FIXED, Kind.UNKNOWN) or (finding and finding.certain)):
+        # With one record, `squeeze` may have removed the axis.
+        has_records = part.kind is not Kind.FIXED and (part.kind is not Kind.UNKNOWN or self._batch.size == 1)
+        if _is_dense(value) and (has_records or (finding and finding.certain)):
             return self._with_tag(value, self._rows(part), finding)
         self.opaque = True
         if part.kind is Kind.UNKNOWN:

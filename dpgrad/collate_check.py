@@ -31,13 +31,12 @@ class CheckedCollate:
 
     def __init__(self, collate: Callable[[list[Any]], Any], name: str) -> None:
         self._collate, self._name = collate, name
-        self._forget()
-
-    def _forget(self) -> None:
         self._layout: Layout | None = None
         self._state: Snapshot | None = None
         self._calls = 0
-        self._changes_records = self._has_findings = False
+        self._has_findings = False
+        #: Whether the function changes the records that it is given, and whether it writes each batch over the last.
+        self._changes_records = self._reuses_memory = False
         #: The parts that have been seen to depend on chance.
         self._random_parts: set[Path] = set()
 
@@ -49,24 +48,28 @@ class CheckedCollate:
             return Checked(self._collate(records), {})
         self._calls += 1
         thorough = self._has_findings or self._calls <= _FIRST_BATCHES or self._calls.bit_count() == 1
-        spare = [copied(record) for record in records] if thorough or self._changes_records else list(records)
         given = list(records)
+        spare = [copied(record) for record in records] if thorough or self._changes_records else given
         before = Snapshot.of(self._collate) if thorough or self._state is None else self._state.again()
         value = self._collate(records)
-        after = before.again()
-        if thorough and not self._changes_records:
-            self._changes_records = not all(map(same, given, spare))
-        trials = Trials(self._collate, spare, before, after)
+        trials = Trials(self._collate, spare, before, before.again())
         # The call may have stored new objects, such as a generator that it makes when it first needs one.
         self._state = Snapshot.of(self._collate) if trials.keeps_state else before
         trials.draws_randomly |= self._state.generators > before.generators
+        kept = copied(value) if thorough or self._reuses_memory else value
         try:
             with np.errstate(all="ignore"):
-                findings = self._findings(trials, value, thorough)
+                if thorough:
+                    self._changes_records |= not all(map(same, given, spare))
+                    self._reuses_memory |= trials.writes_over(value)
+                trials.copies_results = self._reuses_memory
+                findings = self._findings(trials, kept, thorough)
+        except Exception:  # A batch may hold anything, and one that cannot be compared must still be trained on.
+            findings = {EVERY_PART: Finding(f"{self._name} returns values that cannot be compared between batches")}
         finally:
             trials.finish()
         self._has_findings |= bool(findings)
-        return Checked(value, findings)
+        return Checked(kept if self._reuses_memory else value, findings)
 
     def _findings(self, trials: Trials, value: Any, thorough: bool) -> Findings:
         self._layout = trials.layout = self._layout or _learn_layout(trials)
@@ -110,7 +113,7 @@ class _Check:
         unmatched: dict[Path, int] = {}
         for place in spots if real.size else ():
             alone = self._trials.alone(place)
-            if alone is None or not alone.size:
+            if alone is None or not alone.size or (real.rows and not alone.rows):
                 left_out -= 1
                 if left_out < 0:
                     return {

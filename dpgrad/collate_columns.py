@@ -43,7 +43,8 @@ class Columns:
         if part.kind is Kind.UNKNOWN or is_irregular:  # The loader does not vouch for these.
             return
         if part.kind is Kind.FIXED:
-            self.fixed[part.path] = _plain(value)
+            if type(value) in SCALARS or is_array(_plain(value)):
+                self.fixed[part.path] = _plain(value)
         elif part.kind is Kind.PACKED:
             self.rows[part.path] = _plain(pad_packed_sequence(value, batch_first=True)[0])
         elif is_collection(value):

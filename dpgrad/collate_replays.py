@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpgrad.batch_parts import Finding, Findings, Path, is_array
+from dpgrad.batch_parts import Finding, Findings, Path, is_array, is_nested
 from dpgrad.collate_columns import Columns, in_a_corner, same
 from dpgrad.collate_trials import Trials, extents
 from dpgrad.structures import SCALARS, children, replaced
@@ -32,6 +32,10 @@ class Replays:
 
     def findings(self, unmatched: dict[Path, int]) -> Findings:
         """Return what is wrong. `unmatched` has the parts that were not a record's own, each with such a record."""
+        findings = self._suspicions(unmatched)
+        return {path: findings[path] for path in self._not_one_at_a_time(set(findings))}
+
+    def _suspicions(self, unmatched: dict[Path, int]) -> Findings:
         unsure = Finding(f"{self._name} draws random numbers in a way that cannot be checked")
         mixes = Finding(f"{self._name} makes one record's values depend on the other records of its batch", True)
         # Real records are the better test. But those of another shape change the padding, and who gets which draws.
@@ -39,16 +43,43 @@ class Replays:
         changed, comparable = self._changed_parts(_shaped_like if is_ragged else lambda record, donor: donor)
         if changed is None:
             return dict.fromkeys(unmatched, unsure)
-        if changed:
-            again = self._trials.again
-            comparable = comparable and again is not None and all(self._is_repeated(path, again) for path in changed)
-        findings = dict.fromkeys(changed, mixes if comparable else unsure)
+        findings = dict.fromkeys(changed, mixes if changed and comparable and self._is_certain(changed) else unsure)
         for path, place in unmatched.items():
             if path in self._real.joined:
                 findings[path] = unsure
             elif path not in findings and not self._is_random(path, place):
                 findings[path] = Finding(f"{self._name} gives a record values that depend on its place in the batch")
         return findings
+
+    def _not_one_at_a_time(self, paths: set[Path]) -> set[Path]:
+        """Return those `paths` that do not come out the same when the records are collated one after the other.
+
+        This clears a loop over the records in which each draws as many random numbers as its values call for.
+        """
+        real, records = self._real, self._trials.records
+        alike = paths - real.fixed.keys() if real.size == len(records) else set()
+        for place, record in enumerate(records):
+            single = self._trials.columns([record], rewind=place == 0) if alike else None
+            if single is None:
+                return paths
+            alike = {
+                path
+                for path in alike
+                if (real.contains(path, single) if path in real.joined else real.holds(path, place, single))
+            }
+        return paths - alike
+
+    def _is_certain(self, changed: set[Path]) -> bool:
+        """Return whether the kept records got the same draws in the replays, so that only mixing can change them."""
+        trials = self._trials
+        if trials.again is None or not all(self._is_repeated(path, trials.again) for path in changed):
+            return False
+        trials.alone(0)
+        after_first = trials.state()
+        return all(
+            trials.columns([_shaped_like(trials.records[0], donor)] * 2) and trials.drew_as_much(after_first)
+            for donor in trials.records[1:]
+        )
 
     def _is_repeated(self, path: Path, other: Columns) -> bool:
         if path in self._real.rows:
@@ -145,8 +176,6 @@ def _differing(rows: Any, others: Any) -> list[bool]:
 
 def _shaped_like(record: Any, donor: Any) -> Any:
     """Return a record with the shapes of `record` and the values of `donor`, cut off or repeated."""
-    if extents(record) == extents(donor) and not isinstance(record, (str, bytes)) and not children(record):
-        return donor
     if isinstance(record, str):
         # Other words would be another number of tokens. A single word may be a file's name.
         return " ".join(reversed(record.split(" "))) if " " in record else donor
@@ -154,15 +183,17 @@ def _shaped_like(record: Any, donor: Any) -> Any:
         return _refilled(record, donor)
     if isinstance(record, list) and isinstance(donor, list) and donor and SCALARS.issuperset(map(type, record)):
         return (donor * (len(record) // len(donor) + 1))[: len(record)]
-    items, others = children(record) or {}, children(donor) or {}
+    items, others = children(record), children(donor) or {}
+    if items is None:
+        return donor
     return replaced(record, {key: _shaped_like(item, others[key]) for key, item in items.items() if key in others})
 
 
 def _refilled(array: Any, donor: Any) -> Any:
-    if 0 in donor.shape or type(array) is not type(donor):
+    if is_nested(array) or 0 in donor.shape or type(array) is not type(donor):
         return array
     if not isinstance(array, Tensor):
         return np.resize(donor, array.shape)
-    if array.layout is not torch.strided or array.is_nested:
+    if array.layout is not torch.strided:
         return array
     return donor.flatten().repeat(array.numel() // donor.numel() + 1)[: array.numel()].view(array.shape)

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from dpgrad.batch_parts import is_array, is_nested
 from dpgrad.collate_columns import Columns
 from dpgrad.collate_state import Snapshot
@@ -15,6 +18,7 @@ class Trials:
     """Collates other selections of a batch's `records`, each time with the random state that the real call had."""
 
     layout: Layout | None = None
+    copies_results = False
 
     def __init__(
         self, collate: Callable[[list[Any]], Any], records: list[Any], before: Snapshot, after: Snapshot
@@ -29,15 +33,28 @@ class Trials:
             self._after.restore()
         if rewind and (self.draws_randomly or self.keeps_state):
             self._before.restore_chance()
-        return self._collate([copied(record) for record in records])
+        value = self._collate([copied(record) for record in records])
+        return copied(value) if self.copies_results else value
+
+    def writes_over(self, value: Any) -> bool:
+        """Return whether another call returns the same memory as the one that returned `value`."""
+        try:
+            again = self.call(self.records)
+        except Exception:
+            return False
+        return not _addresses(value).isdisjoint(_addresses(again))
 
     def finish(self) -> None:
         """Leave everything as the real call left it."""
         self._after.restore()
 
-    def drew_as_much(self) -> bool:
-        """Return whether the last call left the random generators where the real call did."""
-        return not self._after.compared(self._after.again())[0]
+    def state(self) -> Snapshot:
+        """Return the state that the last call has left."""
+        return self._after.again()
+
+    def drew_as_much(self, other: Snapshot | None = None) -> bool:
+        """Return whether the last call left the random generators as the real call did, or as in `other`."""
+        return not (other or self._after).compared(self.state())[0]
 
     def columns(self, records: list[Any], rewind: bool = True) -> Columns | None:
         """Return the batch of `records`, or None if the collate function fails on them."""
@@ -87,6 +104,15 @@ class Trials:
         places = range(len(sizes))
         axes = [axis for axis in zip(*sizes, strict=False) if len(set(axis)) > 1]
         return list(dict.fromkeys(pick(places, key=axis.__getitem__) for axis in axes))
+
+
+def _addresses(value: Any) -> set[int]:
+    """Return where the values of each tensor and array in `value` start."""
+    if isinstance(value, Tensor):
+        return {value.data_ptr()} - {0} if value.layout is torch.strided and not value.is_nested else set()
+    if is_array(value):
+        return {value.ctypes.data}
+    return {address for item in (children(value) or {}).values() for address in _addresses(item)}
 
 
 def extents(record: Any) -> tuple[int, ...]:

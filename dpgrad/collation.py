@@ -32,14 +32,14 @@ class Layout:
     def between(cls, two: Any, three: Any) -> "Layout":
         """Return the layout that explains batches of two and of three records."""
         two, three = (batch.value if isinstance(batch, Checked) else batch for batch in (two, three))
-        layout = cls._between(two, three, _DEEPEST)
+        layout = cls._between(two, three, ())
         # Copies of one record all have the same key.
         if isinstance(two, Mapping) and len(two) == 1 and layout.is_fixed():
             return cls(Kind.ITEMS)
         return layout
 
     @classmethod
-    def _between(cls, two: Any, three: Any, depth: int) -> "Layout":
+    def _between(cls, two: Any, three: Any, outer: tuple[int, ...]) -> "Layout":
         if isinstance(two, PackedSequence):
             return cls(Kind.PACKED)
         if is_nested(two):
@@ -48,8 +48,10 @@ class Layout:
             return cls._between_shapes(two.shape, three.shape) if is_array(three) else cls(Kind.UNKNOWN)
         if is_collection(two) and is_collection(three) and len(two) != len(three):
             return cls(Kind.ITEMS if (len(two), len(three)) == PROBE_SIZES else Kind.JOINED)
-        small, large = (_contents(two), _contents(three)) if depth else ({}, {})
-        return cls(inner={key: cls._between(small[key], large[key], depth - 1) for key in small if key in large})
+        if id(two) in outer or len(outer) > _DEEPEST:
+            return cls()
+        small, large, outer = _contents(two), _contents(three), (*outer, id(two))
+        return cls(inner={key: cls._between(small[key], large[key], outer) for key in small if key in large})
 
     @classmethod
     def _between_shapes(cls, two: tuple[int, ...], three: tuple[int, ...]) -> "Layout":

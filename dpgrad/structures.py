@@ -127,8 +127,9 @@ def copied(value: Any, depth: int = _DEEPEST) -> Any:
         return value
     try:
         duplicate = copy.copy(value)
-        items = members(duplicate) or {}
+        # A class with a way of its own to be copied, such as an image, knows best what it holds.
+        items = (children(duplicate) if hasattr(kind, "__copy__") else members(duplicate)) or {}
         copies = {key: copied(item, depth - 1) for key, item in items.items()}
         return replaced(duplicate, {key: item for key, item in copies.items() if item is not items[key]})
-    except TypeError:  # An open file, for example, cannot be copied.
+    except Exception:  # An open file, for example, cannot be copied.
         return value

@@ -136,6 +136,14 @@ class OwnGenerator:
         return x + torch.from_numpy(self.generator.normal(size=x.shape)), y
 
 
+class OneBuffer:
+    def __init__(self):
+        self.buffer = torch.zeros(20_000, 4)
+
+    def __call__(self, rows):
+        return torch.stack([x for x, _ in rows], out=self.buffer[: len(rows)])
+
+
 def tokenizing():
     words = tokenizer()
     return lambda rows: words(rows, padding=True, return_tensors="pt")
@@ -176,11 +184,24 @@ RIGHT = {
     "in place": (lambda: Fresh(vectors()), lambda: lambda rows: stacked([(x.mul_(2), y) for x, y in rows])),
     "noise": (vectors, lambda: on_batch(lambda x, y: (x + torch.randn_like(x), y))),
     "flips": (vectors, lambda: lambda rows: stacked([(-x if random.random() < 0.5 else x, y) for x, y in rows])),
+    "noise for one class": (
+        vectors,
+        lambda: lambda rows: stacked([(x if y else x + torch.rand(4), y) for x, y in rows]),
+    ),
+    "bags with word dropout": (
+        sequences,
+        lambda: lambda rows: bags([(x.where(torch.rand(len(x)) > 0.3, 1), y) for x, y in rows]),
+    ),
     "one random scale": (vectors, lambda: on_batch(lambda x, y: (x * np.random.rand(), y))),
     "shuffled": (vectors, lambda: lambda rows: stacked(random.sample(rows, len(rows)))),
     "word dropout, sorted": (
         sequences,
         lambda: lambda rows: by_length([(x.where(torch.rand(len(x)) > 0.3, 1), y) for x, y in rows]),
+    ),
+    "one buffer": (vectors, OneBuffer),
+    "nothing if all failed": (
+        lambda: [None if index % 7 == 3 else row for index, row in enumerate(vectors())],
+        lambda: lambda rows: stacked(list(filter(None, rows))) if any(rows) else None,
     ),
     "own generator": (vectors, OwnGenerator),
     "tokenizer": (texts, tokenizing),
@@ -210,9 +231,10 @@ def test_check_changes_neither_the_batches_nor_the_random_streams(name):
             seed(1)
         rows, collate = (make() for make in RIGHT[name])
         collate = wrap(rows, collate)
-        values = [collate([rows[index] for index in range(start, start + 9)]) for start in range(6)]
+        each = (collate([rows[index] for index in range(start, start + 9)]) for start in range(6))
+        values = [tensor.tolist() for batch in each for tensor in find_tensors(batch)]
         streams = torch.rand(1).item(), random.random(), np.random.rand()
-        return [tensor.tolist() for tensor in find_tensors(values)], streams
+        return values, streams
 
     assert run(lambda rows, collate: in_bulk(rows, collate)[1]) == run(lambda rows, collate: collate)
 
