@@ -50,7 +50,8 @@ class Tagger:
             return self._tagged_items(part)
         if part.kind is Kind.PACKED and part.records == self._batch.size:
             data = self._with_tag(value.data, packed_rows(value, self._batch), finding)
-            return PackedSequence._make((data, *value[1:]))
+            rest = (None if tensor is None else self._with_tag(tensor, self._as_constant, None) for tensor in value[1:])
+            return PackedSequence._make((data, *rest))
         # With one record, `squeeze` may have removed the axis.
         has_records = part.kind is not Kind.FIXED and (part.kind is not Kind.UNKNOWN or self._batch.size == 1)
         if _is_dense(value) and (has_records or (finding and finding.certain)):
@@ -72,10 +73,14 @@ class Tagger:
             self._batch.stand_ins.append(StandIn(name, empty, part.value, part.axis))
         return empty
 
+    @property
+    def _as_constant(self) -> Rows:
+        """The tag of offsets and sizes. They count as constants, and are not taken for rows by their size."""
+        return Rows(self._batch, None, guess=True)
+
     def _rows(self, part: Part) -> Tag:
         if part.kind is Kind.BOUNDS:
-            # Offsets may be used like any constant. The tag tells a model whose arguments they are.
-            return Rows(self._batch, None, guess=True)
+            return self._as_constant
         if self._batch.size <= 1 or part.records == self._batch.size:
             return leading_rows(self._batch, part.axis)
         return _CONCATENATED

@@ -39,7 +39,7 @@ class Trials:
     def writes_over(self, value: Any) -> bool:
         """Return whether another call returns the same memory as the one that returned `value`."""
         try:
-            again = self.call(self.records)
+            again = self.call(self.records[:2])
         except Exception:
             return False
         return not _addresses(value).isdisjoint(_addresses(again))

@@ -105,10 +105,11 @@ def test_empty_draw_holds_no_record(name):
     assert (len(unpack(value)), batch.size, batch.left) == (0, 0, None)
 
 
+@pytest.mark.parametrize("lengths", [(2, 4, 1, 3), (3, 1, 3), (2, 6, 1, 5, 5), (3,)])
 @pytest.mark.parametrize("ordered", [False, True])
-def test_packed_sequence_is_exact(ordered):
+def test_packed_sequence_is_exact(ordered, lengths):
     model = Lambda(lambda m, packed: m.rnn(packed)[1][-1], rnn=nn.GRU(3, 2)).double()
-    rows = [(torch.randn(length, 3).double(), torch.randn(2).double()) for length in (2, 4, 1, 3)]
+    rows = [(torch.randn(length, 3).double(), torch.randn(2).double()) for length in lengths]
 
     def collate(rows):
         rows = sorted(rows, key=lambda row: -len(row[0])) if ordered else rows
