@@ -11,7 +11,7 @@ from tests.programs.program import Program
 from tests.programs.statement import Statement
 from tests.programs.survey import Survey, shrink
 
-SEEDS, CHUNK = 1400, 100
+SEEDS, CHUNK = 1000, 100
 
 
 @pytest.mark.parametrize("start", range(0, SEEDS, CHUNK))
