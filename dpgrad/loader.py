@@ -16,28 +16,19 @@ from dpgrad.distributed.ranks import ALONE, Ranks
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.fetching import in_bulk
 from dpgrad.fixed_batches import epoch_of
-from dpgrad.modes import Modes
 from dpgrad.passes import Pass
 from dpgrad.progress import Progress
 from dpgrad.randomness import Randomness, create_randomness
 from dpgrad.repeats import REPEATED, has_repeats
 from dpgrad.sampling import Draw, Piece, PoissonSampler, records_of
 from dpgrad.tracing.scope import current
+from dpgrad.tracing.unwinding import unwinding
 
 _OPTIONS = (
     "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
     "prefetch_factor", "persistent_workers",
 )  # fmt: skip
 _END = object()
-
-
-def _next_batch(batches: Iterator[Any]) -> Any:
-    modes = Modes.now()
-    try:
-        return next(batches, _END)
-    except KeyboardInterrupt:
-        modes.apply()
-        raise
 
 
 class _Feed:
@@ -165,7 +156,7 @@ class DPDataLoader(DataLoader[Any]):
         source = self._progress.begin_pass(len(self))
         batches = self._batches(source)
         try:
-            while (value := _next_batch(batches)) is not _END:
+            while (value := unwinding(next, batches, _END)) is not _END:
                 yield value
         except KeyboardInterrupt:
             source.give_up()

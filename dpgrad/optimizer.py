@@ -4,7 +4,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,7 +21,6 @@ from dpgrad.distributed.ranks import ALONE, SEVERAL_RANKS, Ranks, world_size
 from dpgrad.distributed.shards import from_shard, shard_of
 from dpgrad.errors import BudgetExceededError, DpgradError, InvalidArgumentError, PrivacyWarning
 from dpgrad.loss_scaling import OverflowWatch, discount_piece, take_scale
-from dpgrad.modes import Modes
 from dpgrad.other_optimizers import watch_other_optimizers
 from dpgrad.passes import DROPPED, SKIPPED, tick
 from dpgrad.progress import Progress
@@ -32,6 +31,7 @@ from dpgrad.supervisor import LedgerKeeper, Origin, charge, home_of, identify, s
 from dpgrad.tracing.doubts import unchecked
 from dpgrad.tracing.state import refuse_private_state
 from dpgrad.tracing.tags import Batch
+from dpgrad.tracing.unwinding import undoing, unwinding
 from dpgrad.unused_gradients import note_step, watch_for_steps
 
 _FINITE_CHECK_PERIOD = 64  # Looking at the norms stalls a GPU.
@@ -61,9 +61,6 @@ def _models(slots: dict[Tensor, Slot | None]) -> list[Conventions]:
 
 def _remark(pending: dict[Slot, PendingGrad], seen: Batch | None, drawn: Batch | None) -> str | None:
     """Return what the report must say about gradients of the batch `seen`, which were taken for those of `drawn`."""
-    for grad in pending.values():
-        if grad.remark is not None:
-            return grad.remark
     if drawn is None or not drawn.size:
         return None
     if seen is None:
@@ -71,7 +68,8 @@ def _remark(pending: dict[Slot, PendingGrad], seen: Batch | None, drawn: Batch |
         looked_at = drawn.used or drawn.piece.opaque
         return None if looked_at or drawn.piece.draw.sample_rate is None else SKIPPED
     if not seen.anonymous:
-        return None
+        return next((grad.remark for grad in pending.values() if grad.remark is not None), None)
+    # A gradient's own remark would give the same cause in other words, on some steps only.
     matched = "the model's input was matched to a drawn batch by its size alone"
     if drawn.left is not None:
         return unchecked(f"{drawn.left}, and {matched}")
@@ -171,11 +169,9 @@ class DPOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients of the current batch. The pieces of a large batch that were stepped on are kept."""
-        modes = Modes.now()
         try:
-            self._zero_grad(set_to_none)
+            unwinding(self._zero_grad, set_to_none)
         except KeyboardInterrupt:  # Gradients that are half cleared would join the next batch's.
-            modes.apply()
             self._zero_grad(set_to_none)
             raise
 
@@ -202,19 +198,22 @@ class DPOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self.released = False
-        modes = Modes.now(self.param_groups[0]["params"][0].device.type)
         entries = len(self.original_optimizer.state)
         try:
-            modes._replace(grad=False, autocast=False).apply()
-            self._accumulate()
-            modes.apply()
-            if self.released:
-                self._update_weights()
+            unwinding(self._step)
         except BaseException as error:
-            modes.apply()
             self._recover(error, entries)
             raise
         return loss
+
+    def _step(self) -> None:
+        device = self.param_groups[0]["params"][0].device.type
+        # Not torch.autocast, which stays in force if Ctrl-C comes just before its exit.
+        with torch.no_grad(), undoing(partial(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))):
+            torch.set_autocast_enabled(device, False)
+            self._accumulate()
+        if self.released:
+            self._update_weights()
 
     def _update_weights(self) -> None:
         if isinstance(self.original_optimizer, LBFGS):
