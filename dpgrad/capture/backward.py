@@ -158,8 +158,6 @@ def _receive(reference: "weakref.ref[Tensor]", grad: Tensor) -> None:
     with torch._C.DisableTorchFunction():
         if tensor.grad is None:
             received.passes.clear()
-    # The latest passes are enough, since `tagged_grad` keeps what it has found in earlier ones.
-    received.passes[:] = [each for each in received.passes if each is None or each.mixed or each.doubt][:2]
     received.passes.append(running_pass())
     received.is_new = True
 

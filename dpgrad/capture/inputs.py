@@ -122,7 +122,7 @@ def _leaves(value: Any) -> list[Any]:
 
 def doubt_about_arguments(arguments: Any, known: Batch | None) -> str | None:
     """Return the doubt about a model's results, if an untagged argument may hold values that left the drawn batch."""
-    batch = drawn_batch(known and leading_rows(known))
+    batch = drawn_batch(None if known is None else leading_rows(known))
     if batch is None:
         return None
     for value in _leaves(arguments):

@@ -26,7 +26,7 @@ from dpgrad.tracing.state import refuse_write_to_state
 from dpgrad.tracing.storage import is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Rows, is_private
 from dpgrad.tracing.tracer import Tracer, tensors_in, untraced
-from dpgrad.tracing.unwinding import undoing, unwinding
+from dpgrad.tracing.unwinding import leave_function_modes, undoing, unwinding
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "is_cuda", "is_nested", "layout")
 _METADATA = frozenset(
@@ -271,6 +271,14 @@ def _intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 class _Mode(TorchFunctionMode):
+    def __enter__(self) -> Any:
+        self._depth = torch._C._len_torch_function_stack()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        # torch takes a mode off the stack while it calls it, and an interrupt can keep it from putting it back.
+        leave_function_modes(self._depth)
+
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         return _intercept(func, args, kwargs or {})
 

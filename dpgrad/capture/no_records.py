@@ -26,5 +26,7 @@ def _reshape(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 #: Each takes the function, and then its arguments, of which the first is empty.
 EMPTY_RULES: dict[Any, Callable[..., Tensor]] = {
     F.ctc_loss: _ctc_loss,
-    **dict.fromkeys((Tensor.view, Tensor.reshape, torch.reshape), _reshape),
+    Tensor.view: _reshape,
+    Tensor.reshape: _reshape,
+    torch.reshape: _reshape,
 }

@@ -50,11 +50,13 @@ def _is_multiple(number: float, size: int) -> bool:
     return 0.5 < times < math.inf and abs(times - round(times)) <= _ROUNDING * times
 
 
-def _digits(number: float) -> int:
-    """Return how many digits it takes to type `number` or its reciprocal."""
+def _digits(number: float) -> float:
+    """Return how many digits it takes to type `number`. One over a number takes half a digit more than that number."""
     for digits in range(1, _MANY_DIGITS):
-        if any(_is_close(float(f"{each:.{digits}g}"), each) for each in (number, 1 / number)):
+        if _is_close(float(f"{number:.{digits}g}"), number):
             return digits
+        if _is_close(float(f"{1 / number:.{digits}g}"), 1 / number):
+            return digits + 0.5
     return _MANY_DIGITS
 
 
@@ -66,12 +68,20 @@ def _could_supply(multipliers: list[float], size: int, divisions: int) -> bool:
     return least <= divisions <= most
 
 
-def _is_plainly_constant(multiplier: float, size: int, divisions: int, sizes_vary: bool) -> bool:
-    """Return whether `multiplier` reads as a constant, like 0.5, rather than as one over `size`, like 0.4 / 6."""
-    numerator = multiplier * size**divisions
-    if _digits(multiplier) == _digits(numerator) == _MANY_DIGITS:
-        return not sizes_vary  # Another size will tell, if one is to come.
-    return _digits(multiplier) <= _digits(numerator) and not _is_close(numerator, 2)
+def _sizes_vary(batch: Batch) -> bool:
+    return batch.piece.draw.sample_rate not in (None, 1)
+
+
+def _is_plainly_constant(factor: Factor, batch: Batch, divisions: int) -> bool:
+    """Return whether `factor` reads as a constant, like 0.5, rather than as one over the size, like 0.4 / 6."""
+    if type(factor.value) is int or not batch.size_read:
+        return True
+    multiplier = _multiplier(factor)
+    numerator = multiplier * batch.size**divisions
+    if _digits(multiplier) != _digits(numerator):
+        return _digits(multiplier) < _digits(numerator)
+    # It reads both ways. Another size will tell, if one is to come.
+    return not _sizes_vary(batch) and not _is_close(numerator, 2)
 
 
 class ReductionCheck:
@@ -101,7 +111,7 @@ class ReductionCheck:
 
     def _is_wrong(self, term: Term, missing: int, batch: Batch, is_first_size: bool) -> bool:
         """Return whether the factors of `term` fail to divide it by the batch's size `missing` times."""
-        size, sizes_vary = batch.size, batch.piece.draw.sample_rate not in (None, 1)
+        size = batch.size
         # Reading a GradScaler's scale would make a GPU wait in every step.
         factors = [factor for factor in term.factors if missing or getattr(factor.value, "is_cpu", True)]
         multipliers = [_multiplier(factor) for factor in factors]
@@ -111,7 +121,8 @@ class ReductionCheck:
         # A factor that is the size itself is no constant if it is so at two sizes, or if no other size is to come.
         divisions = tuple(_is_close(1 / each, size) - _is_close(each, size) for each in multipliers)
         is_stray = any(divisions) and sum(divisions) != missing
-        if is_stray and (self._count_sizes(divisions, size) > 1 or (batch.size_read and not sizes_vary)):
+        is_last_word = batch.size_read and not _sizes_vary(batch) and not (missing and missing in divisions)
+        if is_stray and (self._count_sizes(divisions, size) > 1 or is_last_word):
             others = [each for each, division in zip(multipliers, divisions, strict=True) if not division]
             return not _could_supply(others, size, missing - sum(divisions))
 
@@ -119,4 +130,4 @@ class ReductionCheck:
             return False
         if not multipliers or self._count_sizes((missing, *multipliers), size) >= _ENOUGH_SIZES:
             return True
-        return is_first_size and all(_is_plainly_constant(each, size, missing, sizes_vary) for each in multipliers)
+        return is_first_size and all(_is_plainly_constant(factor, batch, missing) for factor in factors)

@@ -28,7 +28,7 @@ class View(NamedTuple):
 
 def view_of(tensor: Tensor) -> View:
     """Return the sizes, strides, offset and element size of `tensor`."""
-    return View(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.element_size())
+    return View(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.element_size())
 
 
 @lru_cache(maxsize=4096)

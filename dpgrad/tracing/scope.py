@@ -48,10 +48,17 @@ class _Current(threading.local):
 current = _Current()
 
 
+def note_work_on(batch: Batch) -> bool:
+    """Take what happens next to concern `batch`, if the private loader drew it. Return whether it did."""
+    whole = batch.whole
+    if whole.piece is not None:
+        current.drawn = whole
+    return whole.piece is not None
+
+
 def drawn_batch(tag: Tag | None) -> Batch | None:
     """Return the private loader's batch that a value with `tag` comes from, or else the one that is being worked on."""
-    if isinstance(tag, Rows) and tag.batch.whole.piece is not None:
-        current.drawn = tag.batch.whole
+    if isinstance(tag, Rows) and note_work_on(tag.batch):
         return current.drawn
     batch = current.drawn
     return None if batch is None or batch.piece.draw.spent else batch

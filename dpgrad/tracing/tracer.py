@@ -14,7 +14,7 @@ from dpgrad.tracing.inference import output_tag
 from dpgrad.tracing.operation import Constant, Input, Operation, Operator, describe
 from dpgrad.tracing.origins import Origin, origin_of, set_origin
 from dpgrad.tracing.places import set_treatment, treatment_by
-from dpgrad.tracing.scope import current, drawn_batch, where
+from dpgrad.tracing.scope import current, drawn_batch, note_work_on, where
 from dpgrad.tracing.state import refuse_write_to_state
 from dpgrad.tracing.storage import fills_storage, is_tagged, set_tag, tag_of, untraced, write_tag
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private
@@ -141,6 +141,7 @@ def _trace(func: Any, call: Operation, written: list[Tensor], args: tuple[Any, .
     for given in private:
         if isinstance(given.tag, Rows):
             given.tag.batch.used = True
+            note_work_on(given.tag.batch)
     if any(_is_unwritten(call, constant) for constant in constants):
         note_out_of_sight(None, "reads a tensor that was filled outside of torch's operators")
     if written and private:

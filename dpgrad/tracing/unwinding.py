@@ -48,19 +48,24 @@ def _undo_to(depth: int) -> None:
         undos.pop()
 
 
+def leave_function_modes(depth: int) -> None:
+    """Leave torch function modes until `depth` are left."""
+    while torch._C._len_torch_function_stack() > depth:
+        torch._C._pop_torch_function_stack()
+
+
 class _TorchState:
     """The switches that torch keeps for each thread, and that dpgrad changes for a moment."""
 
     def __init__(self) -> None:
         self.grad_enabled = torch.is_grad_enabled()
-        self.function_state = torch._C._get_torch_function_state()
+        self.function_state = torch._C._get_torch_function_state()  # type: ignore[attr-defined]
         self.function_modes = torch._C._len_torch_function_stack()
         self.dispatch_modes = torch._C._len_torch_dispatch_stack()
         self.mode_flags = [getattr(_python_dispatch, name) for name in _MODE_FLAGS]
 
     def restore(self) -> None:
-        while torch._C._len_torch_function_stack() > self.function_modes:
-            torch._C._pop_torch_function_stack()
+        leave_function_modes(self.function_modes)
         while torch._C._len_torch_dispatch_stack() > self.dispatch_modes:
             torch._C._pop_torch_dispatch_stack(None)
         vars(_python_dispatch).update(zip(_MODE_FLAGS, self.mode_flags, strict=True))
@@ -68,7 +73,7 @@ class _TorchState:
             pass  # Leaving a mode hands the flags on to torch's C++ side.
         with torch._C.DisableTorchFunction():
             torch._C._set_grad_enabled(self.grad_enabled)
-        torch._C._set_torch_function_state(self.function_state)
+        torch._C._set_torch_function_state(self.function_state)  # type: ignore[attr-defined]
 
 
 def _close_generators(error: BaseException) -> None:
@@ -79,14 +84,12 @@ def _close_generators(error: BaseException) -> None:
 
 
 def unwinding(function: Callable[..., Result], *args: Any) -> Result:
-    """Return `function(*args)`. If it is interrupted, undo every temporary change that it has made."""
+    """Return `function(*args)`. If it raises, undo every temporary change that it has made."""
     depth, state = len(_log.undos), _TorchState()
     try:
         return function(*args)
-    except Exception:
-        raise  # An ordinary error has passed through every clean-up.
-    except BaseException as interrupt:
-        _close_generators(interrupt)
+    except BaseException as error:
+        _close_generators(error)
         _undo_to(depth)
         state.restore()
         raise
