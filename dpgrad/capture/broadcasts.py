@@ -1,5 +1,6 @@
 """Calls that line a source up with the records' rows. Giving each row its own copy is all that they need."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 from dpgrad.capture.sources import Source
 from dpgrad.capture.taps import spread
 from dpgrad.capture.use import Use, is_in_place, rows_of
-from dpgrad.tracing.storage import set_tag
-from dpgrad.tracing.tags import Batch, Rows, leading_rows
+from dpgrad.tracing.storage import set_tag, tag_of
+from dpgrad.tracing.tags import Batch, Rows, is_private, leading_rows
 from dpgrad.tracing.tracer import untraced
 
 _JOINING = ("cat", "concat", "concatenate", "stack")
@@ -31,6 +32,15 @@ _EXPANDING = ("expand", "expand_as", "broadcast_to", "repeat", "tile", "broadcas
 
 def _name(func: Any) -> str:
     return getattr(func, "__name__", "").strip("_")
+
+
+def row_leader(tensors: Sequence[Tensor]) -> Tensor | None:
+    """Return the tensor whose rows a call's result will have, or None if that tensor has no row axis.
+
+    Guessed rows give way to the records' own, as they do in the tracer.
+    """
+    tagged = [tensor for tensor in tensors if is_private(tag_of(tensor))] or tensors
+    return next((tensor for tensor in tagged if rows_of(tensor)), None)
 
 
 def _spread_all(use: Use, like: Tensor, rows: Rows) -> Any:
@@ -56,7 +66,7 @@ def broadcast(use: Use) -> Any:
         region = use.args[0][use.args[1]]
         rows = rows_of(region)
         return _spread_all(use, region, rows) if rows and use.among(use.args[2]) else NotImplemented
-    like = next((tensor for tensor in use.tensors if rows_of(tensor)), None)
+    like = row_leader(use.tensors)
     rows = rows_of(like)
     if like is None or rows is None or rows.axis is None or rows.axis >= like.ndim - _BROADCASTING.get(name, like.ndim):
         return NotImplemented

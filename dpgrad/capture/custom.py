@@ -7,13 +7,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from dpgrad.capture.repeatable import leaving_no_trace
 from dpgrad.capture.sources import find_source
 from dpgrad.capture.taps import tap
+from dpgrad.capture.use import substitute
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, widen
 from dpgrad.tracing.scope import where
 from dpgrad.tracing.storage import set_tag, tag_of
-from dpgrad.tracing.tags import Mixed, Rows, by_record
+from dpgrad.tracing.tags import Mixed, Rows, Tag, by_record, is_private, keep_record
+from dpgrad.tracing.tracer import untraced
 from dpgrad.tracing.unwinding import undoing
 
 Sampler = TypeVar("Sampler", bound=Callable[[Any, list[Any], Tensor], Mapping[Any, Tensor]])
@@ -53,6 +56,48 @@ def _call_detached(layer: nn.Module, names: list[str], args: tuple[Any, ...], kw
         return type(layer)._call_impl(layer, *args, **kwargs)
 
 
+def _is_guess(tag: Tag | None) -> bool:
+    return isinstance(tag, Rows) and tag.guess
+
+
+def _without_guess(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunction(), untraced():
+        return tensor.clone() if _is_guess(tag_of(tensor)) else tensor
+
+
+def _is_misguessed(layer: nn.Module, arguments: Any, given: Tensor, out: Tensor, rows: Rows, opaque: bool) -> bool:
+    """Return whether the argument `given` has guessed rows that the layer does not use as the records' rows."""
+    guess = tag_of(given)
+    if not isinstance(guess, Rows) or not guess.guess or guess.axis is None or not given.is_floating_point():
+        return False
+    # A guess matters only if the sampler would get its axis moved, or if its gradient passes through unseen.
+    unseen = opaque and given.requires_grad
+    if guess.axis == 0 and not unseen:
+        return False
+    # The layer may be opaque, so it runs again with NaN in the first record's rows, to see where that turns up.
+    with torch.no_grad(), untraced(), leaving_no_trace(layer):
+        marked = torch.where(keep_record(torch.ones_like(given), guess, 0) > 0, torch.nan, given)
+        args, kwargs = (substitute(lambda t: marked if t is given else t.clone(), part) for part in arguments)
+        reached = (layer.forward(*args, **kwargs).isnan() & ~out.isnan()).int()
+        misguessed = bool(reached.sum() > keep_record(reached, rows, 0).sum())
+    if misguessed and unseen:
+        raise DpgradError(
+            f"{where()} takes a trainable tensor that all records share, and its sampler covers only its own "
+            "parameters. Expand that tensor to a row for each record before passing it."
+        )
+    return misguessed
+
+
+def _vouched_rows(out: Tensor, given: Tensor, rows: Rows) -> Rows | None:
+    """Return the rows of an opaque layer's output, from its argument `given`; None if sizes leave them in doubt."""
+    if rows.axis is None:
+        return rows
+    fitting = [axis for axis, size in enumerate(out.shape) if size == given.shape[rows.axis]]
+    if rows.axis in fitting and (rows.axis == 0 or out.ndim == given.ndim):
+        return rows
+    return rows.on(fitting[0]) if len(fitting) == 1 else None
+
+
 def call_with_sampler(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `layer`, and have its registered rule give the gradients of its own parameters."""
     own = {name: p for name, p in layer._parameters.items() if p is not None and p.requires_grad}
@@ -63,9 +108,13 @@ def call_with_sampler(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     tensors = {place: value for place, value in enumerate(values) if isinstance(value, Tensor)}
     with torch._C.DisableTorchFunction():
         tags = {place: tag_of(tensor) for place, tensor in tensors.items()}
-    given = next((tag for tag in tags.values() if isinstance(tag, Rows)), None)
-    if not sources or given is None or any(isinstance(tag, Mixed) for tag in tags.values()):
+    with_rows = [(tensors[place], tag) for place, tag in tags.items() if isinstance(tag, Rows) and not tag.guess]
+    if sources and not any(map(is_private, tags.values())):
+        # A sampler is written for a batch, and guessed rows may be none. Without them, the output is a source.
+        args, kwargs = substitute(_without_guess, args), substitute(_without_guess, kwargs)
+    if not sources or not with_rows or any(isinstance(tag, Mixed) for tag in tags.values()):
         return type(layer)._call_impl(layer, *args, **kwargs)
+    first, given = with_rows[0]
     name, sampler = where(), _samplers[type(layer)]
     out = _call_detached(layer, list(own), args, kwargs)
     if not isinstance(out, Tensor):
@@ -97,10 +146,15 @@ def call_with_sampler(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
 
     with torch._C.DisableTorchFunction():
         rows = tag_of(out)
-        if rows is None or (isinstance(rows, Mixed) and rows.unknown):
+        opaque = rows is None or _is_guess(rows) or (isinstance(rows, Mixed) and rows.unknown)
+        if opaque:
             # dpgrad could not follow the layer, and the rule vouches for it.
-            out, rows = out.clone(), given
+            out, rows = out.clone(), _vouched_rows(out, first, given)
             set_tag(out, rows)
         if not isinstance(rows, Rows):
             set_tag(out, Mixed(f"the output of {name} does not have a row for each record"))
-        return tap(out, rows if isinstance(rows, Rows) else given, sources, rule, *tensors.values())
+            return tap(out, given, sources, rule, *tensors.values())
+        for place, tensor in tensors.items():
+            if _is_misguessed(layer, (args, kwargs), tensor, out, rows, opaque):
+                tags[place] = None
+        return tap(out, rows, sources, rule, *tensors.values())

@@ -19,6 +19,23 @@ class _Saved(int):
     """The place of a tensor among those that a tap has saved."""
 
 
+class _StandIn(torch.autograd.Function):
+    """A source's value, at which gradients stop.
+
+    It hangs on the source's parameters. A leaf of its own would look like a tensor from outside the model, and
+    a result whose guessed rows are taken back could then not become a source.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
 def _filled(value: Any, saved: list[Tensor]) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_filled(item, saved) for item in value)
@@ -30,7 +47,11 @@ def _tap_output(use: Use, place: int, out: Tensor, stand_ins: dict[Source, Tenso
     if not out.requires_grad or not isinstance(rows, Rows):
         return out
     edge, leaves = torch.autograd.graph.get_gradient_edge(out), list(stand_ins.values())
-    given = {id(t): (t, tag) for t in use.tensors if isinstance(tag := tag_of(t), Rows) and t.is_floating_point()}
+    given = {
+        id(tensor): (tensor, tag)
+        for tensor in use.tensors
+        if isinstance(tag := tag_of(tensor), Rows) and not tag.guess and tensor.is_floating_point()
+    }
     tags, func = [tag for _, tag in given.values()], use.func
     # Each of the records' tensors is replaced by its number, so that the rule keeps none alive.
     template = substitute(
@@ -88,7 +109,10 @@ def record_by_record(use: Use) -> Any:
     if is_in_place(use.func) and isinstance(use.args[0], Tensor):
         return use.func(*use.args, **use.kwargs) if use.among(use.args[0]) else _through_a_copy(use)
     with untraced():
-        stand_ins = {source: source.tensor.detach().requires_grad_() for source in use.sources.values()}
+        stand_ins = {
+            source: _StandIn.apply(source.tensor.detach(), *source.leaves(source.slots))
+            for source in use.sources.values()
+        }
     result = use.run(stand_ins.__getitem__)
     if any(out.requires_grad and out.numel() and not isinstance(tag_of(out), Rows) for out in tensors_in(result)):
         # Often the records lent only a shape or a type, as in `weight.type_as(x)`.

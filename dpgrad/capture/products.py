@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpgrad.capture.broadcasts import row_leader
 from dpgrad.capture.taps import tap
 from dpgrad.capture.use import Use, rows_of
 from dpgrad.grad_samplers.contraction import contract
@@ -48,10 +49,11 @@ def _outer(term: str, first: Operand, second: Operand, factored: bool) -> Sample
 
 def _tap_product(use: Use, equation: str, operands: Sequence[Tensor], bias: Any = None) -> Tensor | None:
     terms, result, record = _spell_out(equation, operands)
-    rows = next(filter(None, map(rows_of, operands)), None)
+    leader = row_leader(operands)
+    rows = rows_of(leader)
     if rows is None or any(len(set(term)) < len(term) for term in terms) or not use.shared(bias):
         return None
-    letter = next(term[rows.axis or 0] for term, operand in zip(terms, operands, strict=True) if rows_of(operand))
+    letter = next(term[rows.axis or 0] for term, operand in zip(terms, operands, strict=True) if operand is leader)
     places = [place for place, operand in enumerate(operands) if use.among(operand)]
     long = [
         letter in term and operand.shape[term.index(letter)] > 1 for term, operand in zip(terms, operands, strict=True)

@@ -1,0 +1,136 @@
+"""A shared tensor that happens to be as long as the batch gets guessed rows. A wrong guess must change no result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import dpgrad
+from tests.oracle import assert_exact
+
+pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
+
+N = 4
+SIZES = [2, N, N + 1]
+
+
+class Scale(nn.Module):
+    """Its sampler is written for [B, T, N] and nothing else."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(N))
+
+    def forward(self, x, table=1.0):
+        return x * table * self.weight
+
+
+class Product(torch.autograd.Function):
+    """A kernel that no tag can follow."""
+
+    @staticmethod
+    def forward(ctx, x, table, weight):
+        ctx.save_for_backward(x, table, weight)
+        with torch._C._DisableTorchDispatch():
+            return x * table * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, table, weight = ctx.saved_tensors
+        return grad * table * weight, grad * x * weight, grad * x * table
+
+
+class OpaqueScale(Scale):
+    def forward(self, x, table):
+        return Product.apply(x, table, self.weight)
+
+
+@dpgrad.register_grad_sampler([Scale, OpaqueScale])
+def scale_grads(layer, activations, backprops):
+    x, table = activations
+    return {layer.weight: torch.einsum("bti,bti->bi", x * table, backprops)}
+
+
+class Model(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+        self.positions, self.before, self.after = nn.Embedding(N, N), nn.Linear(N, N), nn.Linear(N, N)
+        self.vector, self.matrix = nn.Parameter(torch.randn(N)), nn.Parameter(torch.randn(N, N))
+        self.scale, self.opaque = Scale(), OpaqueScale()
+
+    def forward(self, x):
+        return self.after(self.body(self, self.before(x), self.positions(torch.arange(N))))
+
+
+def check(body, size):
+    assert_exact(Model(body).double(), (torch.randn(size, N, N, dtype=torch.float64),))
+
+
+# Each makes a table for all records from the [N, N] positions `p`.
+TABLES = {
+    "fallback": lambda m, p: torch.linalg.vecdot(p, m.vector)[:, None],
+    "fallback twice": lambda m, p: torch.outer(torch.linalg.vecdot(p, m.vector), m.vector),
+    "fallback on a derived source": lambda m, p: torch.addmv(m.vector[0], p, m.matrix.tanh()[0])[:, None],
+    "fallback in place": lambda m, p: p.clone().addmm_(p, m.matrix),
+    "fallback across the rows": lambda m, p: torch.linalg.vecdot(p, m.vector[:, None], dim=0),
+    "fallback with the positions' own table": lambda m, p: torch.addmm(p, p, m.positions.weight, alpha=2),
+    "fallback on an expansion": lambda m, p: torch.linalg.vecdot(m.vector.expand(N, N), m.matrix)[:, None],
+    "product": lambda m, p: torch.einsum("ti,ij,tj->tj", p, m.matrix, p),
+    "product across the rows": lambda m, p: m.matrix @ p,
+    "linear": lambda m, p: m.before(p),
+    "convolution": lambda m, p: F.conv1d(p[..., None], m.matrix[..., None])[..., 0],
+    "layer norm": lambda m, p: F.layer_norm(p, (N,), m.vector),
+    "group norm": lambda m, p: F.group_norm(p, 1, m.vector, m.matrix[0]),
+    "batch norm": lambda m, p: F.batch_norm(p, None, None, m.vector, training=True),
+    "elementwise": lambda m, p: p * m.vector + m.matrix,
+    "detached": lambda m, p: p.detach() * m.vector,
+    "sampler": lambda m, p: m.scale(p),
+    "sampler with an axis added": lambda m, p: m.scale(p[None]),
+    "opaque sampler": lambda m, p: m.opaque(p, p.cos()),
+}
+USES = {
+    "broadcast": lambda x, table: x * table,
+    "one row": lambda x, table: x * table[0],
+    "pooled": lambda x, table: x * table.mean(0),
+}
+# Each meets the records `x` and a guess in one call.
+CALLS = {
+    "product": lambda m, x, p: torch.einsum("ti,bti,ij->btj", p, x, m.matrix),
+    "bilinear": lambda m, x, p: F.bilinear(p.expand_as(x), x, m.matrix.expand(N, N, N)),
+    "elementwise": lambda m, x, p: torch.addcmul(p[None], x, m.vector),
+    "attention": lambda m, x, p: F.scaled_dot_product_attention(p.expand_as(x), x, x, m.matrix),
+    "fallback": lambda m, x, p: torch.baddbmm(p, x, m.matrix.expand(len(x), N, N)),
+    "sampler": lambda m, x, p: m.scale(x, p),
+    "sampler with an axis added": lambda m, x, p: m.scale(x, p[None]),
+}
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("table", TABLES)
+def test_a_guess_that_is_taken_back_after_a_call_is_exact(table, use, size):
+    check(lambda m, x, p: USES[use](x, TABLES[table](m, p)), size)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("detached", [False, True])
+@pytest.mark.parametrize("call", CALLS)
+def test_the_records_rows_prevail_over_a_guess_in_the_same_call(call, detached, size):
+    check(lambda m, x, p: CALLS[call](m, x, p.detach() if detached else p), size)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("layer", ["scale", "opaque"])
+def test_a_sampler_takes_a_tensor_that_is_expanded_to_the_batch(layer, size):
+    check(lambda m, x, p: getattr(m, layer)(x, m.matrix.expand(len(x), N, N)), size)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_an_opaque_layer_takes_a_shared_constant(size):
+    check(lambda m, x, p: m.opaque(x, p.detach()[None]), size)
+
+
+def test_an_opaque_layer_that_shares_a_trainable_guess_among_records_is_refused():
+    with pytest.raises(dpgrad.DpgradError, match="Expand that tensor to a row for each record"):
+        check(lambda m, x, p: m.opaque(x, p), N)
