@@ -1,5 +1,6 @@
 """Per-record gradients of a table whose rows are looked up."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -36,10 +37,14 @@ def _add_rows(index: Tensor, rows: Tensor, count: int) -> Tensor:
 
 
 class LookupGrads(SampleGrads):
-    """Record b's [V, D] gradient has `rows[b, t]` added to row `ids[b, t]`."""
+    """Record b's [V, D] gradient has `rows[b, t]` added to row `ids[b, t]`.
 
-    def __init__(self, ids: Tensor, rows: Tensor, table_size: int) -> None:
+    For a table that is no matrix, `row_shape` is the shape of each row's D numbers.
+    """
+
+    def __init__(self, ids: Tensor, rows: Tensor, table_size: int, row_shape: Sequence[int] | None = None) -> None:
         self.ids, self.rows, self.table_size = ids, widen(rows), table_size
+        self.row_shape = rows.shape[2:] if row_shape is None else torch.Size(row_shape)
 
     @cached_property
     def _distinct(self) -> tuple[Tensor, Tensor]:
@@ -59,10 +64,12 @@ class LookupGrads(SampleGrads):
         return total.index_add_(0, ids.flatten(), scaled.flatten(0, 1).to(total.dtype))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        return self.add_weighted_sum(new_matrix(self.rows, self.table_size, self.rows.shape[2]).zero_(), weights)
+        total = self.add_weighted_sum(new_matrix(self.rows, self.table_size, self.rows.shape[2]).zero_(), weights)
+        return total.view(self.table_size, *self.row_shape)
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
-        return _add_rows(self.ids[records], self.rows[records], self.table_size)
+        grads = _add_rows(self.ids[records], self.rows[records], self.table_size)
+        return grads.view(len(grads), self.table_size, *self.row_shape)
 
 
 def lookup_grads(ids: Tensor, grads: Tensor, table_size: int, padding_idx: int, by_frequency: bool) -> LookupGrads:

@@ -8,6 +8,7 @@ from dpgrad.grad_samplers.precision import full_precision
 from dpgrad.grad_samplers.sample_grads import (
     DenseGrads,
     FactoredGrads,
+    MovedGrads,
     SampleGrads,
     drop_unweighted,
     new_matrix,
@@ -101,4 +102,4 @@ def transposed(grads: SampleGrads) -> SampleGrads:
     """Return the gradients of a matrix from those of its transpose."""
     if isinstance(grads, OuterGrads):
         return OuterGrads(grads.right, grads.left)
-    return DenseGrads(grads.materialize().mT)
+    return DenseGrads(grads.grads.mT) if isinstance(grads, DenseGrads) else MovedGrads(grads, 1)

@@ -49,7 +49,7 @@ def merge(parts: Sequence[SampleGrads], records: int, elements: int) -> SampleGr
     merged = [part for part in parts if not isinstance(part, (LookupGrads, OuterGrads))]
     if len(lookups) > 1:
         ids, rows = torch.cat([part.ids for part in lookups], 1), torch.cat([part.rows for part in lookups], 1)
-        lookups = [LookupGrads(ids, rows, lookups[0].table_size)]
+        lookups = [LookupGrads(ids, rows, lookups[0].table_size, lookups[0].row_shape)]
     if len(outers) > 1:
         outers = [
             OuterGrads(torch.cat([part.left for part in outers], 1), torch.cat([part.right for part in outers], 1))

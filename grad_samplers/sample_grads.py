@@ -107,6 +107,22 @@ class DenseGrads(SampleGrads):
         return self.grads[records]
 
 
+class MovedGrads(SampleGrads):
+    """The gradients `grads` with their first axis moved to `axis`."""
+
+    def __init__(self, grads: SampleGrads, axis: int) -> None:
+        self.grads, self.axis = grads, axis
+
+    def squared_norms(self) -> Tensor:
+        return self.grads.squared_norms()
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return self.grads.weighted_sum(weights).movedim(0, self.axis)
+
+    def materialize(self, records: slice = slice(None)) -> Tensor:
+        return self.grads.materialize(records).movedim(1, self.axis + 1)
+
+
 class FactoredGrads(SampleGrads):
     """Gradients whose norms and sum come from separate computations on their factors.
 
@@ -156,7 +172,13 @@ class ChunkedGrads(SampleGrads):
         self._chunks = record_chunks(records, elements)
 
     def squared_norms(self) -> Tensor:
-        return torch.cat([row_squared_norms(self.materialize(chunk)) for chunk in self._chunks])
+        # One small result for each chunk would lie between the chunks on the heap, and keep their room from reuse.
+        first, *others = self._chunks
+        start = row_squared_norms(self.materialize(first))
+        squared = torch.cat([start, start.new_empty(self._records - len(start))])
+        for chunk in others:
+            squared[chunk] = row_squared_norms(self.materialize(chunk))
+        return squared
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         sums = (DenseGrads(self.materialize(chunk)).weighted_sum(weights[chunk]) for chunk in self._chunks)

@@ -28,6 +28,7 @@ _BROADCASTING = {
     "cdist": 2,
 }
 _EXPANDING = ("expand", "expand_as", "broadcast_to", "repeat", "tile", "broadcast_tensors")
+_TABLE_ROWS = 1 << 12
 
 
 def _name(func: Any) -> str:
@@ -104,6 +105,10 @@ def guess_expansion(source: Source, out: Tensor, batch: Batch) -> Tensor:
         return copy
     if axis is None or any(size not in (1, out.shape[other]) for other, size in enumerate(before)):
         return out
+    if axis == out.ndim - 1 and before[0] > _TABLE_ROWS:
+        return (
+            out  # A table's norms, as in F.normalize. A wrong guess would cost a pass over the table for each record.
+        )
     rows = leading_rows(batch, axis, inner=out.shape[axis] // batch.size, guess=True)
     with untraced():
         copy = spread(source, rows, out.ndim - axis, out.shape[axis]).expand(out.shape)

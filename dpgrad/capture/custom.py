@@ -83,7 +83,7 @@ def _is_misguessed(layer: nn.Module, arguments: Any, given: Tensor, out: Tensor,
     if misguessed and unseen:
         raise DpgradError(
             f"{where()} takes a trainable tensor that all records share, and its sampler covers only its own "
-            "parameters. Expand that tensor to a row for each record before passing it."
+            "parameters. Apply that tensor outside the layer, or make it one of the layer's parameters."
         )
     return misguessed
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from dpgrad.capture.taps import spread, tap
 from dpgrad.capture.use import Use, rows_of
 from dpgrad.grad_samplers.conv import conv_weight_grads
-from dpgrad.grad_samplers.embedding import lookup_grads
+from dpgrad.grad_samplers.embedding import LookupGrads, lookup_grads
 from dpgrad.grad_samplers.linear import matrix_grads, summed_to
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, wide_type, widen
 from dpgrad.tracing.storage import set_tag
@@ -104,7 +104,7 @@ def _embedding(
     if rows is None or not use.among(weight):
         return None
     (source,) = use.among(weight)
-    source.slots[0].looked_up = True
+    source.note_looked_up()
 
     def rule(grad: Tensor, ids: Tensor) -> list[SampleGrads]:
         # Shifted, so that the zeros that pad uneven records are not counted as id 0.
@@ -115,14 +115,28 @@ def _embedding(
 
 
 def _look_up(use: Use, table: Tensor, index: Any) -> Tensor | None:
-    if rows_of(index) is None or index.dtype not in (torch.int32, torch.int64) or table.ndim != 2:
+    """Capture `table[index]`, also if it is written `table[index, :]` or `table[index, ...]`."""
+    index, *others = index if type(index) is tuple and index else (index,)
+    whole_rows = all(other is Ellipsis or (type(other) is slice and other == slice(None)) for other in others)
+    rows = rows_of(index)
+    if rows is None or index.dtype not in (torch.int32, torch.int64) or not whole_rows or not use.among(table):
         return None
-    ids = torch.where(index < 0, index + len(table), index)
-    return _embedding(Use(torch.embedding, (table, ids), {}, use.sources), table, ids)
+    if table.ndim == 1:
+        return None
+    (source,) = use.among(table)
+    source.note_looked_up()
+    table_size, row_shape = len(table), table.shape[1:]
+
+    def rule(grad: Tensor, ids: Tensor) -> list[SampleGrads]:
+        ids = by_record(ids.long() % table_size, rows).flatten(1).to(grad.device)
+        grads = by_record(grad, rows).reshape(*ids.shape, row_shape.numel())
+        return [LookupGrads(ids, grads, table_size, row_shape)]
+
+    return tap(use.run(), rows, [source], rule, index)
 
 
 def _index_select(use: Use, input: Tensor, dim: Any, index: Tensor) -> Tensor | None:
-    return _look_up(use, input, index) if dim == 0 and index.ndim == 1 else None
+    return _look_up(use, input, index) if dim in (0, -input.ndim) and index.ndim == 1 else None
 
 
 def _scale_and_shift(

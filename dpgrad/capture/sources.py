@@ -1,18 +1,31 @@
 """Tensors that are computed from parameters alone, and the way from their gradients back to the parameters."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._vmap_internals import _vmap
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from dpgrad.capture.slots import Slot, diverting, slot_of
+from dpgrad.capture.table_walk import Reached, TableWalk, empty_at
 from dpgrad.errors import InvalidArgumentError
-from dpgrad.grad_samplers.embedding import lookup_grads
+from dpgrad.grad_samplers.embedding import LookupGrads, lookup_grads
 from dpgrad.grad_samplers.linear import transposed
-from dpgrad.grad_samplers.sample_grads import ChunkedGrads, DenseGrads, SampleGrads, record_chunks, widen
+from dpgrad.grad_samplers.precision import full_precision
+from dpgrad.grad_samplers.sample_grads import (
+    ChunkedGrads,
+    DenseGrads,
+    MovedGrads,
+    SampleGrads,
+    record_chunks,
+    wide_type,
+    widen,
+)
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch
 
@@ -20,6 +33,7 @@ _COPIES = ("ToCopyBackward0", "CloneBackward0", "AliasBackward0")
 _RESHAPES = ("ViewBackward", "UnsafeViewBackward", "UnsqueezeBackward", "SqueezeBackward")
 _LOOKUP = "dpgrad lookup"
 _DENSE_LIMIT = 1 << 25
+_DENSE_TABLE_LIMIT = 1 << 22
 
 
 class UntraceableError(Exception):
@@ -57,23 +71,86 @@ class Source:
                 f"A tensor computed from {self.slots[0].name} was changed in place after it had been used. "
                 "Write that change out of place."
             )
+        source = self
         if self._lookup is not None:
-            ids, *options = self._lookup
-            rows = grads.materialize().reshape(batch.size, ids.numel(), self.slots[0].parameter.shape[1])
-            table = lookup_grads(
-                ids.reshape(1, -1).expand(batch.size, -1), rows, len(self.slots[0].parameter), *options
-            )
-            self.slots[0].deliver(batch, table, [])
-            return
-        elements = sum(slot.parameter.numel() for slot in self.slots)
-        largest = max(elements, self.tensor.numel())
-        if len(self.slots) <= 2 and not self.slots[0].conventions.sharded and batch.size * elements > _DENSE_LIMIT:
-            for slot in self.slots:
-                slot.deliver(batch, ChunkedGrads(partial(self._pull_one, grads, slot), batch.size, largest), inputs)
-            return
-        pulled = [self._pull(grads.materialize(chunk), self.slots) for chunk in record_chunks(batch.size, largest)]
-        for slot, chunks in zip(self.slots, zip(*pulled, strict=True), strict=True):
-            slot.deliver(batch, DenseGrads(torch.cat(chunks)), [])
+            edge, ids, *options = self._lookup
+            table_size, width = empty_at(edge).shape
+            rows = grads.materialize().reshape(batch.size, ids.numel(), width)
+            grads = lookup_grads(ids.reshape(1, -1).expand(batch.size, -1), rows, table_size, *options)
+            source, inputs = self._at(edge), []
+        for slot, share in source._shares(source._walk(grads), batch.size):
+            slot.deliver(batch, share, inputs)
+
+    def note_looked_up(self) -> None:
+        """Remember that the tensor is a table, so that its parameters are not copied for each record."""
+        for slot in self.slots:
+            slot.looked_up = True
+
+    @cached_property
+    def _edge(self) -> GradientEdge:
+        """Where in autograd's graph the gradients start."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return get_gradient_edge(self.tensor)
+
+    def _at(self, edge: GradientEdge) -> "Source":
+        """Return a source that pulls gradients back from `edge`, an earlier place in the tensor's history."""
+        if edge == self._edge:
+            return self
+        behind = {id(node.variable) for node in history(edge.node) if hasattr(node, "variable")}
+        earlier = copy.copy(self)
+        earlier._edge = edge
+        earlier.slots = [slot for slot in self.slots if id(self.leaves([slot])[0]) in behind]
+        return earlier
+
+    def _walk(self, grads: SampleGrads) -> list[Reached]:
+        """Take `grads` as far as they get without autograd, if they touch few rows of a table."""
+        unmoved = [(self._edge, grads)]
+        if not isinstance(grads, LookupGrads) or hasattr(self._edge.node, "variable") or self.tapped:
+            return unmoved
+        if grads.table_size <= grads.ids.shape[1] or not grads.rows.numel() or grads.rows.is_complex():
+            return unmoved
+        self.note_looked_up()
+        walk = TableWalk(self._edge)
+        # As in `_differentiate`, a checkpoint may recompute inside.
+        with torch._C._EnableTorchFunction(), full_precision(grads.rows.device):
+            ends = walk.ends(grads)
+            moved = any(edge != self._edge for edge, _ in ends)
+            return ends if moved and self._matches_autograd(walk) else unmoved
+
+    def _matches_autograd(self, walk: TableWalk) -> bool:
+        """Return whether the walk agrees with autograd on a made-up gradient. Only autograd runs a tensor's hooks."""
+        probe = walk.probe()
+        shares = self._shares(walk.ends(probe), 1)
+        # A small parameter's gradient is a sum over all rows, and may be nothing but rounding. So tables come first.
+        tables = [slot for slot, share in shares if isinstance(share, (LookupGrads, MovedGrads))]
+        slots = list(dict.fromkeys(tables or [slot for slot, _ in shares]))
+        with diverting(self.slots):
+            expected = self._differentiate(slots, probe.rows.view(empty_at(self._edge).shape))
+        return all(
+            whole is not None and walk.agrees([share for owner, share in shares if owner is slot], whole.to_dense())
+            for slot, whole in zip(slots, expected, strict=True)
+        )
+
+    def _shares(self, reached: list[Reached], records: int) -> list[tuple[Slot, SampleGrads]]:
+        """Return the parameters' gradients, from gradients at some places in the tensor's history."""
+        return [share for edge, grads in reached for share in self._at(edge)._pull_all(grads, records)]
+
+    def _pull_all(self, grads: SampleGrads, records: int) -> list[tuple[Slot, SampleGrads]]:
+        if hasattr(self._edge.node, "variable"):
+            return [(slot, grads) for slot in self.slots]
+        largest = max(sum(slot.parameter.numel() for slot in self.slots), empty_at(self._edge).numel())
+        dense = [slot for slot in self.slots if not _is_too_large(slot, self.slots, records)]
+        shares: list[tuple[Slot, SampleGrads]] = [
+            (slot, ChunkedGrads(partial(self._pull_one, grads, slot), records, largest))
+            for slot in self.slots
+            if slot not in dense
+        ]
+        # Allocated first, because a piece for each chunk would keep the chunks' room on the heap from being reused.
+        pulled = [leaf.new_empty(records, *leaf.shape, dtype=wide_type(leaf)) for leaf in self.leaves(dense)]
+        for chunk in record_chunks(records, largest) if dense and records else ():
+            for whole, part in zip(pulled, self._pull(grads.materialize(chunk), dense), strict=True):
+                whole[chunk] = part
+        return shares + [(slot, DenseGrads(whole)) for slot, whole in zip(dense, pulled, strict=True)]
 
     def _pull_one(self, grads: SampleGrads, slot: Slot, records: slice) -> Tensor:
         return self._pull(grads.materialize(records), [slot])[0]
@@ -83,9 +160,11 @@ class Source:
         if not len(grads):
             return [leaf.new_zeros(0, *leaf.shape) for leaf in self.leaves(slots)]
         if not self.tapped and len(grads) > 1:
+            # This is what `is_grads_batched` does, which takes no edge.
+            batched = _vmap(partial(self._differentiate, slots), allow_none_pass_through=True)
             try:
                 with diverting(self.slots):
-                    found = self._differentiate(grads, slots, batched=True)
+                    found = batched(grads)
                 if all(grad is not None for grad in found):
                     return found
             except RuntimeError:
@@ -95,7 +174,7 @@ class Source:
     def pull_back(self, grad: Tensor, slots: list[Slot]) -> list[Tensor]:
         """Return each slot's gradient from one gradient of the tensor."""
         with diverting(self.slots) as collected:
-            found = self._differentiate(grad, slots, batched=False)
+            found = self._differentiate(slots, grad)
         totals = []
         for slot, leaf, direct in zip(slots, self.leaves(slots), found, strict=True):
             total = widen(torch.zeros_like(leaf) if direct is None else direct.to_dense())
@@ -104,16 +183,22 @@ class Source:
             totals.append(total)
         return totals
 
-    def _differentiate(self, grad: Tensor, slots: list[Slot], batched: bool) -> tuple[Any, ...]:
-        parameters = self.leaves(slots)
+    def _differentiate(self, slots: list[Slot], grad: Tensor) -> tuple[Any, ...]:
         with torch._C.DisableTorchFunctionSubclass():
-            edge: Any = self.tensor if batched else torch.autograd.graph.get_gradient_edge(self.tensor)
-            grad = grad.to(self.tensor.dtype)
+            grad = grad.to(empty_at(self._edge).dtype)
         # A checkpoint may recompute inside, and must be captured as it was the first time.
         with torch._C._EnableTorchFunction():
-            return torch.autograd.grad(
-                [edge], parameters, [grad], retain_graph=True, allow_unused=True, is_grads_batched=batched
-            )
+            return torch.autograd.grad([self._edge], self.leaves(slots), [grad], retain_graph=True, allow_unused=True)
+
+
+def _is_too_large(slot: Slot, together: list[Slot], records: int) -> bool:
+    """Return whether a slot's gradients are better made again in the step, in chunks, than held for all records."""
+    if slot.conventions.sharded:
+        return False
+    if slot.looked_up and records * slot.parameter.numel() > _DENSE_TABLE_LIMIT:
+        return True
+    # Each such slot takes two passes of its own.
+    return len(together) <= 2 and records * sum(other.parameter.numel() for other in together) > _DENSE_LIMIT
 
 
 def history(node: Any, through_empty: bool = True) -> Iterator[Any]:
@@ -163,15 +248,16 @@ def note_lookup(
 ) -> None:
     """Remember which `rows` of a table all records share, so that their gradients need not fill the table."""
     node: Any = rows.grad_fn
-    if hasattr(node.next_functions[0][0], "variable"):
-        node.metadata[_LOOKUP] = indices.clone(), padding_idx, scale_grad_by_freq
+    node.metadata[_LOOKUP] = indices.clone(), padding_idx, scale_grad_by_freq
 
 
 def _lookup(node: Any) -> tuple[Any, ...] | None:
-    """Return what `note_lookup` remembered of `node`, or of the node that it only reshapes."""
+    """Return the table's edge and what `note_lookup` remembered, for `node` or the node that it only reshapes."""
     while node is not None and (node.name() in _COPIES or node.name().startswith(_RESHAPES)):
         node = node.next_functions[0][0]
-    return None if node is None else node.metadata.get(_LOOKUP)
+    if node is None or _LOOKUP not in node.metadata:
+        return None
+    return GradientEdge(*node.next_functions[0]), *node.metadata[_LOOKUP]
 
 
 def find_source(tensor: Tensor) -> Source | None:

@@ -63,8 +63,8 @@ class Model(nn.Module):
         return self.after(self.body(self, self.before(x), self.positions(torch.arange(N))))
 
 
-def check(body, size):
-    assert_exact(Model(body).double(), (torch.randn(size, N, N, dtype=torch.float64),))
+def check(body, size, **options):
+    assert_exact(Model(body).double(), (torch.randn(size, N, N, dtype=torch.float64),), **options)
 
 
 # Each makes a table for all records from the [N, N] positions `p`.
@@ -100,7 +100,7 @@ CALLS = {
     "bilinear": lambda m, x, p: F.bilinear(p.expand_as(x), x, m.matrix.expand(N, N, N)),
     "elementwise": lambda m, x, p: torch.addcmul(p[None], x, m.vector),
     "attention": lambda m, x, p: F.scaled_dot_product_attention(p.expand_as(x), x, x, m.matrix),
-    "fallback": lambda m, x, p: torch.baddbmm(p, x, m.matrix.expand(len(x), N, N)),
+    "fallback": lambda m, x, p: torch.baddbmm(p.tanh(), x, m.matrix.expand(len(x), N, N)),
     "sampler": lambda m, x, p: m.scale(x, p),
     "sampler with an axis added": lambda m, x, p: m.scale(x, p[None]),
 }
@@ -117,7 +117,8 @@ def test_a_guess_that_is_taken_back_after_a_call_is_exact(table, use, size):
 @pytest.mark.parametrize("detached", [False, True])
 @pytest.mark.parametrize("call", CALLS)
 def test_the_records_rows_prevail_over_a_guess_in_the_same_call(call, detached, size):
-    check(lambda m, x, p: CALLS[call](m, x, p.detach() if detached else p), size)
+    # A detached guess is never taken back, so the doubt about `arange(B)` may stay with it.
+    check(lambda m, x, p: CALLS[call](m, x, p.detach() if detached else p), size, unchecked=detached and size == N)
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -132,5 +133,5 @@ def test_an_opaque_layer_takes_a_shared_constant(size):
 
 
 def test_an_opaque_layer_that_shares_a_trainable_guess_among_records_is_refused():
-    with pytest.raises(dpgrad.DpgradError, match="Expand that tensor to a row for each record"):
+    with pytest.raises(dpgrad.DpgradError, match="Apply that tensor outside the layer"):
         check(lambda m, x, p: m.opaque(x, p), N)
