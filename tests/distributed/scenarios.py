@@ -298,6 +298,16 @@ def one_rank_on_another_loader_is_charged_to_all(wrap, folder):
 
 
 @scenario()
+def copy_of_the_optimizer_is_refused_on_every_rank(wrap, folder):
+    model, batch = problem()
+    run = Run(wrap(model), batch)
+    run.optimizer = copy.copy(run.optimizer)
+    with pytest.raises(DpgradError, match="call make_private again"):
+        run.train(1)
+    assert run.engine.accountant.steps == 0
+
+
+@scenario()
 def budget_stops_every_rank(wrap, folder):
     model, batch = problem()
     run = Run(wrap(model), batch, noise_multiplier=2.0, engine=PrivacyEngine("rdp", max_epsilon=4.0, delta=1e-5))
