@@ -241,10 +241,13 @@ def only_the_sum_is_sent_once_a_step(wrap, folder):
 def no_rank_keeps_whole_parameters_or_a_whole_sum(wrap, folder):
     model, batch = problem()
     run = Run(wrap(model), batch, max_physical_batch_size=2)
-    run.step(next(iter(run.loader)))
+    pieces = iter(run.loader)
+    run.step(next(pieces))
     sums = run.optimizer._logical.clipped.sums
     assert [sums[p].shape for p in model.parameters()] == [local(p).shape for p in model.parameters()]
     assert sum(total.untyped_storage().nbytes() for total in sums.values()) < 0.6 * sum(p.numel() * 8 for p in sums)
+    for piece in pieces:
+        run.step(piece)
 
 
 @scenario()
