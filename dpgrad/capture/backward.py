@@ -19,7 +19,7 @@ from dpgrad.tracing.doubts import some_records
 from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.factors import merged, set_terms, terms_of
 from dpgrad.tracing.scope import current, where
-from dpgrad.tracing.storage import SCRAMBLED, fills_storage, set_tag, tag_of
+from dpgrad.tracing.storage import SCRAMBLED, fills_storage, is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Rows, Tag, is_private
 from dpgrad.tracing.tracer import Tracer, tensors_in, untraced
 
@@ -162,11 +162,13 @@ def _receive(reference: "weakref.ref[Tensor]", grad: Tensor) -> None:
     received.is_new = True
 
 
-def follow_gradient(tensor: Tensor) -> None:
-    """Keep track of which passes send a gradient to `tensor`, a tagged leaf or one that retains its gradient."""
-    if tensor not in _received:
-        _received[tensor] = _Received([])
-        tensor.register_hook(unserializable_hook(partial(_receive, weakref.ref(tensor))))
+def follow_leaves(tensors: list[Tensor]) -> None:
+    """Keep track of which passes send a gradient to those of `tensors` that are tagged, and that keep it in `.grad`."""
+    for tensor in tensors:
+        keeps_grad = tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad)
+        if keeps_grad and is_tagged(tensor) and tensor not in _received:
+            _received[tensor] = _Received([])
+            tensor.register_hook(unserializable_hook(partial(_receive, weakref.ref(tensor))))
 
 
 def tagged_grad(tensor: Tensor) -> Tensor | None:

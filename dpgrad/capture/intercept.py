@@ -1,6 +1,5 @@
 """How torch calls reach dpgrad: through a mode inside a model, and through tensor classes around it."""
 
-import inspect
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -8,22 +7,17 @@ from types import MethodType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dpgrad.capture.backward import BACKWARD_CALLS, follow_gradient, run_backward, tagged_grad
-from dpgrad.capture.class_losses import CLASS_LOSSES, class_loss
-from dpgrad.capture.exits import PLAIN_CALLS, POINTER_CALLS, call_on_plain_alias, copy_of
-from dpgrad.capture.no_records import EMPTY_RULES
-from dpgrad.capture.pending import SET_DATA, PendingGrad
-from dpgrad.capture.recurrent import CELL_CALLS, cell
-from dpgrad.capture.routing import SELF_TAGGING, body_of, route
-from dpgrad.tracing.escapes import note_escape, note_out_of_sight
+from dpgrad.capture.backward import BACKWARD_CALLS, follow_leaves, run_backward, tagged_grad
+from dpgrad.capture.calls import ACTIVATIONS, activation, make_call
+from dpgrad.capture.exits import PLAIN_CALLS, call_on_plain_alias, copy_of
+from dpgrad.capture.pending import PendingGrad
+from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.origins import Origin, origin_of, random_state
-from dpgrad.tracing.scope import current, drawn_batch
-from dpgrad.tracing.state import refuse_write_to_state
-from dpgrad.tracing.storage import is_tagged, set_tag, tag_of
+from dpgrad.tracing.scope import current, drawn_batch, user_frame
+from dpgrad.tracing.storage import is_tagged, tag_of
 from dpgrad.tracing.tags import Rows, is_private
 from dpgrad.tracing.tracer import Tracer, tensors_in, untraced
 from dpgrad.tracing.unwinding import leave_function_modes, undoing, unwinding
@@ -35,10 +29,6 @@ _METADATA = frozenset(
     + [Tensor.__len__, Tensor.__hash__, Tensor.untyped_storage, torch._C._set_grad_enabled]
 )
 _SIZES = frozenset({Tensor.__len__, Tensor.size, Tensor.numel, Tensor.shape.__get__})  # type: ignore[attr-defined]
-_ACTIVATIONS = frozenset(
-    {torch.relu, torch.tanh, torch.sigmoid, F.relu, F.gelu, F.silu, F.leaky_relu, F.elu, F.hardtanh, F.hardswish}
-)
-_FROM_NUMBERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
 _ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
@@ -141,54 +131,9 @@ def watch(tensor: Tensor) -> Tensor:
             return _Rewrap.apply(tensor) if tensor._base is None else Tensor.as_subclass(tensor, Watched)
 
 
-def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if func in CLASS_LOSSES:
-        return class_loss(func, args, kwargs)
-    if func in EMPTY_RULES and args and not args[0].numel():
-        return EMPTY_RULES[func](func, *args, **kwargs)
-    tensors = tensors_in((*args, *kwargs.values()))
-    learning = torch.is_grad_enabled() and any(t.requires_grad and not is_private(tag_of(t)) for t in reversed(tensors))
-    if func in CELL_CALLS or ((learning or func is F.embedding_bag) and body_of(func)):
-        with torch._C._EnableTorchFunction(), _Mode():
-            return cell(func, *args, **kwargs) if func in CELL_CALLS else body_of(func)(*args, **kwargs)
-    if learning or func in SELF_TAGGING:
-        return route(func, args, kwargs)
-    if func == SET_DATA and is_private(tag_of(args[1])):
-        refuse_write_to_state(args[0])
-    if func in _FROM_NUMBERS:
-        for tensor in tensors_in([value for value in args if isinstance(value, (list, tuple))]):
-            note_escape(tensor)
-    if func in POINTER_CALLS and is_private(tag := tag_of(args[0])):
-        note_out_of_sight(tag, "hands the memory of the records to code outside torch")
-    return func(*args, **kwargs)
-
-
-def _activation(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """Compute one of `_ACTIVATIONS` without the tracer, which would take longer to find that rows stay as they are."""
-    options = (*args[1:], *kwargs.values())
-    plain = all(value is False or type(value) in (float, str) for value in options)  # Not in place, and no tensor.
-    if not plain or not args or type(args[0]) is not Traced or current.numbers or current.scope is None:
-        return None
-    rows = tag_of(args[0])
-    if not isinstance(rows, Rows) or rows.guess or rows.batch.part_of:
-        return None
-    with untraced():
-        out = func(*args, **kwargs)
-    rows.batch.used = True
-    set_tag(out, rows)
-    return follow(out)
-
-
-def follow_leaves(tensors: list[Tensor]) -> None:
-    """Keep track of the gradients of those `tensors` that are tagged leaves, as the input of a separate head is."""
-    for tensor in tensors:
-        if tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad) and is_tagged(tensor):
-            follow_gradient(tensor)
-
-
 def _call_from_loop(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make a call for the training loop, and hand it results that it cannot lose the tags of."""
-    result = _traced(_call, func, args, kwargs)
+    result = _traced(make_call, func, args, kwargs, _Mode)
     with torch._C.DisableTorchFunction():
         given = tensors_in((*args, *kwargs.values()))
         follow_leaves(given)
@@ -247,13 +192,15 @@ def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return None if grad is None else _handed_out(grad)
         if func is Tensor.__deepcopy__:
             return _handed_out(_traced(copy_of, *args))
-        if func in _ACTIVATIONS and (out := _activation(func, args, kwargs)) is not None:
-            return out
+        if func in ACTIVATIONS and args and type(args[0]) is Traced:
+            out = activation(func, args, kwargs)
+            if out is not None:
+                return follow(out)
         if _in_loop():
             return _call_from_loop(func, args, kwargs)
         # A custom Function's backward may meet traced tensors; gradients are no concern of the tracer.
         is_gradient = not torch.is_grad_enabled() and _in_backward()
-        result = _call(func, args, kwargs) if is_gradient else _traced(_call, func, args, kwargs)
+        result = make_call(func, args, kwargs, _Mode) if is_gradient else _traced(make_call, func, args, kwargs, _Mode)
         for out in tensors_in(args[0] if result is None and args else result):
             follow(out)
         # `nn.Parameter(x)` insists that `x.detach()` has the class of `x`.
@@ -319,9 +266,7 @@ def _wanted_class() -> type | None:
 
     torch makes an alias first, and then insists that its class is the wanted one, without having said which that is.
     """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("dpgrad", "torch"):
-        frame = frame.f_back
+    frame = user_frame()
     if frame is None:
         return None
     named = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]

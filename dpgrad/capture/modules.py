@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
-from dpgrad.capture.backward import FROM_MODEL, mixing_error
+from dpgrad.capture.backward import FROM_MODEL, follow_leaves, mixing_error
 from dpgrad.capture.custom import call_with_sampler, has_sampler
 from dpgrad.capture.empty import run_empty
 from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
-from dpgrad.capture.intercept import Traced, follow, follow_leaves, intercepted, watch
+from dpgrad.capture.intercept import Traced, follow, intercepted, watch
 from dpgrad.capture.probe import Probe
 from dpgrad.capture.slots import Conventions, Slot, set_aside, slot_of
 from dpgrad.distributed.shards import is_sharded

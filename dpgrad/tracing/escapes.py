@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from dpgrad.tracing.origins import is_public, note_public
 from dpgrad.tracing.scope import current, drawn_batch, where
-from dpgrad.tracing.storage import tag_of, untraced
+from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch, Mixed, Rows, Tag, is_private
 
 _REMEMBERED = 8
@@ -70,7 +70,7 @@ def _may_hold_read_numbers(tensor: Tensor) -> bool:
     if not tensor.is_floating_point() or tensor.layout is not torch.strided:
         return False
     rounding = torch.finfo(tensor.dtype).eps / 2
-    with untraced():
+    with torch._C._DisableTorchDispatch():
         if tensor.numel() == 1:
             return _looks_computed(tensor.item(), rounding)
         read = [number for number, _ in current.numbers if _looks_computed(number)]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dpgrad.tracing.scope import current
-from dpgrad.tracing.storage import fills_storage, notes_on, untraced
+from dpgrad.tracing.storage import fills_storage, notes_on
 from dpgrad.tracing.tags import Batch
 
 Result = TypeVar("Result")
@@ -70,7 +70,7 @@ def has_drawn_numbers(batch: Batch) -> bool:
     before = batch.random_state
     if before is None or current.scope is not None:
         return False
-    with untraced():
+    with torch._C._DisableTorchDispatch():
         return not all(torch.equal(old, new) for old, new in zip(before, random_state(), strict=False))
 
 

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -64,14 +65,20 @@ def drawn_batch(tag: Tag | None) -> Batch | None:
     return None if batch is None or batch.piece.draw.spent else batch
 
 
+def user_frame() -> FrameType | None:
+    """Return the innermost frame that is running neither dpgrad's code nor torch's."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("dpgrad", "torch"):
+        frame = frame.f_back
+    return frame
+
+
 def where() -> str:
     """Name the running layer, or outside a model the user's line of code, for a message."""
     scope = current.scope
     if scope is not None and scope.layers:
         return scope.layers[-1]
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("dpgrad", "torch"):
-        frame = frame.f_back
+    frame = user_frame()
     if frame is None:
         return "the code around the model"
     return f"{frame.f_code.co_name} ({os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno})"

@@ -15,9 +15,6 @@ from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, leading_rows
 
 _KEY = "_dpgrad_tag"
 
-#: A block whose operators are not traced, because it tags its own results or they hold nothing private.
-untraced = torch._C._DisableTorchDispatch
-
 SCRAMBLED = Mixed("a view, reshape or slice cuts across the records' rows")
 _UNEQUAL_WRITES = "an in-place write changes some records and not others, or each in its own way, by their place"
 

@@ -1,26 +1,22 @@
 """The dispatch mode that tags the output of every ATen operator."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dpgrad.tracing.doubts import doubt_about, is_random_treatment
-from dpgrad.tracing.escapes import note_escape, note_out_of_sight, returning
-from dpgrad.tracing.factors import set_terms, terms_after
+from dpgrad.tracing.escapes import note_escape, returning
 from dpgrad.tracing.inference import output_tag
-from dpgrad.tracing.operation import Constant, Input, Operation, Operator, describe
-from dpgrad.tracing.origins import Origin, origin_of, set_origin
-from dpgrad.tracing.places import set_treatment, treatment_by
+from dpgrad.tracing.operation import Constant, Input, Operation, describe
+from dpgrad.tracing.origins import Origin, set_origin
+from dpgrad.tracing.results import note_unwritten, prepare_writes, store_origin, store_tag
 from dpgrad.tracing.scope import current, drawn_batch, note_work_on, where
-from dpgrad.tracing.state import refuse_write_to_state
-from dpgrad.tracing.storage import fills_storage, is_tagged, set_tag, tag_of, untraced, write_tag
+from dpgrad.tracing.storage import is_tagged, tag_of
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private
 
-__all__ = ["Tracer", "tensors_in", "untraced"]
-
+#: A block whose operators are not traced, because it tags its own results or they hold nothing private.
+untraced = torch._C._DisableTorchDispatch
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
@@ -52,7 +48,7 @@ class Tracer(TorchDispatchMode):
             if operator.inert:
                 result = func(*args, **kwargs)
                 if operator.blank or operator.random:
-                    set_origin(result, _new_origin(operator, []))
+                    set_origin(result, Origin.BLANK if operator.blank else Origin.RANDOM)
                     drawn_batch(tag_of(args[0]))  # Whatever fills it will be taken to have read this batch.
                 return self.hand_out(result, [])
             if operator.name == "_local_scalar_dense":
@@ -99,42 +95,6 @@ def _operands(call: Operation) -> tuple[list[Input], list[Constant]]:
     return inputs, constants
 
 
-def _has_origin(constants: list[Constant], origin: Origin) -> bool:
-    return any(origin_of(constant.tensor) is origin for constant in constants)
-
-
-def _new_origin(operator: Operator, constants: list[Constant]) -> Origin | None:
-    """Return the origin of a result that depends on no record."""
-    if operator.blank:
-        return Origin.BLANK
-    return Origin.RANDOM if operator.random or _has_origin(constants, Origin.RANDOM) else None
-
-
-def _check_write(tensor: Tensor, tag: Tag) -> None:
-    """Look at a tensor that has had no tag, and is about to be given values with `tag`."""
-    refuse_write_to_state(tensor)
-    if current.scope is not None or tensor.layout is not torch.strided:
-        return
-    # From now on the tensor and its base report their calls. Other views of the memory, and NumPy's, do not.
-    storage = tensor.untyped_storage()
-    known_users = 2 if tensor._base is None else 3
-    if not storage.resizable() or torch._C._storage_Use_Count(storage._cdata) > known_users:
-        note_out_of_sight(tag, "writes values of the records into memory that other tensors or arrays share")
-
-
-def _as_it_was(constant: Constant) -> Constant:
-    """Return a copy of a constant that is about to be overwritten, since it is examined after the call."""
-    copy = constant.tensor.clone()
-    set_origin(copy, origin_of(constant.tensor))
-    return Constant(constant.name, copy)
-
-
-def _is_unwritten(call: Operation, constant: Constant) -> bool:
-    """Return whether a call reads memory in which no operator has put anything."""
-    is_blank = origin_of(constant.tensor) is Origin.BLANK and constant.tensor.numel() > 0
-    return is_blank and constant.name not in call.operator.written and call.values.get("beta") != 0
-
-
 def _trace(func: Any, call: Operation, written: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     inputs, constants = _operands(call)
     private = [given for given in inputs if is_private(given.tag)]
@@ -142,13 +102,9 @@ def _trace(func: Any, call: Operation, written: list[Tensor], args: tuple[Any, .
         if isinstance(given.tag, Rows):
             given.tag.batch.used = True
             note_work_on(given.tag.batch)
-    if any(_is_unwritten(call, constant) for constant in constants):
-        note_out_of_sight(None, "reads a tensor that was filled outside of torch's operators")
+    note_unwritten(call, constants)
     if written and private:
-        for tensor in written:
-            if not is_tagged(tensor):
-                _check_write(tensor, private[0].tag)
-        constants = [_as_it_was(each) if each.name in call.operator.written else each for each in constants]
+        constants = prepare_writes(call, constants, written, private[0].tag)
 
     result = func(*args, **kwargs)
 
@@ -161,47 +117,9 @@ def _trace(func: Any, call: Operation, written: list[Tensor], args: tuple[Any, .
     for position, out in enumerate(outputs):
         tag = returned or (_tag(call, inputs, private, outputs, position) if inputs else None)
         is_written = any(out is tensor for tensor in written)
-        _store(call, inputs, constants, out, tag, is_written)
-        if out.numel() and (is_written or not private):
-            set_origin(out, None if private else _new_origin(call.operator, constants))
-        elif not out.numel() and not is_written and (private or _has_origin(constants, Origin.EMPTY_SELECTION)):
-            set_origin(out, Origin.EMPTY_SELECTION)
+        store_tag(call, inputs, constants, out, tag, is_written)
+        store_origin(call, constants, out, bool(private), is_written)
     return result
-
-
-def _store(
-    call: Operation, inputs: list[Input], constants: list[Constant], out: Tensor, tag: Tag | None, is_written: bool
-) -> None:
-    """Put on `out` its tag, with any doubt about it, and what else is followed for such a tag."""
-    terms = None
-    if isinstance(tag, (Rows, Pooled)):
-        doubt = doubt_about(call, inputs, constants, out, tag)
-        if doubt is not tag.doubt:
-            tag = tag._replace(doubt=doubt) if isinstance(tag, Rows) else replace(tag, doubt=doubt)
-        terms = terms_after(call, inputs, constants, tag)
-    is_part = isinstance(tag, Rows) and tag.batch.part_of is not None
-    if is_written and not fills_storage(out):
-        if is_private(tag) or is_tagged(out):
-            write_tag(out, tag, where, _write_treatment(call, inputs, constants, out, tag))
-        return
-    if is_part:
-        set_treatment(out, treatment_by(call, inputs, constants))
-    if terms is not None:
-        set_terms(out, terms)
-    if not is_written or is_private(tag) or is_tagged(out):
-        set_tag(out, tag)
-
-
-def _write_treatment(
-    call: Operation, inputs: list[Input], constants: list[Constant], out: Tensor, tag: Tag | None
-) -> int | None:
-    """Return the digest of a write into a view, or None if it does not set some records apart."""
-    if isinstance(tag, Rows) and tag.batch.part_of is None:
-        return None
-    batch = drawn_batch(tag or tag_of(out))
-    if batch is None or (not out.requires_grad and is_random_treatment(inputs, batch)):
-        return None
-    return treatment_by(call, inputs, constants)
 
 
 def _tag(
