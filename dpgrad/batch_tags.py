@@ -22,15 +22,14 @@ _CONCATENATED = Mixed(
 )
 _NOT_TENSORS = "the collate function returns the records' values as numbers, arrays or objects, and not as tensors"
 _IRREGULAR = "the collate function returns sparse or nested tensors"
-_RAGGED = "the collate function returns a list of tensors that differ in shape, and does not pad them"
 _CHANGING = "the collate function returns batches that differ in structure"
 
 
 class Tagger:
-    """Tags the parts of one batch. `shapes` remembers, from batch to batch, the shapes in lists of tensors."""
+    """Tags the parts of one batch."""
 
-    def __init__(self, batch: Batch, parts: list[Part], findings: Findings, shapes: dict[Path, Any]) -> None:
-        self._batch, self._findings, self._shapes = batch, findings, shapes
+    def __init__(self, batch: Batch, parts: list[Part], findings: Findings) -> None:
+        self._batch, self._findings = batch, findings
         #: Whether any value has been left without a tag.
         self.opaque = False
         # What has no rows cannot carry a doubt, so the rest of the batch does.
@@ -107,33 +106,21 @@ class Tagger:
             self.opaque = True
             self._note_untagged(part.value, self._findings.get(part.path))
             return part.value
-        for item in items.values():
-            self._note_shapes(item, part.path)
         changes = {
             key: self._tagged_item(item, record_rows(self._batch, record), part.path, part.path)
             for record, (key, item) in enumerate(items.items())
         }
         return replaced(part.value, changes)
 
-    def _note_shapes(self, value: Any, path: Path) -> None:
-        """Remember the shape of the tensor at each path in a record, or None once two have differed."""
-        if not isinstance(value, Tensor):
-            for key, item in (children(value) or {}).items():
-                if type(item) not in SCALARS:
-                    self._note_shapes(item, (*path, key))
-        elif _is_dense(value) and self._shapes.setdefault(path, value.shape) != value.shape:
-            self._shapes[path] = None
-
     def _tagged_item(self, value: Any, rows: Rows, path: Path, root: Path) -> Any:
         """Tag what is at `path` in one record of the list at `root`."""
         finding = self._findings.get(path[: len(root) + 1]) or self._findings.get(root)
-        # The tracer can stack records, but cannot follow a loop that pads or joins those of different shapes.
-        if _is_dense(value) and (self._shapes[path] is not None or (finding and finding.certain)):
+        if _is_dense(value):
             return self._with_tag(value, rows, finding, shared=True)
         items = children(value)
         if not items or SCALARS.issuperset(map(type, items.values())):
             self.opaque = True
-            self._note_untagged(value, finding, _RAGGED if _is_dense(value) else None)
+            self._note_untagged(value, finding)
             return value
         for name, hidden in (members(value) or {}).items():
             if name not in items:

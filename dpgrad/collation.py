@@ -25,8 +25,6 @@ class Layout:
     axis: int = 0
     #: For a container, the layouts of what it holds.
     inner: dict[Any, "Layout"] = field(default_factory=dict)
-    #: For a whole batch, the shapes that `tagged` has seen in its lists of tensors.
-    shapes: dict[Path, Any] = field(default_factory=dict)
 
     @classmethod
     def between(cls, two: Any, three: Any) -> "Layout":
@@ -114,7 +112,7 @@ class Layout:
         with torch._C.DisableTorchFunction():
             parts = self.parts(value)
             batch = Batch(count_records(parts, drawn) if drawn else 0)
-            tagger = Tagger(batch, parts, findings if drawn else {}, self.shapes)
+            tagger = Tagger(batch, parts, findings if drawn else {})
             value = self.map(value, tagger.tagged if drawn else tagger.emptied)
         return value, batch, tagger.opaque
 

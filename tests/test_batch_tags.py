@@ -143,7 +143,6 @@ def test_bags_are_exact_whatever_the_first_record_holds(first, end):
         (lambda rows: iter(rows), "objects", False),
         (lambda rows: torch.stack(inputs(rows)).to_sparse(), "sparse", False),
         (lambda rows: torch.nested.nested_tensor(inputs(rows), layout=torch.jagged), "nested", False),
-        (lambda rows: [x[: y + 1] for x, y in rows], "differ in shape", False),
     ],
 )
 def test_values_that_cannot_be_tagged_are_noted(extra, left, has_text):
@@ -161,14 +160,17 @@ def test_values_that_cannot_be_tagged_are_noted(extra, left, has_text):
 
 
 def test_records_of_different_shapes_can_be_padded_or_joined_in_the_loop():
+    def padded(model, rows):
+        return squared_error(model, pad_sequence(rows, batch_first=True))
+
     def joined(model, rows):
         offsets = torch.tensor([0, *map(len, rows)]).cumsum(0)[:-1]
         return squared_error(model, torch.cat(rows), offsets)
 
     rows = [torch.randint(1, 9, (length,)) for length in (2, 4, 1, 3)]
-    for loss in (joined, lambda model, rows: squared_error(model, pad_sequence(rows, batch_first=True))):
-        with pytest.warns(PrivacyWarning, match="differ in shape"):
-            assert_exact(nn.EmbeddingBag(9, 3, padding_idx=0).double(), rows, list, loss)
+    assert_exact(nn.EmbeddingBag(9, 3, padding_idx=0).double(), rows, list, padded)
+    with pytest.warns(PrivacyWarning, match="differs from record to record"):  # The offsets are made in Python.
+        assert_exact(nn.EmbeddingBag(9, 3).double(), rows, list, joined)
 
 
 @pytest.mark.parametrize("kind", [list, tuple])
@@ -180,3 +182,13 @@ def test_empty_list_of_tensors_can_be_stacked_and_is_otherwise_like_any_other(ki
     assert type(empty)(x.cuda() for x in empty) == []
     assert [torch.stack(empty).shape, torch.stack(empty, dim=1).shape] == [(0, 3, 4), (3, 0, 4)]
     assert torch.cat(empty).shape == (0, 4)
+
+
+@pytest.mark.parametrize("lengths", [(3, 3, 3), (2, 4, 1, 3), (2, 0, 3), (1, 2)])
+@pytest.mark.parametrize("options", [{}, {"batch_first": True}, {"padding_side": "left"}])
+def test_model_may_pad_a_list_of_records_itself(lengths, options):
+    def forward(m, rows):
+        return m.table(pad_sequence(rows, **options)).sum(options.get("batch_first", 0) * 1)
+
+    model = Lambda(forward, table=nn.Embedding(9, 3, padding_idx=0)).double()
+    assert_exact(model, [torch.randint(1, 9, (length,)) for length in lengths], list, squared_error)

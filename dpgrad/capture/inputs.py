@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad.capture.intercept import follow
 from dpgrad.capture.sources import UntraceableError, find_source
+from dpgrad.capture.stand_ins import empty_draw_in, packed_rows
 from dpgrad.structures import children, find_tensors, map_tensors
 from dpgrad.tracing.doubts import by_place, came_back
 from dpgrad.tracing.escapes import may_have_come_back
@@ -16,7 +17,7 @@ from dpgrad.tracing.origins import Origin, origin_of
 from dpgrad.tracing.places import is_by_place
 from dpgrad.tracing.scope import drawn_batch, where
 from dpgrad.tracing.storage import is_tagged, set_tag, tag_of
-from dpgrad.tracing.tags import Batch, Rows, Tag, is_private, leading_rows, rows_with_owners
+from dpgrad.tracing.tags import Batch, Rows, Tag, is_private, leading_rows
 
 #: The keys that lead from (args, kwargs) to a tensor.
 Path = tuple[Any, ...]
@@ -25,19 +26,18 @@ Path = tuple[Any, ...]
 def known_batch(arguments: Any) -> Batch | None:
     """Return the batch that some argument is already known to come from."""
     tags = [tag for tag in map(tag_of, find_tensors(arguments)) if isinstance(tag, Rows)]
-    return min(tags, key=lambda rows: rows.guess).batch if tags else None
+    if not tags:
+        return None
+    batch = min(tags, key=lambda rows: rows.guess).batch
+    # A list with a tensor for each record holds the whole batch.
+    held = {place for rows in tags if rows.batch.whole is batch.whole for place in rows.batch.positions}
+    return batch.whole if batch.part_of and len(held) == batch.whole.size else batch
 
 
 def _packed_sequences(value: Any) -> list[PackedSequence]:
     if isinstance(value, PackedSequence):
         return [value]
     return [packed for item in (children(value) or {}).values() for packed in _packed_sequences(item)]
-
-
-def _packed_rows(packed: PackedSequence, batch: Batch) -> Rows | None:
-    order = torch.arange(batch.size) if packed.sorted_indices is None else packed.sorted_indices.cpu()
-    running = torch.arange(batch.size) < packed.batch_sizes[:, None]
-    return rows_with_owners(batch, 0, order.expand_as(running)[running])
 
 
 def _bag_count(module: nn.Module, tensors: list[Tensor]) -> int | None:
@@ -165,11 +165,13 @@ def declare_batch(module: nn.Module, arguments: Any, batch_first: bool, shared: 
     if batch is not None:
         tags = _row_tags(tensors, batch, axis, shared) if batch.size > 1 else {}
         return batch, _with_tags(arguments, _with_doubts(tensors, tags, batch))
+    if not tensors and (empty := empty_draw_in(arguments)):
+        return empty, arguments
     if not tensors or any(is_private(tag_of(tensor)) for tensor in find_tensors(arguments)):
         return None, arguments
     if packed := _packed_sequences(arguments):
         batch = Batch(int(packed[0].batch_sizes[0]))
-        return batch, _with_tags(arguments, {id(each.data): _packed_rows(each, batch) for each in packed})
+        return batch, _with_tags(arguments, {id(each.data): packed_rows(each, batch) for each in packed})
     if (bags := _bag_count(module, list(tensors.values()))) is not None:
         return Batch(bags), arguments
     main = _main_argument(tensors, axis)

@@ -46,6 +46,14 @@ def offer(batch: Batch) -> None:
     _offered[:] = [weakref.ref(batch)]
 
 
+def empty_draw_in(arguments: Any) -> Batch | None:
+    """Return the latest empty draw if it has yet to be stepped on, and `arguments` have an empty list but no tensor."""
+    latest = _offered[0]() if _offered else None
+    if latest is None or latest.piece is None or latest.piece.draw.spent or find_tensors(arguments):
+        return None
+    return latest if _gaps(arguments, latest.stand_ins, []) else None
+
+
 def record_rows(batch: Batch, record: int) -> Rows:
     """Return the tag of a tensor that comes from one record of `batch`."""
     return leading_rows(batch if batch.size == 1 else batch.part(range(record, record + 1)))

@@ -203,7 +203,10 @@ def _concatenate(call: Operation, inputs: list[Input], out: Tensor) -> Tag | Non
             return UNKNOWN
         owners.append(records)
     whole = rows_with_owners(batch, dim, torch.cat(owners), all(rows.guess for rows in tagged))
-    return UNKNOWN if whole is None or (split and not is_even(whole)) else whole
+    # Records of different lengths may be joined, if none comes twice and none with any rows is left out.
+    is_each_once = len({rows.batch for rows in tagged}) == len(tagged) and all(rows.batch.size == 1 for rows in tagged)
+    is_whole = is_each_once and len(call.get("tensors")) == batch.size
+    return UNKNOWN if whole is None or (split and not is_whole and not is_even(whole)) else whole
 
 
 def sorted_rows(call: Operation, given: Input, order: Tensor) -> Tag | None:

@@ -81,6 +81,11 @@ CASES = {
         lambda rows: {"ids": [x[-2:] for x, _ in rows], "y": labels(rows)},
         lambda m, b: m(torch.stack(b["ids"]), torch.stack(b["ids"], 1).T > 0),
     ),
+    "a list for the model": (
+        lambda: strict(lambda m, ids: validating(m, pad_sequence(ids, batch_first=True), torch.ones(1))),
+        lambda rows: {"ids": [x for x, _ in rows], "y": labels(rows)},
+        lambda m, b: m([ids.clone() for ids in b["ids"]]),
+    ),
     "bags": (lambda: nn.EmbeddingBag(9, 2), lambda rows: bags(rows, False), lambda m, b: m(b["ids"], b["offsets"])),
     "bags with an end, cast": (
         lambda: nn.EmbeddingBag(9, 2, include_last_offset=True),
