@@ -185,7 +185,7 @@ class DPDataLoader(DataLoader[Any]):
             value, batch, opaque = progress.layout.tagged(value, len(indices))
             batch.piece = Piece(draw, number, opaque)
             progress.note_yield(batch)
-            current.numbers = ()
+            current.numbers, current.drawn = (), batch
             yield value
             source.note_request()
 

@@ -13,7 +13,15 @@ _ESCAPES = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__reduce_ex__)
 PLAIN_CALLS = frozenset({*_ESCAPES, Tensor.__repr__, Tensor.__format__})
 #: These let other code read or write a tensor's memory.
 POINTER_CALLS = frozenset(
-    {Tensor.data_ptr, Tensor.__dlpack__, Tensor.storage, Tensor.apply_, Tensor.map_, Tensor.map2_}
+    {
+        Tensor.data_ptr,
+        Tensor.__dlpack__,
+        Tensor.storage,
+        Tensor.untyped_storage,
+        Tensor.apply_,
+        Tensor.map_,
+        Tensor.map2_,
+    }
     | {Tensor.__cuda_array_interface__.__get__}  # type: ignore[attr-defined]
 )
 

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from dpgrad.capture.backward import BACKWARD_CALLS, follow_leaves, run_backward, tagged_grad
 from dpgrad.capture.calls import ACTIVATIONS, activation, make_call
 from dpgrad.capture.exits import PLAIN_CALLS, call_on_plain_alias, copy_of
+from dpgrad.capture.passes import running_pass
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.origins import Origin, origin_of, random_state
@@ -26,7 +27,7 @@ _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "
 _METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in _PROPERTIES]
     + [getattr(Tensor, name) for name in ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point")]
-    + [Tensor.__len__, Tensor.__hash__, Tensor.untyped_storage, torch._C._set_grad_enabled]
+    + [Tensor.__len__, Tensor.__hash__, torch._C._set_grad_enabled]
 )
 _SIZES = frozenset({Tensor.__len__, Tensor.size, Tensor.numel, Tensor.shape.__get__})  # type: ignore[attr-defined]
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
@@ -292,6 +293,8 @@ class Watched(Traced):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if _in_backward() and running_pass() is None and not _thread.tracing:
+            note_out_of_sight(None, "takes gradients in a way that dpgrad cannot follow, as torch.func does")
         # dpgrad's own code turns torch functions off where it does not want to be traced.
         if _thread.tracing or _in_backward() or torch._C._is_torch_function_all_disabled():
             return _untraced_operator(func, types, args, kwargs or {})

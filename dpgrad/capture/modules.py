@@ -22,9 +22,9 @@ from dpgrad.distributed.shards import is_sharded
 from dpgrad.errors import DpgradError
 from dpgrad.structures import find_tensors, map_tensors
 from dpgrad.tracing.origins import Origin, loop_draws_nothing, set_origin
-from dpgrad.tracing.scope import Scope, current
+from dpgrad.tracing.scope import Scope, current, drawn_batch
 from dpgrad.tracing.state import guarded, state_error
-from dpgrad.tracing.storage import add_doubt, set_tag, tag_of
+from dpgrad.tracing.storage import add_doubt, fills_storage, set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Mixed, Rows, is_even, is_private
 from dpgrad.tracing.unwinding import undoing, unwinding
 from dpgrad.validation import CHECKED_LAYERS, describe_layer, layer_problem
@@ -149,6 +149,16 @@ def _leave_scope() -> None:
     current.scope = None
 
 
+def _doubt_untraced(out: Tensor, scope: Scope) -> None:
+    """Doubt a result that was not seen to depend on the records, from a model that took them out of torch."""
+    left = f"{', '.join(scope.escapes)} takes values of the records out of torch"
+    guessed = tag_of(out)
+    if isinstance(guessed, Rows) and fills_storage(out):
+        set_tag(out, guessed._replace(guess=False, doubt=f"{left}, and the model's result is made from them"))
+    elif (batch := drawn_batch(None)) is not None:
+        batch.left = batch.left or left
+
+
 def _hand_out(result: Any, scope: Scope, label: str) -> Any:
     """Return a model's result as the training loop gets it."""
     handed: dict[int, Tensor] = {}
@@ -158,6 +168,8 @@ def _hand_out(result: Any, scope: Scope, label: str) -> Any:
         if scope.batch is not None and scope.batch.is_empty_selection:
             set_tag(out, None)
             set_origin(out, None if out.numel() else Origin.EMPTY_SELECTION)
+        if scope.escapes and not is_private(tag_of(out)):
+            _doubt_untraced(out, scope)
         add_doubt(out, scope.doubt)
         _seal(follow(out), scope.batch, label)
         handed[id(out)] = watch(out)

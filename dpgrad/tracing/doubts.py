@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dpgrad.tracing.escapes import may_have_come_back
 from dpgrad.tracing.operation import Constant, Input, Operation
-from dpgrad.tracing.origins import has_drawn_numbers
+from dpgrad.tracing.origins import has_drawn_numbers, reads_values
 from dpgrad.tracing.places import rejoins_unlike_parts, row_addresses, uses_places
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows
@@ -79,7 +79,8 @@ def doubt_about(
     if len(parts) > 1 and rejoins_unlike_parts(inputs) and not is_random_treatment(inputs, batch):
         return f"{name}{where()} puts together records that were treated in different ways, by their place in the batch"
     if current.scope is None:
-        for value in (*(constant.tensor for constant in constants), *call.numbers):
+        read = [constant.tensor for constant in constants if reads_values(call, constant)]
+        for value in (*read, *call.numbers):
             if exit_ := may_have_come_back(batch, value):
                 return came_back(exit_, name + where())
     if constants and uses_places(call, inputs, constants, out, batch):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpgrad.tracing.origins import is_public, note_public
+from dpgrad.tracing.origins import Origin, is_public, note_public, origin_of
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch, Mixed, Rows, Tag, is_private
@@ -65,14 +65,23 @@ def _looks_computed(number: float, rounding: float = 1e-15) -> bool:
     return all(abs(number - near) > rounding * abs(number) for near in typed)
 
 
+def _is_pattern(tensor: Tensor) -> bool:
+    """Return whether `tensor` is one number repeated, as from `ones`, or counts up from 0, as from `arange`."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    with torch._C._DisableTorchDispatch():
+        values = tensor.flatten()
+        return bool((values == values[0]).all() or (values == torch.arange(len(values), device=values.device)).all())
+
+
 def _may_hold_read_numbers(tensor: Tensor) -> bool:
-    """Return whether `tensor` is one number that looks computed, or has among its values one that was read."""
+    """Return whether `tensor` repeats a number that looks computed, or has among its values one that was read."""
     if not tensor.is_floating_point() or tensor.layout is not torch.strided:
         return False
     rounding = torch.finfo(tensor.dtype).eps / 2
     with torch._C._DisableTorchDispatch():
-        if tensor.numel() == 1:
-            return _looks_computed(tensor.item(), rounding)
+        if _is_pattern(tensor):
+            return _looks_computed(tensor.flatten()[0].item(), rounding)
         read = [number for number, _ in current.numbers if _looks_computed(number)]
         return any(bool(((tensor - number).abs() <= rounding * abs(number)).any()) for number in read)
 
@@ -87,7 +96,10 @@ def may_have_come_back(batch: Batch, value: Any) -> str | None:
         return exit_ if exit_ and type(value) is float and _looks_computed(value) else None
     if isinstance(value, nn.Parameter) or not value.numel():
         return None
-    if exit_ and not is_public(value) and ((batch.left and value.numel() > 1) or _may_hold_read_numbers(value)):
+    if origin_of(value) is Origin.BLANK:
+        return exit_ or "a tensor is filled outside of torch's operators"
+    is_suspect = exit_ is not None and not is_public(value)
+    if is_suspect and ((batch.left and not _is_pattern(value)) or _may_hold_read_numbers(value)):
         return exit_
     note_public(value, batch)
     return None

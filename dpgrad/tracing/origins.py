@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from dpgrad.tracing.operation import Constant, Operation
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.storage import fills_storage, notes_on
 from dpgrad.tracing.tags import Batch
@@ -38,6 +39,12 @@ def set_origin(tensor: Tensor, origin: Origin | None) -> None:
         notes_on(tensor).pop(_ORIGIN, None)
     else:
         notes_on(tensor)[_ORIGIN] = origin
+
+
+def reads_values(call: Operation, constant: Constant) -> bool:
+    """Return whether a call uses what is in `constant`, and does not just take it as room for its result."""
+    is_room = constant.name in call.operator.written or call.values.get("beta") == 0
+    return not (is_room and origin_of(constant.tensor) is Origin.BLANK)
 
 
 def _version(tensor: Tensor) -> int:

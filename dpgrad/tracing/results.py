@@ -7,9 +7,9 @@ from torch import Tensor
 
 from dpgrad.tracing.doubts import doubt_about, is_random_treatment
 from dpgrad.tracing.escapes import note_out_of_sight
-from dpgrad.tracing.factors import set_terms, terms_after
+from dpgrad.tracing.factors import merged, set_terms, terms_after, terms_of
 from dpgrad.tracing.operation import Constant, Input, Operation
-from dpgrad.tracing.origins import Origin, origin_of, set_origin
+from dpgrad.tracing.origins import Origin, origin_of, reads_values, set_origin
 from dpgrad.tracing.places import set_treatment, treatment_by
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.state import refuse_write_to_state
@@ -46,9 +46,8 @@ def prepare_writes(call: Operation, constants: list[Constant], written: list[Ten
 
 def note_unwritten(call: Operation, constants: list[Constant]) -> None:
     """Note it if a call reads memory in which no operator has put anything."""
-    for name, tensor in constants:
-        is_read = name not in call.operator.written and call.values.get("beta") != 0
-        if origin_of(tensor) is Origin.BLANK and is_read and tensor.numel():
+    for constant in constants:
+        if origin_of(constant.tensor) is Origin.BLANK and reads_values(call, constant) and constant.tensor.numel():
             note_out_of_sight(None, "reads a tensor that was filled outside of torch's operators")
 
 
@@ -84,6 +83,8 @@ def store_tag(
         terms = terms_after(call, inputs, constants, tag)
     is_part = isinstance(tag, Rows) and tag.batch.part_of is not None
     if is_written and not fills_storage(out):
+        if terms is not None:
+            set_terms(out, merged(terms_of(out), terms) if is_tagged(out) else terms)
         if is_private(tag) or is_tagged(out):
             write_tag(out, tag, where, _write_treatment(call, inputs, constants, out, tag))
         return

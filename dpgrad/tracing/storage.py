@@ -22,7 +22,8 @@ _UNEQUAL_WRITES = "an in-place write changes some records and not others, or eac
 def notes_on(tensor: Tensor) -> dict[str, Any]:
     """Return the place for facts about the memory of `tensor`, which all its views and aliases share."""
     try:
-        return tensor.untyped_storage().__dict__
+        with torch._C.DisableTorchFunction():  # Asking for the storage would otherwise count as a way out of torch.
+            return tensor.untyped_storage().__dict__
     except (RuntimeError, NotImplementedError):  # Sparse and wrapper tensors have no storage.
         return tensor.__dict__
 
@@ -92,7 +93,8 @@ def add_doubt(tensor: Tensor, doubt: str | None) -> None:
 def fills_storage(tensor: Tensor) -> bool:
     """Return whether `tensor` covers all of its storage."""
     try:
-        return tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
+        with torch._C.DisableTorchFunction():
+            return tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
     except (RuntimeError, NotImplementedError):
         return True
 

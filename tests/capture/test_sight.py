@@ -115,6 +115,8 @@ LOST = {
     "items": lambda x: torch.tensor([[value.item() for value in row] for row in x], dtype=x.dtype),
     "pickle": lambda x: pickle.loads(pickle.dumps(x)),
     "dlpack": lambda x: torch.from_dlpack(x).clone(),
+    "storage": lambda x: torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).view(x.shape).clone(),
+    "torch.func.grad": torch.func.grad(lambda x: x.square().sum() / 2),
     "raw kernel": raw_copy,
     "compiled kernel": native_copy,
     "older view": lambda x: through_an_older_view(x).clone(),
@@ -222,6 +224,11 @@ def test_gradient_of_a_tensor_that_all_records_share_is_remarked():
 def test_statistic_from_a_kernel_inside_the_model_is_refused():
     model = Lambda(lambda m, x: m.a(x - native_copy(x).mean(0)), a=mlp())
     assert_stopped(model, lambda m, x, y: classify(m, x, y).backward(), table(), "out of torch")
+
+
+def test_result_that_a_model_makes_from_numpy_is_remarked():
+    model = Lambda(lambda m, x: m.a(torch.from_numpy(x.numpy())), a=mlp())
+    assert_right(model, lambda m, x, y: classify(m, x, y).backward(), table(), remark="out of torch")
 
 
 def test_model_whose_reads_cannot_be_judged_is_remarked():
