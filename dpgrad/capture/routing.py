@@ -13,6 +13,7 @@ from dpgrad.capture.bags import embedding_bag
 from dpgrad.capture.broadcasts import broadcast, broadcasts, expands, guess_expansion
 from dpgrad.capture.fallback import record_by_record
 from dpgrad.capture.layers import LAYERS
+from dpgrad.capture.lost_guesses import guard_lost_guess
 from dpgrad.capture.products import PRODUCTS
 from dpgrad.capture.recurrent import SEQUENCE_CALLS, sequence, unpack
 from dpgrad.capture.slots import PENALTY_REMEDY, outsiders, slot_of
@@ -184,12 +185,16 @@ def _route(use: Use, tags: list[Tag]) -> Any:
 
 
 def _without_guesses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    meets_records = any(is_private(tag_of(tensor)) for tensor in tensors_in((*args, *kwargs.values())))
+
     def untag(tensor: Tensor) -> Tensor:
         tag = tag_of(tensor)
         if tag is None or is_private(tag):
             return tensor
         with untraced():
-            return tensor.clone()
+            shared = tensor.clone()
+        guard_lost_guess(shared, meets_records)
+        return shared
 
     return substitute(untag, args), substitute(untag, kwargs)
 

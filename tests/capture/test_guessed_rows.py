@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dpgrad
-from tests.oracle import assert_exact
+from tests.oracle import assert_exact, private_grads, squared_error
 
 pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
 
@@ -135,3 +135,22 @@ def test_an_opaque_layer_takes_a_shared_constant(size):
 def test_an_opaque_layer_that_shares_a_trainable_guess_among_records_is_refused():
     with pytest.raises(dpgrad.DpgradError, match="Apply that tensor outside the layer"):
         check(lambda m, x, p: m.opaque(x, p), N)
+
+
+def test_a_guess_that_is_shared_together_with_a_tensor_from_outside_the_model_is_refused():
+    outside = torch.ones(N, dtype=torch.float64, requires_grad=True)
+    with pytest.raises(dpgrad.DpgradError, match="outside the private model"):
+        check(lambda m, x, p: x * (p + outside), N)
+
+
+class TracedProduct(Product):
+    @staticmethod
+    def forward(ctx, x, table, weight):
+        ctx.save_for_backward(x, table, weight)
+        return x * table * weight
+
+
+def test_a_pooled_guess_that_goes_through_a_custom_function_is_remarked_on():
+    model = Model(lambda m, x, p: TracedProduct.apply(x, p.mean(0), torch.ones(N))).double()
+    with pytest.warns(dpgrad.PrivacyWarning, match="as many rows as the batch"):
+        private_grads(model, squared_error, (torch.randn(N, N, N, dtype=torch.float64),), 1.0)
