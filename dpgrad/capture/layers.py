@@ -121,8 +121,6 @@ def _look_up(use: Use, table: Tensor, index: Any) -> Tensor | None:
     rows = rows_of(index)
     if rows is None or index.dtype not in (torch.int32, torch.int64) or not whole_rows or not use.among(table):
         return None
-    if table.ndim == 1:
-        return None
     (source,) = use.among(table)
     source.note_looked_up()
     table_size, row_shape = len(table), table.shape[1:]

@@ -21,7 +21,7 @@ ROUTES = {
     "checkpoint, reentrant=True": {"w": "layer derived"},
     "checkpoint, reentrant=False": {"w": "layer derived"},
     # Tables stay in factors.
-    "indexed table": {"w": "layer lookup", "v": "fallback"},
+    "indexed table": {"w": "layer lookup", "v": "layer lookup"},
     "index_select": {"w": "layer lookup"},
     "tied head": {"0.weight": "layer tied"},
     "tied by matmul": {"e.weight": "layer product tied"},

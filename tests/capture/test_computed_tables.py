@@ -114,6 +114,7 @@ LOOKUPS = {
     "padding": lambda ids, table: F.embedding(ids, table, padding_idx=1, scale_grad_by_freq=True),
     "indexing": lambda ids, table: table[ids - 2],
     "indexing whole rows": lambda ids, table: table[ids, :],
+    "indexing a vector": lambda ids, table: table[:, 0][ids],
     "indexing blocks": lambda ids, table: table.unflatten(1, (2, 2))[ids, ...],
     "index_select": lambda ids, table: table.index_select(0, ids.flatten()),
     "uneven": lambda ids, table: torch.zeros(*ids.shape, WIDTH).to(table).index_put((ids > 0,), table[ids[ids > 0]]),
