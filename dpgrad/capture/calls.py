@@ -14,6 +14,7 @@ from dpgrad.capture.pending import SET_DATA
 from dpgrad.capture.recurrent import CELL_CALLS, cell
 from dpgrad.capture.routing import SELF_TAGGING, body_of, route
 from dpgrad.tracing.escapes import note_escape, note_out_of_sight
+from dpgrad.tracing.lent_memory import note_lent
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.state import refuse_write_to_state
 from dpgrad.tracing.storage import set_tag, tag_of
@@ -46,6 +47,7 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
             note_escape(tensor)
     if func in POINTER_CALLS and is_private(tag := tag_of(args[0])):
         note_out_of_sight(tag, "hands the memory of the records to code outside torch")
+        note_lent(args[0])
     return func(*args, **kwargs)
 
 

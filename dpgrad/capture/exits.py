@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dpgrad.tracing.escapes import note_escape
+from dpgrad.tracing.lent_memory import note_lent
 from dpgrad.tracing.tracer import untraced
 
 _ESCAPES = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__reduce_ex__)
@@ -32,6 +33,8 @@ def call_on_plain_alias(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     with torch._C.DisableTorchFunction(), untraced():
         if func in _ESCAPES:
             note_escape(tensor)
+        if func in (Tensor.numpy, Tensor.__array__):
+            note_lent(tensor)
         if not getattr(tensor, "only_reports", False):
             return func(*args, **kwargs)
         if tensor.grad_fn is None:

@@ -13,6 +13,7 @@ from dpgrad.capture.stand_ins import empty_draw_in, packed_rows
 from dpgrad.structures import children, find_tensors, map_tensors
 from dpgrad.tracing.doubts import by_place, came_back
 from dpgrad.tracing.escapes import may_have_come_back
+from dpgrad.tracing.lent_memory import check_lent
 from dpgrad.tracing.origins import Origin, origin_of
 from dpgrad.tracing.places import is_by_place
 from dpgrad.tracing.scope import drawn_batch, where
@@ -127,6 +128,7 @@ def doubt_about_arguments(arguments: Any, known: Batch | None) -> str | None:
         return None
     for value in _leaves(arguments):
         if isinstance(value, Tensor) and is_tagged(value):
+            check_lent(value)
             continue
         # With no tag on any argument, these may be the records' own text, tokenised.
         if known is None and batch.has_text and isinstance(value, Tensor):
@@ -163,7 +165,7 @@ def declare_batch(module: nn.Module, arguments: Any, batch_first: bool, shared: 
     """
     batch, tensors, axis = known_batch(arguments), _candidates(arguments), int(not batch_first)
     if batch is not None:
-        tags = _row_tags(tensors, batch, axis, shared) if batch.size > 1 else {}
+        tags = _row_tags(tensors, batch, axis, shared) if batch.size else {}
         return batch, _with_tags(arguments, _with_doubts(tensors, tags, batch))
     if not tensors and (empty := empty_draw_in(arguments)):
         return empty, arguments

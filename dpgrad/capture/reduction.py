@@ -81,7 +81,7 @@ def _is_plainly_constant(factor: Factor, batch: Batch, divisions: int) -> bool:
     if _digits(multiplier) != _digits(numerator):
         return _digits(multiplier) < _digits(numerator)
     # It reads both ways. Another size will tell, if one is to come.
-    return not _sizes_vary(batch) and not _is_close(numerator, 2)
+    return not _sizes_vary(batch)
 
 
 class ReductionCheck:

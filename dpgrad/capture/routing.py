@@ -162,7 +162,9 @@ def _route(use: Use, tags: list[Tag]) -> Any:
     if use.sources and expands(use.func) and batch is not None and batch.size:
         return _expanded(use, batch)
     if not tags:
-        if use.func is torch.embedding and use.sources and batch is not None and batch.size == 1:
+        # Position ids, or values that the model has read out of torch, would get guessed rows in a larger batch.
+        may_be_rows = use.func is torch.embedding or (use.func in _RULES and scope is not None and scope.escapes)
+        if may_be_rows and use.sources and batch is not None and batch.size == 1:
             return _for_one_record(use, batch)
         guessed = _with_guess(use, batch) if use.sources and batch is not None and batch.size > 1 else NotImplemented
         if guessed is not NotImplemented:

@@ -47,7 +47,12 @@ def prepare_writes(call: Operation, constants: list[Constant], written: list[Ten
 def note_unwritten(call: Operation, constants: list[Constant]) -> None:
     """Note it if a call reads memory in which no operator has put anything."""
     for constant in constants:
-        if origin_of(constant.tensor) is Origin.BLANK and reads_values(call, constant) and constant.tensor.numel():
+        if origin_of(constant.tensor) is not Origin.BLANK or not constant.tensor.numel():
+            continue
+        if "::" in call.operator.name:
+            # Operators outside ATen, such as FSDP's all-gather, fill buffers without declaring it.
+            set_origin(constant.tensor, None)
+        elif reads_values(call, constant):
             note_out_of_sight(None, "reads a tensor that was filled outside of torch's operators")
 
 

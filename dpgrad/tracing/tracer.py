@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dpgrad.tracing.escapes import note_escape, returning
 from dpgrad.tracing.inference import output_tag
+from dpgrad.tracing.lent_memory import check_lent, note_traced_write
 from dpgrad.tracing.operation import Constant, Input, Operation, describe
 from dpgrad.tracing.origins import Origin, set_origin
 from dpgrad.tracing.results import note_unwritten, prepare_writes, store_origin, store_tag
@@ -81,9 +82,11 @@ def _misguessed_for_good() -> Mixed:
 
 def _operands(call: Operation) -> tuple[list[Input], list[Constant]]:
     """Return the tensors that a call reads: those with a tag, and those without."""
-    inputs, constants = [], []
+    inputs, constants, in_loop = [], [], current.scope is None
     for name in call.operator.read:
         for tensor in tensors_in(call.values.get(name)):
+            if in_loop:
+                check_lent(tensor)
             if (tag := tag_of(tensor)) is not None:
                 inputs.append(Input(name, tensor, tag))
                 continue
@@ -115,24 +118,30 @@ def _trace(func: Any, call: Operation, written: list[Tensor], args: tuple[Any, .
     outputs = tensors_in(result)
     outputs += [tensor for tensor in written if not any(tensor is out for out in outputs)]
     for position, out in enumerate(outputs):
-        tag = returned or (_tag(call, inputs, private, outputs, position) if inputs else None)
+        tag, used = _tag(call, inputs, private, outputs, position) if inputs else (None, inputs)
+        # A guess that did not hold is a constant like any other.
+        shared = [Constant(each.name, each.tensor) for each in inputs if used is private and not is_private(each.tag)]
         is_written = any(out is tensor for tensor in written)
-        store_tag(call, inputs, constants, out, tag, is_written)
+        store_tag(call, used, constants + shared, out, returned or tag, is_written)
+        if is_written:
+            note_traced_write(out)
         store_origin(call, constants, out, bool(private), is_written)
     return result
 
 
 def _tag(
     call: Operation, inputs: list[Input], private: list[Input], outputs: list[Tensor], position: int
-) -> Tag | None:
+) -> tuple[Tag | None, list[Input]]:
+    """Return an output's tag, and the inputs that it follows from: all of them, or those whose rows are no guess."""
     tag = output_tag(call, inputs, outputs, position, where)
     if len(private) == len(inputs) or tag is None or isinstance(tag, Rows) or (private and isinstance(tag, Pooled)):
-        return tag
+        return tag, inputs
     if _in_function() and not any(isinstance(given.tag, Mixed) for given in private):
-        return _misguessed_for_good()
-    # A guess must not be what condemns a model. But the gradient of a misguessed tensor would go to the wrong records.
+        return _misguessed_for_good(), inputs
+    # Only guessed rows may have caused the mixing, so the tag is worked out again without them. But a misguessed
+    # tensor's gradient would go to the wrong records, unless the whole call can be made again.
     if any(given.tensor.requires_grad and not is_private(given.tag) for given in inputs):
         current.misguessed = True
         if private and not current.may_retry:
-            return tag
-    return output_tag(call, private, outputs, position, where) if private else None
+            return tag, inputs
+    return (output_tag(call, private, outputs, position, where) if private else None), private

@@ -118,7 +118,7 @@ def test_a_guess_that_is_taken_back_after_a_call_is_exact(table, use, size):
 @pytest.mark.parametrize("call", CALLS)
 def test_the_records_rows_prevail_over_a_guess_in_the_same_call(call, detached, size):
     # A detached guess is never taken back, so the doubt about `arange(B)` may stay with it.
-    check(lambda m, x, p: CALLS[call](m, x, p.detach() if detached else p), size, unchecked=detached and size == N)
+    check(lambda m, x, p: CALLS[call](m, x, p.detach() if detached else p), size)
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -180,6 +180,38 @@ def test_number_computed_from_the_batch_outside_torch_is_remarked(number):
     assert_unchecked(mlp(), lambda m, x, y: classify(m, x / number(x), y).backward(), table(), "then uses a value")
 
 
+def centre_by_numpy(x):
+    array = x.detach().numpy()
+    array -= array.mean(0)
+
+
+def shift_by_pointer(x):
+    ctypes.memmove(x.data_ptr(), x.data_ptr() + x[0].nbytes, x[1:].nbytes)
+
+
+@pytest.mark.parametrize("write", [centre_by_numpy, shift_by_pointer])
+def test_write_from_outside_torch_into_the_records_is_remarked(write):
+    def before(model, x, y):
+        write(x)
+        classify(model, x, y).backward()
+
+    def after(model, x, y):
+        write(out := model(x).clone())
+        F.cross_entropy(out, y).backward()
+
+    assert_unchecked(mlp(), before, table(), "writes to it")
+    assert_unchecked(mlp(), after, table(), "writes to it")
+
+
+def test_write_by_torch_into_memory_that_numpy_shares_is_unremarked():
+    assert_right(mlp(), lambda m, x, y: (x.numpy(), classify(m, x.mul_(2), y).backward()), table())
+
+
+def test_argument_that_left_torch_trains_on_a_draw_of_one_record():
+    model = Lambda(lambda m, x, y: F.cross_entropy(m.a(x), y), a=mlp())
+    assert_right(model, lambda m, x, y: m(torch.from_numpy(x.numpy()), y).backward(), table(1))
+
+
 def test_reciprocal_of_a_count_is_remarked():
     def step(model, x, y):
         (model(x).square().sum() * (1 / (x > 0).sum().item())).backward()

@@ -122,13 +122,15 @@ LOGGING = statements(
         "log a count": "log.append((y > 0).sum().item())",
         "log an accuracy": "log.append(($v.mean(1).argmax(1) == y).double().mean().item())",
         "log a tensor": "log.append($v.detach().mean(0).cpu())",
-        "log a list": "log.extend(y.tolist())",
-        "log an array": "log.append($v.detach().numpy().mean(0))",
         "log text": "log.append(f'{$v.mean():.3f} {$v[0, 0]}')",
         "log a copy": "log.append(copy.deepcopy($v.detach()))",
         "log without a graph": "with torch.no_grad():\n    log.append(($v - $v.mean(0)).norm())",
         "assert finite": "assert $v.isfinite().all()",
     }
+) + statements(
+    # A constant that is first used after these cannot be told from one that was computed from them.
+    {"log a list": "log.extend(y.tolist())", "log an array": "log.append($v.detach().numpy().mean(0))"},
+    leaves=True,
 )
 
 

@@ -1,0 +1,45 @@
+"""Memory of tagged tensors that NumPy or a raw kernel can write to, which no operator would report.
+
+A copy is kept from the moment that it is lent, and compared whenever the training loop uses the tensor again.
+"""
+
+import torch
+from torch import Tensor
+
+from dpgrad.tracing.scope import current, where
+from dpgrad.tracing.storage import add_doubt, is_tagged, notes_on
+
+_KEY = "_dpgrad_lent"
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _remember(tensor: Tensor, lender: str) -> None:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        notes_on(tensor)[_KEY] = _bytes_of(tensor).clone(), lender
+
+
+def note_lent(tensor: Tensor) -> None:
+    """Note that code outside torch gets the memory of `tensor`. Inside a model, the probe judges what it does."""
+    can_compare = tensor.layout is torch.strided and not tensor.is_nested
+    if current.scope is None and can_compare and is_tagged(tensor) and _KEY not in notes_on(tensor):
+        _remember(tensor, where())
+
+
+def note_traced_write(tensor: Tensor) -> None:
+    """Note that an operator has written to `tensor`, so that this is not taken for a write from outside."""
+    if (lent := notes_on(tensor).get(_KEY)) is not None:
+        _remember(tensor, lent[1])
+
+
+def check_lent(tensor: Tensor) -> None:
+    """Doubt `tensor` if its memory has been lent, and has changed since."""
+    lent = notes_on(tensor).get(_KEY)
+    if lent is None:
+        return
+    earlier, lender = lent
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        if not torch.equal(earlier, _bytes_of(tensor)):
+            add_doubt(tensor, f"{lender} lends the memory of the records to code outside torch, which writes to it")
