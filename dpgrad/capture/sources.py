@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -265,11 +266,12 @@ def find_source(tensor: Tensor) -> Source | None:
     if tensor.grad_fn is None:
         slot = slot_of(tensor)
         return None if slot is None else Source(tensor, [slot], flipped=False, stand_ins={slot: tensor})
-    try:
-        return _derived_source(tensor, through_empty=True)
-    except UntraceableError:
-        # The sum of an empty selection has the records in its history, and yet is a constant.
-        return _derived_source(tensor, through_empty=False)
+    with suppress(UntraceableError):
+        source = _derived_source(tensor, through_empty=True)
+        if source is None or not source.tapped:
+            return source
+    # The sum of an empty selection has taps in its history, and yet is a constant. Finding that out takes longer.
+    return _derived_source(tensor, through_empty=False)
 
 
 def _derived_source(tensor: Tensor, through_empty: bool) -> Source | None:
