@@ -27,9 +27,10 @@ _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 
 _ASSUMPTIONS = (
     "One row of the dataset is one privacy unit. A person with several rows is protected less.",
-    "The loss is the declared mean or sum of one term per record. dpgrad traces tensors from the private loader and "
-    "the model to the loss, and refuses what mixes records. It cannot see numbers that left torch (.item(), NumPy), "
-    "Python branches on a whole batch, or constants that depend on a record's position or the batch's size.",
+    "The loss is the declared mean or sum of one term per record. dpgrad follows the records from the dataset to the "
+    "gradients, refuses what mixes them, and reports where it loses sight of them. It cannot see Python branches on a "
+    "whole batch, every use of a number from .item() or of the batch's size, or what hooks and custom backward "
+    "functions do.",
     "The noise, and which records were drawn, stay secret. The weights after every step may be public.",
     "The schedules of σ and q and the number of steps were not chosen by looking at the training run.",
 )
