@@ -60,6 +60,8 @@ def main(argv: list[str] | None = None) -> None:
         print(
             f"epoch {epoch}: test accuracy {score:.2%}, ε = {epsilon:.3f} at δ = {DELTA}, {elapsed:.0f} s", flush=True
         )
+    if engine.ledger.broken:
+        raise SystemExit(f"The run was remarked on: {engine.ledger.broken[0]}")
     if args.epochs == EPOCHS and score < TARGET:
         raise SystemExit(f"The last epoch's accuracy is below the target of {TARGET:.1%}.")
 

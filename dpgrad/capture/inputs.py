@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad.capture.intercept import follow
+from dpgrad.capture.slots import slot_of
 from dpgrad.capture.sources import UntraceableError, find_source
 from dpgrad.capture.stand_ins import empty_draw_in, packed_rows
 from dpgrad.structures import children, find_tensors, map_tensors
@@ -65,7 +66,8 @@ def _looks_shared(tensor: Tensor) -> bool:
 def _candidates(value: Any, path: Path = ()) -> dict[Path, Tensor]:
     """Return the untagged tensors in `value` that could have rows, by where they are."""
     if isinstance(value, Tensor):
-        usable = value.ndim and value.layout is torch.strided and not isinstance(value, nn.Parameter)
+        is_weight = isinstance(value, nn.Parameter) and (value.requires_grad or slot_of(value) is not None)
+        usable = value.ndim and value.layout is torch.strided and not is_weight
         return {path: value} if usable and not is_tagged(value) else {}
     items = (children(value) or {}).items()
     return {place: tensor for key, item in items for place, tensor in _candidates(item, (*path, key)).items()}

@@ -10,6 +10,7 @@ import torch
 from dpgrad import DpgradError, demo
 from dpgrad.demo.idx import load_split
 from scripts.build_demo_subset import write_idx
+from tests.routes import watching
 
 
 def run(*arguments):
@@ -33,8 +34,11 @@ def test_the_subset_loads_as_datasets_of_scaled_images():
         assert (labels.shape, labels.dtype) == ((count,), torch.int64)
 
 
-def test_demo_learns_and_spends_its_budget(capsys):
-    run("--epochs", "2", "--epsilon", "4", "--seed", "0")
+@pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
+def test_demo_learns_on_the_fast_routes_and_spends_its_budget(capsys):
+    with watching() as routes:
+        run("--epochs", "2", "--epsilon", "4", "--seed", "0")
+    assert set().union(*routes.taken.values()) == {"layer"}
     output, progress = capsys.readouterr()
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) > 45
     assert 3.9 < float(re.search(r"ε = ([\d.]+) at δ = 1e-05", output)[1]) <= 4
