@@ -1,6 +1,7 @@
 """Running a loop body, `step(model, x, y)`, privately, and saying what dpgrad made of it."""
 
 import copy
+import ctypes
 import warnings
 
 import pytest
@@ -8,6 +9,14 @@ import torch
 
 import dpgrad
 from tests.oracle import assert_same, clipped_mean, privatize, record_norms
+
+
+def native_copy(x):
+    """Fill a tensor as a compiled extension does, with no call that Python sees."""
+    out = torch.empty_like(x)
+    with torch._C.DisableTorchFunction():
+        ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
+    return out
 
 
 def grads_by_record(model, step, batch):

@@ -18,7 +18,7 @@ from dpgrad.errors import DpgradError
 from dpgrad.tracing.doubts import some_records
 from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.factors import merged, set_terms, terms_of
-from dpgrad.tracing.scope import current, where
+from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.storage import SCRAMBLED, fills_storage, is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Rows, Tag, is_private
 from dpgrad.tracing.tracer import Tracer, tensors_in, untraced
@@ -102,6 +102,8 @@ def run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call:
             discard_gradients(backward_pass.reached)  # Half of them would be missing.
         raise
     if trains:
+        if (batch := drawn_batch(None)) is not None and batch.outside_learner:
+            batch.left = batch.left or batch.outside_learner
         return result
     with torch._C.DisableTorchFunction(), untraced():
         return tuple(
@@ -156,10 +158,14 @@ def _receive(reference: "weakref.ref[Tensor]", grad: Tensor) -> None:
         return
     received = _received[tensor]
     with torch._C.DisableTorchFunction():
-        if tensor.grad is None:
+        held = tensor.grad
+        if held is None:
             received.passes.clear()
-    received.passes.append(running_pass())
-    received.is_new = True
+        received.passes.append(running_pass())
+        received.is_new = True
+        # The loop may hold on to the gradient, to which this pass is about to add.
+        if held is not None and is_tagged(held) and not isinstance(tag_of(held), Mixed):
+            _tag_gradient(held, tensor, received.passes)
 
 
 def follow_leaves(tensors: list[Tensor]) -> None:

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dpgrad.capture.class_losses import CLASS_LOSSES, class_loss
-from dpgrad.capture.exits import POINTER_CALLS
+from dpgrad.capture.exits import NUMBER_CALLS, POINTER_CALLS
 from dpgrad.capture.no_records import EMPTY_RULES
 from dpgrad.capture.pending import SET_DATA
 from dpgrad.capture.recurrent import CELL_CALLS, cell
 from dpgrad.capture.routing import SELF_TAGGING, body_of, route
 from dpgrad.tracing.escapes import note_escape, note_out_of_sight
 from dpgrad.tracing.lent_memory import note_lent
-from dpgrad.tracing.scope import current
+from dpgrad.tracing.scope import current, drawn_batch
 from dpgrad.tracing.state import refuse_write_to_state
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Rows, is_private
@@ -25,6 +25,11 @@ ACTIVATIONS = frozenset(
     {torch.relu, torch.tanh, torch.sigmoid, F.relu, F.gelu, F.silu, F.leaky_relu, F.elu, F.hardtanh, F.hardswish}
 )
 _FROM_NUMBERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
+
+
+def _is_building_a_tensor() -> bool:
+    """Return whether torch has all dispatch modes off, as while it reads the list in `torch.tensor([a, b])`."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.Python)
 
 
 def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: type[TorchFunctionMode]) -> Any:
@@ -45,6 +50,10 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
     if func in _FROM_NUMBERS:
         for tensor in tensors_in([value for value in args if isinstance(value, (list, tuple))]):
             note_escape(tensor)
+    if func in NUMBER_CALLS and _is_building_a_tensor() and is_private(tag := tag_of(args[0])):
+        note_out_of_sight(tag, "builds a tensor from a list of values of the records")
+    if func is F.kl_div and (batch := drawn_batch(tag_of(args[0]))):
+        batch.size_read = True  # Its "batchmean" divides by the size, and asks for that where it is not seen.
     if func in POINTER_CALLS and is_private(tag := tag_of(args[0])):
         note_out_of_sight(tag, "hands the memory of the records to code outside torch")
         note_lent(args[0])

@@ -7,24 +7,31 @@ from torch import Tensor
 
 from dpgrad.tracing.escapes import note_escape
 from dpgrad.tracing.lent_memory import note_lent
-from dpgrad.tracing.tracer import untraced
+from dpgrad.tracing.tracer import tensors_in, untraced
 
 _ESCAPES = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__reduce_ex__)
 #: These look at the class of their argument.
 PLAIN_CALLS = frozenset({*_ESCAPES, Tensor.__repr__, Tensor.__format__})
 #: These let other code read or write a tensor's memory.
 POINTER_CALLS = frozenset(
-    {
-        Tensor.data_ptr,
-        Tensor.__dlpack__,
-        Tensor.storage,
-        Tensor.untyped_storage,
-        Tensor.apply_,
-        Tensor.map_,
-        Tensor.map2_,
-    }
+    {Tensor.data_ptr, Tensor.__dlpack__, Tensor.storage, Tensor.untyped_storage}
     | {Tensor.__cuda_array_interface__.__get__}  # type: ignore[attr-defined]
 )
+#: These write to each element what a Python function makes of it.
+ELEMENT_CALLS = frozenset({Tensor.apply_, Tensor.map_, Tensor.map2_})
+#: These make a Python number of a tensor.
+NUMBER_CALLS = frozenset({Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__})
+
+
+def call_on_elements(func: Any, args: tuple[Any, ...]) -> Tensor:
+    """Make one of `ELEMENT_CALLS`, which torch refuses for a `Watched` tensor."""
+    with torch._C.DisableTorchFunction(), untraced():
+        for tensor in tensors_in(args):
+            note_escape(tensor)
+        note_lent(args[0])
+        plain = [value.detach().requires_grad_(value.requires_grad) for value in args[:-1]]
+        func(*plain, args[-1])
+    return args[0]
 
 
 def call_on_plain_alias(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

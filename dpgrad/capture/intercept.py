@@ -12,13 +12,14 @@ from torch.overrides import TorchFunctionMode
 
 from dpgrad.capture.backward import BACKWARD_CALLS, follow_leaves, run_backward, tagged_grad
 from dpgrad.capture.calls import ACTIVATIONS, activation, make_call
-from dpgrad.capture.exits import PLAIN_CALLS, call_on_plain_alias, copy_of
+from dpgrad.capture.exits import ELEMENT_CALLS, PLAIN_CALLS, call_on_elements, call_on_plain_alias, copy_of
 from dpgrad.capture.passes import running_pass
 from dpgrad.capture.pending import PendingGrad
+from dpgrad.tracing.doubts import doubt_about_numbers
 from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.origins import Origin, origin_of, random_state
 from dpgrad.tracing.scope import current, drawn_batch, user_frame
-from dpgrad.tracing.storage import is_tagged, tag_of
+from dpgrad.tracing.storage import add_doubt, is_tagged, tag_of
 from dpgrad.tracing.tags import Rows, is_private
 from dpgrad.tracing.tracer import Tracer, tensors_in, untraced
 from dpgrad.tracing.unwinding import leave_function_modes, undoing, unwinding
@@ -103,21 +104,11 @@ def follow(tensor: Tensor) -> Tensor:
     return tensor
 
 
-class _Rewrap(torch.autograd.Function):
-    """An alias that autograd does not take for a view, so that `detach_` and the like work on it."""
+def watch(tensor: Tensor, is_shared: bool = False) -> Tensor:
+    """Return what the training loop gets in place of `tensor`: if that has a tag, a `Watched` alias of it.
 
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return Tensor._make_subclass(Watched, tensor)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:  # type: ignore[override]
-        return grad
-
-
-def watch(tensor: Tensor) -> Tensor:
-    """Return what the training loop gets in place of `tensor`: if that has a tag, a `Watched` alias of it."""
+    `is_shared` says that other code may go on using `tensor` itself.
+    """
     with torch._C.DisableTorchFunction(), untraced():
         tag = tag_of(follow(tensor))
         if isinstance(tag, Rows) and tag.batch.whole.random_state is None:
@@ -125,11 +116,13 @@ def watch(tensor: Tensor) -> Tensor:
         is_plain = type(tensor) in (Tensor, Traced) and tensor.layout is torch.strided and not tensor.is_nested
         if not is_plain or not _must_report(tensor):
             return tensor
-        if tensor.grad_fn is None:
+        if tensor.is_leaf and (tensor.requires_grad or not is_shared):
             return Tensor._make_subclass(Watched, tensor, tensor.requires_grad)
         with torch.enable_grad():
-            # A write to a view must reach the history of its base.
-            return _Rewrap.apply(tensor) if tensor._base is None else Tensor.as_subclass(tensor, Watched)
+            # A true view, so that a write to either one reaches the history of both.
+            alias = Tensor.as_subclass(tensor, Watched)
+        alias.__dict__ = tensor.__dict__
+        return alias
 
 
 def _call_from_loop(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -138,6 +131,9 @@ def _call_from_loop(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     with torch._C.DisableTorchFunction():
         given = tensors_in((*args, *kwargs.values()))
         follow_leaves(given)
+        if doubt := doubt_about_numbers(func, args, kwargs):
+            for out in given[:1] if result is None else tensors_in(result):
+                add_doubt(out, doubt)
         for tensor in given[:1] if result is None else ():
             follow(tensor)
 
@@ -185,6 +181,8 @@ def _handed_out(tensor: Tensor) -> Tensor:
 def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in BACKWARD_CALLS:
         return _backward(func, args, kwargs)
+    if func in ELEMENT_CALLS:
+        return call_on_elements(func, args)
     if func in PLAIN_CALLS:
         return call_on_plain_alias(func, args, kwargs)
     with torch._C.DisableTorchFunctionSubclass():
@@ -290,6 +288,21 @@ class Watched(Traced):
 
     TorchScript, `vmap`, `Variable(x)` and `torch.Tensor(x)` all call such operators. Their results are watched in turn.
     """
+
+    # torch refuses these for such a class, and code that has torch functions off, as a custom operator has, calls them.
+    def numpy(self, *, force: bool = False) -> Any:
+        return call_on_plain_alias(Tensor.numpy, (self,), {"force": force})
+
+    def tolist(self) -> Any:
+        return call_on_plain_alias(Tensor.tolist, (self,), {})
+
+    def detach_(self) -> Any:
+        """Detach in place, which torch refuses for a view, and so for a model's result."""
+        with torch._C.DisableTorchFunction(), untraced():
+            if self._base is None:
+                return Tensor.detach_(self)
+            torch._C._swap_tensor_impl(self, Tensor._make_subclass(Watched, self))
+        return self
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -4,28 +4,28 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import unserializable_hook
 
-from dpgrad.capture.backward import FROM_MODEL, follow_leaves, mixing_error
+from dpgrad.capture.backward import follow_leaves
 from dpgrad.capture.custom import call_with_sampler, has_sampler
 from dpgrad.capture.empty import run_empty
 from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
-from dpgrad.capture.intercept import Traced, follow, intercepted, watch
+from dpgrad.capture.intercept import Traced, intercepted
 from dpgrad.capture.probe import Probe
+from dpgrad.capture.results import hand_out
+from dpgrad.capture.settings import Settings
 from dpgrad.capture.slots import Conventions, Slot, set_aside, slot_of
 from dpgrad.distributed.shards import is_sharded
 from dpgrad.errors import DpgradError
-from dpgrad.structures import find_tensors, map_tensors
-from dpgrad.tracing.origins import Origin, loop_draws_nothing, set_origin
-from dpgrad.tracing.scope import Scope, current, drawn_batch
+from dpgrad.structures import find_tensors
+from dpgrad.tracing.origins import loop_draws_nothing
+from dpgrad.tracing.scope import Scope, current
 from dpgrad.tracing.state import guarded, state_error
-from dpgrad.tracing.storage import add_doubt, fills_storage, set_tag, tag_of
-from dpgrad.tracing.tags import Batch, Mixed, Rows, is_even, is_private
+from dpgrad.tracing.storage import tag_of
+from dpgrad.tracing.tags import Batch, is_private
 from dpgrad.tracing.unwinding import undoing, unwinding
 from dpgrad.validation import CHECKED_LAYERS, describe_layer, layer_problem
 
@@ -35,6 +35,7 @@ class _Model:
     """What the wrapped layers of one model share."""
 
     conventions: Conventions
+    settings: Settings
     #: For a checkpoint that recomputes a layer on untagged arguments.
     last_batch: Batch | None = None
     probe: Probe = field(default_factory=Probe)
@@ -120,7 +121,7 @@ class _Call:
         with torch._C.DisableTorchFunction():
             buffers = [(layer, prefix, dict(layer._buffers)) for layer, prefix in self.refresh() if layer._buffers]
             follow_leaves(find_tensors(arguments))
-            doubt = doubt_about_arguments(arguments, known)
+            doubt = doubt_about_arguments(arguments, known) or self.model.settings.doubt(self.module)
             batch_first = self.model.conventions.batch_first
             batch, arguments = declare_batch(self.module, arguments, batch_first, self._shared_arguments)
         self.model.last_batch = current.last_batch = batch
@@ -132,14 +133,15 @@ class _Call:
         if known is not None:
             write_back((args, kwargs), arguments)
         with torch._C.DisableTorchFunction():
-            return _hand_out(result, scope, self.label)
+            return hand_out(result, scope, self.label)
 
     def _forward(self, scope: Scope, arguments: Any) -> Any:
         sharded = self.model.conventions.sharded
         if scope.batch is not None and not scope.batch.size:
             return run_empty(self._in_scope, scope, arguments, once=sharded)
         result = self._in_scope(scope, arguments)
-        if scope.escapes and torch.is_grad_enabled():
+        scope.last_node = torch.autograd._get_sequence_nr() - 1
+        if scope.escapes:
             doubt = self.model.probe.check(self._in_scope, scope, arguments, may_rerun=not sharded)
             scope.doubt = scope.doubt or doubt
         return result
@@ -147,33 +149,6 @@ class _Call:
 
 def _leave_scope() -> None:
     current.scope = None
-
-
-def _doubt_untraced(out: Tensor, scope: Scope) -> None:
-    """Doubt a result that was not seen to depend on the records, from a model that took them out of torch."""
-    left = f"{', '.join(scope.escapes)} takes values of the records out of torch"
-    guessed = tag_of(out)
-    if isinstance(guessed, Rows) and fills_storage(out):
-        set_tag(out, guessed._replace(guess=False, doubt=f"{left}, and the model's result is made from them"))
-    elif (batch := drawn_batch(None)) is not None:
-        batch.left = batch.left or left
-
-
-def _hand_out(result: Any, scope: Scope, label: str) -> Any:
-    """Return a model's result as the training loop gets it."""
-    handed: dict[int, Tensor] = {}
-    for out in find_tensors(result):
-        if id(out) in handed:
-            continue
-        if scope.batch is not None and scope.batch.is_empty_selection:
-            set_tag(out, None)
-            set_origin(out, None if out.numel() else Origin.EMPTY_SELECTION)
-        if scope.escapes and not is_private(tag_of(out)):
-            _doubt_untraced(out, scope)
-        add_doubt(out, scope.doubt)
-        _seal(follow(out), scope.batch, label)
-        handed[id(out)] = watch(out)
-    return map_tensors(lambda out: handed[id(out)], result)
 
 
 class _RootCall:
@@ -203,30 +178,6 @@ def _refuse_private_buffers(before: list[tuple[nn.Module, str, dict[str, Tensor 
         raise state_error(names[0], "The model")
 
 
-def _raise_mixed(tag: Mixed, grad: Tensor) -> None:
-    raise mixing_error(tag)
-
-
-def _seal(out: Tensor, batch: Batch | None, label: str) -> None:
-    """Make sure that no gradient comes back through an output that mixes records, even if the loss goes unseen."""
-    if out.grad_fn is None:
-        return
-    out.grad_fn.metadata[FROM_MODEL] = True  # type: ignore[index]
-    tag = tag_of(out)
-    # Untraced labels are in the records' first order, and nothing else would notice.
-    if (
-        isinstance(tag, Rows)
-        and batch
-        and batch.piece is None
-        and tag.slots == batch.size
-        and tag.owners is not None
-        and is_even(tag)
-    ):
-        tag = Mixed(f"{label} returns the records in another order than it was given them")
-    if isinstance(tag, Mixed):
-        out.register_hook(unserializable_hook(partial(_raise_mixed, tag)))
-
-
 def _install(module: nn.Module, path: str, model: _Model) -> _Call:
     call = _Call(module, path, model)
     earlier = module._compiled_call_impl
@@ -238,7 +189,7 @@ def _install(module: nn.Module, path: str, model: _Model) -> _Call:
 
 def wrap(module: nn.Module, conventions: Conventions) -> None:
     """Capture per-record gradients of `module` from now on, and drop any gradient that it holds."""
-    call = _install(module, "", _Model(conventions))
+    call = _install(module, "", _Model(conventions, Settings(module)))
     vars(module)["_call_impl"] = _RootCall(call)
     list(call.refresh())
     guarded.add(module)

@@ -51,19 +51,12 @@ def running_pass() -> Pass | None:
     return torch._C._get_obj_in_tls(_KEY) if torch._C._is_key_in_tls(_KEY) else None
 
 
-def _set_running(backward_pass: Pass | None) -> None:
-    # Autograd hands torch's thread-local objects on to the threads that run a device's backward pass.
-    if backward_pass is not None:
-        torch._C._stash_obj_in_tls(_KEY, backward_pass)
-    elif torch._C._is_key_in_tls(_KEY):
-        torch._C._remove_obj_from_tls(_KEY)
-
-
 def run_as(backward_pass: Pass | None, call: Callable[[], Any]) -> Any:
     """Return what `call` returns, with `backward_pass` as the running one."""
+    # Autograd hands torch's thread-local objects on to the threads that run a device's backward pass.
     outer = running_pass()
-    with undoing(lambda: _set_running(outer)):
-        _set_running(backward_pass)
+    with undoing(lambda: torch._C._stash_obj_in_tls(_KEY, outer)):
+        torch._C._stash_obj_in_tls(_KEY, backward_pass)
         return call()
 
 

@@ -15,8 +15,10 @@ from dpgrad.structures import find_tensors, map_tensors
 from dpgrad.tracing.scope import Forward, Scope, current
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Pooled, Rows, by_record, leading_rows
+from dpgrad.tracing.unwinding import undoing
 
 _READS = "reads values of the batch out of torch, as .item(), .tolist(), .numpy() and raw kernels do"
+_LEFT_OVER = "a hook has kept a tensor from one of the runs in which dpgrad checks the numbers that the model reads"
 
 
 class Probe:
@@ -35,15 +37,19 @@ class Probe:
         """
         if scope.batch is None or scope.batch.size < 2:
             return None
-        self._reads.update(scope.escapes.keys())
         layers = ", ".join(scope.escapes)
+        if not torch.is_grad_enabled():
+            # Running the model again could spoil what it is given, as a cache in generation.
+            is_known = all(self._reads[layer] for layer in scope.escapes)
+            return None if is_known else f"{layers} {_READS}, in a call without gradients, which is not run again"
+        self._reads.update(scope.escapes.keys())
         if all(self._reads[layer].bit_count() > 1 for layer in scope.escapes):
             return None
         if not may_rerun:
             return f"{layers} {_READS}, and under fully_shard the model cannot be run again to see what becomes of them"
         mixes = _mixes(forward, scope, scope.batch, arguments)
         if mixes is None:
-            return f"{layers} {_READS}, and the model does not give the same results when it is run again"
+            return f"{layers} {_READS}, and the model's results cannot be compared when it is run again"
         if mixes:
             self._reads.clear()
             raise DpgradError(
@@ -62,7 +68,7 @@ def _rearranged(tensor: Tensor, batch: Batch, records: Tensor) -> Tensor:
         return tensor
     split = tensor.unflatten(rows.axis, (-1, batch.size, rows.inner))
     copy = split.index_select(rows.axis + 1, records.to(tensor.device)).reshape(tensor.shape).contiguous()
-    set_tag(copy, rows)
+    set_tag(copy, rows.doubted(_LEFT_OVER))
     return follow(copy)
 
 
@@ -73,17 +79,33 @@ def _outside_randomness() -> Any:
 def _results(forward: Forward, scope: Scope, batch: Batch, arguments: Any, records: Tensor) -> list[Tensor] | None:
     """Return the outputs for a batch of `records`, or None if they cannot be compared with another batch's."""
     numbers, before = current.numbers, _outside_randomness()
-    with torch.no_grad(), leaving_no_trace(scope.root), NoChance():
+    attributes = [(vars(layer), dict(vars(layer))) for layer in scope.root.modules()]
+
+    def put_back() -> None:
+        current.numbers = numbers
+        for own, earlier in attributes:
+            own.update(earlier)
+
+    with torch.no_grad(), leaving_no_trace(scope.root), NoChance(), undoing(put_back):
         with torch._C.DisableTorchFunction():
             arguments = map_tensors(lambda tensor: _rearranged(tensor, batch, records), arguments)
         try:
             outputs = find_tensors(forward(Scope(scope.root, batch, traced=True), arguments))
         except Exception:
             return None
-        finally:
-            current.numbers = numbers
+        # What a layer keeps, as it may an auxiliary loss, is a result too.
+        kept = [value for own, earlier in attributes for name, value in own.items() if value is not earlier.get(name)]
+        outputs += [value for value in kept if isinstance(value, Tensor)]
         # Which of those draws a record gets may well depend on the others.
-        return outputs if _outside_randomness() == before else None
+        is_repeatable = _outside_randomness() == before
+        return outputs if is_repeatable and all(_can_be_compared(output, batch) for output in outputs) else None
+
+
+def _can_be_compared(output: Tensor, batch: Batch) -> bool:
+    """Return whether an output either can be compared between runs, or need not be."""
+    with torch._C.DisableTorchFunction():
+        has_rows = isinstance(tag_of(output), Rows) and output.is_floating_point()
+        return not has_rows or _output_tag(output, batch) is not None
 
 
 def _output_tag(output: Tensor, batch: Batch) -> Rows | Pooled | None:

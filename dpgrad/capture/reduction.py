@@ -5,12 +5,13 @@ chance, so losses are also compared between batches of different sizes.
 """
 
 import math
+from collections import Counter, deque
 from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
-from dpgrad.tracing.factors import Factor, Term, Terms
+from dpgrad.tracing.factors import Factor, Terms
 from dpgrad.tracing.tags import Batch
 
 _CONSEQUENCE = "Each record's gradient is then scaled by the number of records drawn, which ε does not cover."
@@ -26,10 +27,10 @@ _NOT_A_SUM = (
 # A factor may have been rounded to float32.
 _ROUNDING = 2e-7
 _MANY_DIGITS = 6
-# An annealed weight over the size can be the same at two sizes by chance, but hardly at three.
-_ENOUGH_SIZES = 3
-_REMEMBERED = 64
-_ANY_LOSS = "any loss"
+# A term is judged by how it changed with the size on up to this many occasions, and by at least `_ENOUGH` of them.
+_WINDOW, _ENOUGH = 16, 3
+_POWER_TOLERANCE = 0.1
+_REMEMBERED = 256
 
 
 def _multiplier(factor: Factor) -> float:
@@ -74,7 +75,7 @@ def _sizes_vary(batch: Batch) -> bool:
 
 def _is_plainly_constant(factor: Factor, batch: Batch, divisions: int) -> bool:
     """Return whether `factor` reads as a constant, like 0.5, rather than as one over the size, like 0.4 / 6."""
-    if type(factor.value) is int or not batch.size_read:
+    if type(factor.value) is int:
         return True
     multiplier = _multiplier(factor)
     numerator = multiplier * batch.size**divisions
@@ -84,50 +85,76 @@ def _is_plainly_constant(factor: Factor, batch: Batch, divisions: int) -> bool:
     return not _sizes_vary(batch)
 
 
-class ReductionCheck:
-    """Remembers at which batch sizes one model's losses have looked wrong."""
+class _Trend:
+    """How the product of one term's factors changes with the size of the batch."""
 
     def __init__(self) -> None:
-        self._sizes: dict[Hashable, set[int]] = {}
+        self._last: tuple[int, float] | None = None
+        #: For each change of size, how often the factors seemed to divide by it. None if that was no whole number.
+        self._divisions: deque[int | None] = deque(maxlen=_WINDOW)
 
-    def _count_sizes(self, finding: Hashable, size: int) -> int:
-        """Note `finding` for a batch of `size`, and return at how many sizes it has been made."""
-        if finding not in self._sizes and len(self._sizes) >= _REMEMBERED:
-            del self._sizes[next(key for key in self._sizes if key != _ANY_LOSS)]
-        sizes = self._sizes.setdefault(finding, set())
-        if len(sizes) < _ENOUGH_SIZES:
-            sizes.add(size)
-        return len(sizes)
+    @property
+    def has_one_size(self) -> bool:
+        return not self._divisions
+
+    def add(self, size: int, multiplier: float) -> None:
+        """Take in the product of the factors for one more batch."""
+        if self._last is not None and self._last[0] != size:
+            divisions = -math.log(multiplier / self._last[1]) / math.log(size / self._last[0])
+            is_whole = abs(divisions - round(divisions)) < _POWER_TOLERANCE
+            self._divisions.append(round(divisions) if is_whole else None)
+        self._last = size, multiplier
+
+    def divisions(self) -> int | None:
+        """Return how often the factors divide by the size, if most changes agree. An annealed weight blurs some."""
+        for divisions, count in Counter(self._divisions).most_common(1):
+            if count >= _ENOUGH and 2 * count > len(self._divisions):
+                return divisions
+        return None
+
+
+def _looks_wrong(factors: list[Factor], missing: int, batch: Batch, is_first_size: bool) -> bool:
+    """Return whether one batch is enough to show that `factors` do not divide by its size `missing` times."""
+    size, multipliers = batch.size, [_multiplier(factor) for factor in factors]
+    # If no other size is to come, and the loop knows this one, a factor that equals it is taken for it.
+    divisions = [_is_close(1 / each, size) - _is_close(each, size) for each in multipliers]
+    is_last_word = batch.size_read and not _sizes_vary(batch) and not (missing and missing in divisions)
+    if is_last_word and any(divisions):
+        others = [each for each, division in zip(multipliers, divisions, strict=True) if not division]
+        return not _could_supply(others, size, missing - sum(divisions))
+    if _could_supply(multipliers, size, missing):
+        return False
+    if all(type(factor.value) is int for factor in factors) or not batch.size_read:
+        return True
+    # Later on, an annealed weight over the size would sooner or later read as a constant.
+    return is_first_size and all(_is_plainly_constant(factor, batch, missing) for factor in factors)
+
+
+class ReductionCheck:
+    """Follows the terms of one model's losses from batch to batch."""
+
+    def __init__(self) -> None:
+        self._trends: dict[Hashable, _Trend] = {}
 
     def complaint(self, terms: Terms, batch: Batch, loss_reduction: str) -> str | None:
         """Return what to say about a loss with `terms`, on a drawn `batch`, if it is not reduced as declared."""
         if batch.size < 2:
             return None
-        is_first_size = self._count_sizes(_ANY_LOSS, batch.size) == 1
         declared = int(loss_reduction == "mean")
-        if any(self._is_wrong(term, declared - term.means, batch, is_first_size) for term in terms):
-            return _NOT_A_MEAN if declared else _NOT_A_SUM
+        for place, term in enumerate(terms):
+            missing = declared - term.means
+            # Reading a GradScaler's scale would make a GPU wait in every step.
+            factors = [factor for factor in term.factors if missing or getattr(factor.value, "is_cpu", True)]
+            multiplier = math.prod(map(_multiplier, factors))
+            if not 0 < multiplier < math.inf:
+                continue
+            trend = self._trend_of((len(terms), place, missing, tuple(factor.power for factor in factors)))
+            trend.add(batch.size, multiplier)
+            if trend.divisions() not in (None, missing) or _looks_wrong(factors, missing, batch, trend.has_one_size):
+                return _NOT_A_MEAN if declared else _NOT_A_SUM
         return None
 
-    def _is_wrong(self, term: Term, missing: int, batch: Batch, is_first_size: bool) -> bool:
-        """Return whether the factors of `term` fail to divide it by the batch's size `missing` times."""
-        size = batch.size
-        # Reading a GradScaler's scale would make a GPU wait in every step.
-        factors = [factor for factor in term.factors if missing or getattr(factor.value, "is_cpu", True)]
-        multipliers = [_multiplier(factor) for factor in factors]
-        if not all(0 < each < math.inf for each in multipliers):
-            return False
-
-        # A factor that is the size itself is no constant if it is so at two sizes, or if no other size is to come.
-        divisions = tuple(_is_close(1 / each, size) - _is_close(each, size) for each in multipliers)
-        is_stray = any(divisions) and sum(divisions) != missing
-        is_last_word = batch.size_read and not _sizes_vary(batch) and not (missing and missing in divisions)
-        if is_stray and (self._count_sizes(divisions, size) > 1 or is_last_word):
-            others = [each for each, division in zip(multipliers, divisions, strict=True) if not division]
-            return not _could_supply(others, size, missing - sum(divisions))
-
-        if _could_supply(multipliers, size, missing):
-            return False
-        if not multipliers or self._count_sizes((missing, *multipliers), size) >= _ENOUGH_SIZES:
-            return True
-        return is_first_size and all(_is_plainly_constant(factor, batch, missing) for factor in factors)
+    def _trend_of(self, term: Hashable) -> _Trend:
+        if term not in self._trends and len(self._trends) >= _REMEMBERED:
+            self._trends.clear()
+        return self._trends.setdefault(term, _Trend())

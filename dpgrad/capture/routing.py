@@ -16,12 +16,11 @@ from dpgrad.capture.layers import LAYERS
 from dpgrad.capture.lost_guesses import guard_lost_guess
 from dpgrad.capture.products import PRODUCTS
 from dpgrad.capture.recurrent import SEQUENCE_CALLS, sequence, unpack
-from dpgrad.capture.slots import PENALTY_REMEDY, outsiders, slot_of
-from dpgrad.capture.sources import Source, UntraceableError, find_source, note_lookup
+from dpgrad.capture.slots import PENALTY_REMEDY, outsiders
+from dpgrad.capture.sources import Source, UntraceableError, find_source, history, note_lookup
 from dpgrad.capture.taps import spread
 from dpgrad.capture.use import Use, is_in_place, substitute
 from dpgrad.tracing.doubts import by_place
-from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.places import is_by_place
 from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.storage import is_tagged, set_tag, tag_of, write_tag
@@ -209,17 +208,22 @@ def _try_guesses(call: Callable[[], Any]) -> tuple[Any, bool]:
         return call(), not current.misguessed
 
 
-def _note_outsiders(tensors: list[Tensor], tags: list[Tag]) -> None:
-    """Note the leaves that get ordinary gradients from drawn records."""
-    rows = next((tag for tag in tags if isinstance(tag, Rows) and not tag.guess and tag.batch.piece), None)
-    for tensor in tensors if rows else ():
-        if not tensor.requires_grad or not tensor.is_leaf or slot_of(tensor) or is_tagged(tensor):
+def _is_outside_models(tensor: Tensor) -> bool:
+    """Return whether no wrapped model had a part in `tensor`, as one has in the sum of an empty selection."""
+    return tensor.grad_fn is None or not any(hasattr(node, "tapped_rows") for node in history(tensor.grad_fn))
+
+
+def _note_outsiders(use: Use, tags: list[Tag]) -> None:
+    """Note the tensors that get ordinary gradients from drawn records."""
+    batch = next((tag.batch for tag in tags if isinstance(tag, Rows) and not tag.guess and tag.batch.piece), None)
+    for tensor in use.tensors if batch else ():
+        if not tensor.requires_grad or id(tensor) in use.sources or is_tagged(tensor) or not tensor.numel():
             continue
-        assert rows is not None
+        assert batch is not None
         if isinstance(tensor, nn.Parameter):
-            outsiders[tensor] = rows.batch.piece.draw.note_broken
-        elif current.scope is None:
-            note_out_of_sight(rows, "takes a gradient for a tensor that does not come from the records")
+            outsiders[tensor] = batch.piece.draw.note_broken
+        if current.scope is None and batch.outside_learner is None and _is_outside_models(tensor):
+            batch.outside_learner = f"{where()} takes a gradient for a tensor that does not come from the records"
 
 
 def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -236,7 +240,7 @@ def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         except UntraceableError:
             reason = f"{where()} uses a tensor that was computed from the records outside of torch's operators"
             return _condemned(use, reason)
-        _note_outsiders(tensors, tags)
+        _note_outsiders(use, tags)
     if not any(tensor.requires_grad and not is_private(tag) for tensor, tag in tagged):
         return _route(use, tags)
     if is_in_place(func):

@@ -79,8 +79,9 @@ class Use:
 
     def run_keeping(self, rows: Rows) -> Tensor:
         """As `run`, for a call that is known to leave `rows` where they are, and so need not be traced."""
-        # In the training loop, the tracer also looks at the call's untagged tensors.
-        if self.kwargs or current.scope is None or not all(map(_has_own_operators, self.tensors)):
+        # Only the tracer looks at the loop's untagged tensors, or hands on a doubt about the model's whole call.
+        must_trace = current.scope is None or current.scope.doubt is not None
+        if must_trace or self.kwargs or not all(map(_has_own_operators, self.tensors)):
             return self.run()
         with untraced():
             out = self.func(*[value.detach() if id(value) in self.sources else value for value in self.args])

@@ -4,9 +4,13 @@ A tensor without a tag is not taken for a constant on that ground alone. It is d
 left the tracer's sight, or if it sets the records apart by their place.
 """
 
+from typing import Any
+
+import numpy as np
+import torch
 from torch import Tensor
 
-from dpgrad.tracing.escapes import may_have_come_back
+from dpgrad.tracing.escapes import may_have_come_back, reader_of
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import has_drawn_numbers, reads_values
 from dpgrad.tracing.places import rejoins_unlike_parts, row_addresses, uses_places
@@ -56,7 +60,8 @@ def _inherited(call: Operation, inputs: list[Input]) -> str | None:
     for given in inputs:
         doubt = None if isinstance(given.tag, Mixed) else given.tag.doubt
         # In `rows[index + T * arange(B)]`, the place only leads each record to its own rows.
-        if doubt and not (isinstance(doubt, _ByPlace) and given.tensor is row_addresses(call, inputs)):
+        is_integer_place = isinstance(doubt, _ByPlace) and given.tensor.dtype in (torch.int32, torch.int64)
+        if doubt and not (is_integer_place and given.tensor is row_addresses(call, inputs)):
             return doubt
     return None
 
@@ -65,7 +70,7 @@ def doubt_about(
     call: Operation, inputs: list[Input], constants: list[Constant], out: Tensor, tag: Rows | Pooled
 ) -> str | None:
     """Return the doubt about a call's result, which the operator's rule has given `tag`."""
-    if doubt := _inherited(call, inputs):
+    if doubt := _inherited(call, inputs) or (current.scope and current.scope.doubt):
         return doubt
     parts = [given.tag.batch for given in inputs if isinstance(given.tag, Rows) and given.tag.batch.part_of]
     if not parts and not constants and current.scope is not None:
@@ -79,10 +84,22 @@ def doubt_about(
     if len(parts) > 1 and rejoins_unlike_parts(inputs) and not is_random_treatment(inputs, batch):
         return f"{name}{where()} puts together records that were treated in different ways, by their place in the batch"
     if current.scope is None:
-        read = [constant.tensor for constant in constants if reads_values(call, constant)]
-        for value in (*read, *call.numbers):
-            if exit_ := may_have_come_back(batch, value):
+        if reader := reader_of(call.operator.name, call.numbers):
+            return f"{reader} reads a number from the whole batch, and {name}{where()} uses an equal one"
+        for constant in constants:
+            if reads_values(call, constant) and (exit_ := may_have_come_back(batch, constant.tensor)):
                 return came_back(exit_, name + where())
     if constants and uses_places(call, inputs, constants, out, batch):
         return by_place(name + where())
+    return None
+
+
+def doubt_about_numbers(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """Return the doubt about a call in the training loop, if a Python number in it may come from the whole batch."""
+    batch = drawn_batch(None)
+    if batch is None or batch.size < 2 or not (batch.left or batch.number_left):
+        return None
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, (float, np.floating)) and (exit_ := may_have_come_back(batch, float(value))):
+            return came_back(exit_, f"`{getattr(func, '__name__', func)}` in {where()}")
     return None

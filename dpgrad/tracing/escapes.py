@@ -13,15 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from dpgrad.tracing.origins import Origin, is_public, note_public, origin_of
-from dpgrad.tracing.scope import current, drawn_batch, where
+from dpgrad.tracing.scope import Read, current, drawn_batch, where
 from dpgrad.tracing.storage import tag_of
-from dpgrad.tracing.tags import Batch, Mixed, Rows, Tag, is_private
+from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows, Tag, is_private
 
 _REMEMBERED = 8
 # A number that no fraction with a denominator up to this equals does not turn up twice by chance.
 _SIMPLE = 4096
 # People type constants with at most this many digits, or as fractions with at most this denominator.
 _TYPED_DIGITS, _TYPED_DENOMINATOR = 5, 256
+# People add up to this much to a statistic, to keep it from being zero.
+_EPSILON = 1.01e-3
+# These turn up both as the largest value in a batch and as constants.
+_ROUND = (0, 1, -1, 255)
+_ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div"})
 _DIVIDED = (
     "The loss was divided by a number that .item() read from the whole batch, such as its count of tokens. Each record "
     "then rescales the others, which ε does not cover. Divide within each record, as "
@@ -47,10 +52,21 @@ def note_escape(tensor: Tensor, number: Any = None) -> None:
         return
     if current.scope is not None or isinstance(tag, Rows) or not is_one_number:
         note_out_of_sight(tag, "takes values of the records out of torch")
-    elif (batch := drawn_batch(tag)) is not None and batch.number_left is None:
+    elif (batch := drawn_batch(tag)) is not None and batch.number_left is None and _is_statistic(tensor, tag, batch):
         batch.number_left = f"{where()} reads a number from the whole batch"
     if isinstance(number, (int, float)) and isfinite(number) and not isinstance(tag, Rows):
-        current.numbers = [*current.numbers[1 - _REMEMBERED :], (number, where())]
+        terms = tag.terms if isinstance(tag, Pooled) else None
+        is_even = terms is None or bool((terms == terms[0]).all())
+        read = Read(number, where(), is_mixed=isinstance(tag, Mixed), is_even=is_even)
+        current.numbers = [*current.numbers[1 - _REMEMBERED :], read]
+
+
+def _is_statistic(number: Tensor, tag: Tag | None, batch: Batch) -> bool:
+    """Return whether a number looks as if it is read to compute with, and not for a log.
+
+    Logs read counts, and sums or means once the model has run, such as losses and accuracies.
+    """
+    return number.is_floating_point() and (isinstance(tag, Mixed) or current.last_batch is not batch)
 
 
 def _is_simple_fraction(number: float) -> bool:
@@ -75,15 +91,20 @@ def _is_pattern(tensor: Tensor) -> bool:
 
 
 def _may_hold_read_numbers(tensor: Tensor) -> bool:
-    """Return whether `tensor` repeats a number that looks computed, or has among its values one that was read."""
+    """Return whether `tensor` could have been made from the numbers that were read.
+
+    It could if it looks computed and has no more values than were read, or if it has a value next to one of them.
+    """
     if not tensor.is_floating_point() or tensor.layout is not torch.strided:
         return False
     rounding = torch.finfo(tensor.dtype).eps / 2
     with torch._C._DisableTorchDispatch():
         if _is_pattern(tensor):
             return _looks_computed(tensor.flatten()[0].item(), rounding)
-        read = [number for number, _ in current.numbers if _looks_computed(number)]
-        return any(bool(((tensor - number).abs() <= rounding * abs(number)).any()) for number in read)
+        numbers = [read.number for read in current.numbers if _looks_computed(read.number)]
+        if min(tensor.numel(), _REMEMBERED) <= len(numbers):
+            return any(_looks_computed(value, rounding) for value in tensor.flatten()[:_REMEMBERED].tolist())
+        return any(bool(((tensor - number).abs() <= _EPSILON).any()) for number in numbers)
 
 
 def may_have_come_back(batch: Batch, value: Any) -> str | None:
@@ -105,19 +126,26 @@ def may_have_come_back(batch: Batch, value: Any) -> str | None:
     return None
 
 
-def returning(operator: str, values: Iterable[Any], learning: bool) -> Mixed | None:
-    """Return the tag of a call that has, among its arguments' `values`, a number read from the whole batch."""
-    readers = dict(current.numbers)
-    for value in values:
-        if type(value) not in (int, float) or not isfinite(value):
-            continue
-        if value in readers and not _is_simple_fraction(value):
-            return Mixed(f"{readers[value]} reads a number from the whole batch with .item(), and `{operator}` uses it")
-        divisor = value if operator == "div" else round(1 / value, 6) if operator == "mul" and value else None
+def returning(operator: str, numbers: Iterable[float], learning: bool) -> Mixed | None:
+    """Return the tag of a call that has, among its `numbers`, one that was read from the whole batch."""
+    reads = {read.number: read for read in current.numbers}
+    for number in filter(isfinite, numbers):
+        if number in reads and not _is_simple_fraction(number):
+            reader = reads[number].reader
+            return Mixed(f"{reader} reads a number from the whole batch with .item(), and `{operator}` uses it")
+        divisor = number if operator == "div" else round(1 / number, 6) if operator == "mul" and number else None
         batch = current.last_batch
-        if not learning or divisor not in readers or batch is None or batch.piece is None:
+        if not learning or divisor not in reads or batch is None or batch.piece is None:
             continue
         # This may be chance, so it is no ground for a refusal.
-        if divisor > batch.size > 0 and divisor % batch.size:
+        if divisor > batch.size > 0 and (divisor % batch.size or not reads[divisor].is_even):
             batch.piece.draw.note_broken(_DIVIDED)
     return None
+
+
+def reader_of(operator: str, numbers: Iterable[float]) -> str | None:
+    """Return who read from the whole batch a number that a call computes with, though it may be equal by chance."""
+    if operator not in _ARITHMETIC:
+        return None
+    readers = {read.number: read.reader for read in current.numbers if read.is_mixed and read.number not in _ROUND}
+    return next((readers[number] for number in numbers if number in readers), None)

@@ -15,9 +15,9 @@ from dpgrad.tracing.tags import Pooled, Rows, Tag
 
 _KEY = "_dpgrad_factors"
 _ADDING = frozenset("add sub rsub neg sum nansum mean stack cat clone _to_copy copy where masked_fill index".split())  # noqa: SIM905
-_PRODUCTS = frozenset({"dot", "mv", "mm"})
+_PRODUCTS = frozenset({"dot", "mv", "mm", "bmm"})
 # A residual stream would collect terms without end.
-_MOST = 8
+_MOST = 64
 
 
 class Factor(NamedTuple):

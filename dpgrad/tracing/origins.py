@@ -61,7 +61,10 @@ def note_public(tensor: Tensor, batch: Batch) -> None:
 def is_public(tensor: Tensor) -> bool:
     """Return whether `tensor` is as it was when `note_public` was told of it."""
     met = notes_on(tensor).get(_MET)
-    return met is not None and met[0] == _version(tensor)
+    if met is None or met[0] != _version(tensor):
+        return False
+    # Memory that cannot be resized is shared with NumPy, whose writes leave the version as it is.
+    return tensor.layout is not torch.strided or tensor.untyped_storage().resizable()
 
 
 def random_state() -> list[Tensor]:
@@ -100,7 +103,7 @@ def seems_random(tensor: Tensor, batch: Batch) -> bool:
     if origin_of(tensor) is Origin.RANDOM:
         return True
     met = notes_on(tensor).get(_MET)
-    is_old = is_public(tensor) and met is not None and met[1] != batch.moment
+    is_old = met is not None and met[0] == _version(tensor) and met[1] != batch.moment
     # A table that is cut to the batch's size does not fill its storage.
     is_cut = 0 not in tensor.stride() and not fills_storage(tensor)
     return not (is_old or is_cut or batch.left or batch.has_text) and has_drawn_numbers(batch)

@@ -14,7 +14,7 @@ from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import Origin, origin_of, seems_random
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.selection import SELECTION_RULES
-from dpgrad.tracing.storage import notes_on, writes_to
+from dpgrad.tracing.storage import is_tagged, notes_on, start_in_slot, writes_to
 from dpgrad.tracing.tags import Batch, Rows, by_record, is_even
 
 _TREATMENT, _ALIKE = "_dpgrad_treatment", "_dpgrad_alike"
@@ -75,6 +75,10 @@ def _lined_up(call: Operation, constant: Constant, given: Input, rows: Rows, out
     if name in ("cat", "stack") or name.startswith(_GATHERS):
         joined_along = name == "cat" and call.get("dim") % out.ndim == rows.axis
         yield from (axis for axis in axes if axis == rows.axis and not joined_along)
+    elif name in ("index_put", "_index_put_impl"):
+        # Values for indices that have a row for each record.
+        is_by_row = given.name == "indices" or len(call.get("indices")) > 1
+        yield from (axis for axis in axes if constant.name == "values" and axis == rows.axis == 0 and is_by_row)
     elif name in ("masked_select", "masked_scatter"):
         yield from (axis for axis in axes if constant.tensor.ndim - axis == given.tensor.ndim - rows.axis)
     elif axes and name not in SELECTION_RULES and (rule := axis_rule(name, call.operator.pointwise)):
@@ -108,25 +112,46 @@ def row_addresses(call: Operation, inputs: list[Input]) -> Tensor | None:
     return index if rows.axis < axis + width else None
 
 
+def _is_random_index(index: Tensor, batch: Batch, weighs: bool) -> bool:
+    return origin_of(index) is Origin.RANDOM or (not weighs and seems_random(index, batch))
+
+
+def _looks_up_by_place(call: Operation, inputs: list[Input], batch: Batch) -> bool:
+    """Return whether each record looks its index up in its own place's row of a table, as in `table[arange(B), y]`."""
+    given, table = inputs[0], call.get("self")
+    if call.operator.name != "index" or given.name != "indices" or not isinstance(given.tag, Rows):
+        return False
+    if given.tag.axis is None or origin_of(table) is not None:
+        return False
+    for axis, index in _indices(call):
+        own_axis = given.tag.axis + index.ndim - given.tensor.ndim
+        if is_tagged(index) or own_axis < 0 or index.shape[own_axis] != given.tensor.shape[given.tag.axis]:
+            continue
+        if is_by_place(index, given.tag.on(own_axis), batch) and _differs(table.movedim(axis, 0)):
+            return True
+    return False
+
+
 def _indexes_by_place(call: Operation, inputs: list[Input], constants: list[Constant], batch: Batch) -> bool:
     """Return whether untagged indices pick some records and not others, or other entries of each."""
     addresses = row_addresses(call, inputs)
     if addresses is None or not addresses.numel():
-        return False
+        return addresses is None and _looks_up_by_place(call, inputs, batch)
+    weighs = any(given.tensor.requires_grad for given in inputs)
     source, rows = next((given.tensor, given.tag) for given in inputs if given.name == "self")
     assert isinstance(rows, Rows) and rows.axis is not None
     untagged = [constant.tensor for constant in constants if constant.name in ("index", "indices")]
     is_untagged = any(addresses is index for index in untagged)
     if addresses.dtype in (torch.bool, torch.uint8):
         start = next(axis for axis, index in _indices(call) if index is addresses)
-        return is_untagged and is_by_place(addresses, rows.on(rows.axis - start), batch, weighs=True)
-    if not is_untagged or origin_of(addresses) is Origin.RANDOM or (current.scope and current.scope.escapes):
+        return is_untagged and is_by_place(addresses, rows.on(rows.axis - start), batch, weighs)
+    if not is_untagged or _is_random_index(addresses, batch, weighs) or (current.scope and current.scope.escapes):
         return False
     owners = rows.row_owners(source.shape[rows.axis])[addresses.cpu()]
     if not is_even(Rows(rows.batch, 0, 1, owners.flatten())):
         return True
     for index in untagged:
-        if index is addresses or index.dtype in (torch.bool, torch.uint8) or origin_of(index) is Origin.RANDOM:
+        if index is addresses or index.dtype in (torch.bool, torch.uint8) or _is_random_index(index, batch, weighs):
             continue
         spread_owners, entries = torch.broadcast_tensors(owners, index.cpu())
         if _differs(by_record(entries.flatten(), Rows(rows.batch, 0, 1, spread_owners.flatten()))):
@@ -151,10 +176,16 @@ def uses_places(call: Operation, inputs: list[Input], constants: list[Constant],
     )
 
 
+def _entries(tensor: Tensor) -> tuple[int, ...] | None:
+    """Return which of its records' entries a view begins at, unless that is the first, or for the probe to judge."""
+    start = None if current.scope is not None and current.scope.escapes else start_in_slot(tensor)
+    return start if start and any(start) else None
+
+
 def treatment_of(tensor: Tensor) -> int:
     """Return a digest of what has been done to some records since they were taken out of their batch."""
-    own, writes = notes_on(tensor).get(_TREATMENT, 0), writes_to(tensor)
-    return hash((own, writes)) if writes else own
+    own, writes, entries = notes_on(tensor).get(_TREATMENT, 0), writes_to(tensor), _entries(tensor)
+    return hash((own, writes, entries)) if writes or entries else own
 
 
 def treatment_by(call: Operation, inputs: list[Input], constants: list[Constant]) -> int:
@@ -162,7 +193,15 @@ def treatment_by(call: Operation, inputs: list[Input], constants: list[Constant]
     earlier = tuple(treatment_of(given.tensor) for given in inputs)
     if call.operator.name in _NEUTRAL and inputs:
         return max(earlier)
-    return hash((call.operator.name, tuple(call.numbers), earlier, *map(_fingerprint, constants)))
+    lists = [
+        tuple(value) for value in call.values.values() if type(value) is list and all(type(x) is int for x in value)
+    ]
+    return hash((call.operator.name, *call.numbers, *lists, earlier, *map(_fingerprint, constants)))
+
+
+def write_treatment(call: Operation, inputs: list[Input], constants: list[Constant], target: Tensor) -> int:
+    """Return the digest of a call that writes to a view of some records."""
+    return hash((treatment_by(call, inputs, constants), _entries(target)))
 
 
 def _fingerprint(constant: Constant) -> Any:

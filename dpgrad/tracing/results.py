@@ -10,11 +10,11 @@ from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.factors import merged, set_terms, terms_after, terms_of
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import Origin, origin_of, reads_values, set_origin
-from dpgrad.tracing.places import set_treatment, treatment_by
+from dpgrad.tracing.places import set_treatment, treatment_by, varies_by_record, write_treatment
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.state import refuse_write_to_state
 from dpgrad.tracing.storage import fills_storage, is_tagged, set_tag, tag_of, write_tag
-from dpgrad.tracing.tags import Pooled, Rows, Tag, is_private
+from dpgrad.tracing.tags import Pooled, Rows, Tag, is_private, leading_rows
 
 
 def _check_write(tensor: Tensor, tag: Tag) -> None:
@@ -60,6 +60,15 @@ def _has_origin(constants: list[Constant], origin: Origin) -> bool:
     return any(origin_of(constant.tensor) is origin for constant in constants)
 
 
+def _scales_by_place(call: Operation, constants: list[Constant], out: Tensor) -> bool:
+    """Return whether random values are combined with a table by place, as in `rand(B) * arange(B)`."""
+    batch = current.scope.batch if current.scope else None
+    if batch is None or not call.operator.pointwise or not out.is_floating_point() or out.shape[:1] != (batch.size,):
+        return False
+    tables = [tensor for _, tensor in constants if origin_of(tensor) is None and tensor.ndim == out.ndim]
+    return any(len(table) == batch.size and varies_by_record(table, leading_rows(batch)) for table in tables)
+
+
 def store_origin(
     call: Operation, constants: list[Constant], out: Tensor, reads_records: bool, is_written: bool
 ) -> None:
@@ -73,7 +82,8 @@ def store_origin(
     elif call.operator.blank:
         set_origin(out, Origin.BLANK)
     else:
-        set_origin(out, Origin.RANDOM if call.operator.random or _has_origin(constants, Origin.RANDOM) else None)
+        is_random = call.operator.random or _has_origin(constants, Origin.RANDOM)
+        set_origin(out, Origin.RANDOM if is_random and not _scales_by_place(call, constants, out) else None)
 
 
 def store_tag(
@@ -110,4 +120,4 @@ def _write_treatment(
     batch = drawn_batch(tag or tag_of(out))
     if batch is None or (not out.requires_grad and is_random_treatment(inputs, batch)):
         return None
-    return treatment_by(call, inputs, constants)
+    return write_treatment(call, inputs, constants, out)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -26,10 +26,23 @@ class Scope:
     escapes: dict[str, None] = field(default_factory=dict)
     #: A doubt about all of the call's results.
     doubt: str | None = None
+    #: The sequence number of the last autograd node that the call made.
+    last_node: int | None = None
 
 
 #: Calls the module in the given scope, on (args, kwargs).
 Forward = Callable[[Scope, Any], Any]
+
+
+class Read(NamedTuple):
+    """A number that was read from a whole batch."""
+
+    number: float
+    reader: str
+    #: Whether it is neither a sum nor a mean over the records, as a maximum is. Logs seldom read such a number.
+    is_mixed: bool
+    #: False for a total to which the records are known to add different amounts.
+    is_even: bool
 
 
 class _Current(threading.local):
@@ -42,8 +55,8 @@ class _Current(threading.local):
     last_batch: Batch | None = None
     #: The private loader's batch that was last worked on.
     drawn: Batch | None = None
-    #: The last few numbers read from a whole batch since the last backward pass, each with who read it.
-    numbers: Sequence[tuple[float, str]] = ()
+    #: The last few numbers that were read from a whole batch since the last backward pass.
+    numbers: Sequence[Read] = ()
 
 
 current = _Current()

@@ -105,6 +105,15 @@ def _held_slots(tensor: Tensor, stored: Periodic) -> range | None:
     return found and found[2]
 
 
+def start_in_slot(tensor: Tensor) -> tuple[int, int] | None:
+    """Return in which period, and how far into its slot, a view of some records begins."""
+    stored = notes_on(tensor).get(_KEY)
+    if not isinstance(stored, Periodic) or _held_slots(tensor, stored) is None:
+        return None
+    offset = int(tensor.storage_offset()) * tensor.element_size()
+    return offset // (stored.step * stored.rows.slots), offset % stored.step
+
+
 def writes_to(tensor: Tensor) -> frozenset[int]:
     """Return the digests of what has been written to the records in `tensor` and not to all others."""
     stored = _stored(tensor)

@@ -36,6 +36,8 @@ class Batch:
     left: str | None = None
     #: Where one number was read from the whole batch, as a loss is for a log, if one was.
     number_left: str | None = None
+    #: Where they met a tensor that gets an ordinary gradient, which then holds their values, if they did.
+    outside_learner: str | None = None
     #: Whether the user's code has asked a tensor for its sizes, and so may know how many records there are.
     size_read: bool = False
     #: The state that torch's generators are in for as long as the training loop draws nothing from them.

@@ -13,7 +13,7 @@ from dpgrad.tracing.operation import Constant, Input, Operation, describe
 from dpgrad.tracing.origins import Origin, set_origin
 from dpgrad.tracing.results import note_unwritten, prepare_writes, store_origin, store_tag
 from dpgrad.tracing.scope import current, drawn_batch, note_work_on, where
-from dpgrad.tracing.storage import is_tagged, tag_of
+from dpgrad.tracing.storage import is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private
 
 #: A block whose operators are not traced, because it tags its own results or they hold nothing private.
@@ -51,7 +51,9 @@ class Tracer(TorchDispatchMode):
                 if operator.blank or operator.random:
                     set_origin(result, Origin.BLANK if operator.blank else Origin.RANDOM)
                     drawn_batch(tag_of(args[0]))  # Whatever fills it will be taken to have read this batch.
-                return self.hand_out(result, [])
+                elif args and isinstance(args[0], Tensor) and args[0].layout is not torch.strided:
+                    _tag_innards(args[0], result)
+                return self.hand_out(result, [args[0]] if operator.written else [])
             if operator.name == "_local_scalar_dense":
                 number = func(*args)
                 note_escape(args[0], number)
@@ -66,6 +68,14 @@ class Tracer(TorchDispatchMode):
     def hand_out(self, result: Any, written: list[Tensor]) -> Any:
         """Return what the caller gets for an operator's `result`, once that and the `written` tensors are tagged."""
         return result
+
+
+def _tag_innards(whole: Tensor, result: Any) -> None:
+    """Tag the values or the indices of a sparse tensor, which are views of it and yet share no storage with it."""
+    tag = tag_of(whole)
+    for view in tensors_in(result) if is_private(tag) else ():
+        if not is_tagged(view):
+            set_tag(view, tag if isinstance(tag, Mixed) else Mixed(f"{where()} takes a sparse tensor apart"))
 
 
 def _in_function() -> bool:

@@ -96,6 +96,17 @@ def test_gradient_normalised_in_place_is_refused():
     assert_stopped(mlp(), split(F.cross_entropy, take, HANDOVERS[0]), table(), "norm")
 
 
+def test_gradient_that_is_held_while_a_mixing_pass_adds_to_it_is_refused():
+    def take(head, h, y):
+        cut = h.detach().requires_grad_()
+        F.cross_entropy(cut, y).backward()
+        held = cut.grad
+        head(cut, y).backward()
+        return held
+
+    assert_stopped(mlp(), split(contrastive, take, HANDOVERS[0]), table(), "`mm`")
+
+
 def test_gradient_caught_by_a_hook_is_remarked():
     def take(head, h, y):
         cut, caught = h.detach().requires_grad_(), []

@@ -24,6 +24,7 @@ MEANS = {
     "times two over len": lambda losses: losses.sum() * (2 / max(len(losses), 1)),
     "times 0.4 over len": lambda losses: losses.sum() * (0.4 / max(len(losses), 1)),
     "dot": lambda losses: losses @ (torch.ones_like(losses) / len(losses)),
+    "einsum": lambda losses: torch.einsum("b,b->", losses, torch.ones_like(losses) / len(losses)),
     "two terms": lambda losses: 0.3 * losses.mean() + 7.5 * losses.square().sum() / len(losses),
     "beside a detached sum": lambda losses: losses.mean() + losses.detach().sum(),
 }
@@ -37,6 +38,7 @@ SUMS = {
 }
 NEITHER = {
     "a mean and a sum": lambda losses: losses.mean() + losses.square().sum(),
+    "a sum before many means": lambda losses: losses.sum() + sum(0.3**k * losses.mean() for k in range(12)),
     "divided twice": lambda losses: losses.mean() / len(losses),
 }
 
@@ -85,6 +87,22 @@ def test_constant_that_equals_a_drawn_size_by_chance_is_unremarked(constant):
 def test_annealed_weight_over_the_size_is_unremarked():
     weights = iter(torch.linspace(0, 1, 31).tolist())
     assert remarks(lambda losses: losses.sum() * (next(weights) / max(len(losses), 1)), "mean", poisson=True) == []
+
+
+def test_several_weights_that_each_equal_some_drawn_size_are_unremarked():
+    def reduce(losses):
+        return sum(weight * losses.mean() for weight in (3, 4, 5, 6, 7)) + 0 * len(losses)
+
+    assert remarks(reduce, "mean", poisson=True) == []
+
+
+def test_sum_under_a_weight_that_warms_up_is_remarked():
+    weights = iter(torch.linspace(0, 1, 31).tolist())
+    assert len(remarks(lambda losses: losses.mean() + next(weights) * losses.sum(), "mean", poisson=True)) == 1
+
+
+def test_mean_times_the_batchs_share_of_the_dataset_is_remarked():
+    assert len(remarks(lambda losses: losses.mean() * (len(losses) / 180), "mean", poisson=True)) == 1
 
 
 def test_sum_in_the_models_own_loss_is_remarked():

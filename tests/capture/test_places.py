@@ -54,6 +54,11 @@ BY_PLACE = {
     "half detached": lambda losses: torch.cat([losses[:3].detach(), losses[3:]]),
     "stacked": lambda losses: torch.stack([loss * place for place, loss in enumerate(losses)]),
     "stacked from a table": lambda losses: torch.stack([loss * TABLE[place] for place, loss in enumerate(losses)]),
+    "masked with the labels": lambda losses: losses[(losses > 0) & (places(losses) % 2 == 0)],
+    "other entries": lambda losses: torch.cat([(both := torch.stack([losses, -losses], 1))[::2, 0], both[1::2, 1]]),
+    "rolled": lambda losses: torch.stack([row.roll(i) for i, row in enumerate(losses[:, None] * TABLE[:3])])[:, 0],
+    "looked up": lambda losses: losses * TABLE[:12].view(6, 2)[places(losses), (losses > 1).long()],
+    "random times a ramp": lambda losses: losses * (torch.rand(len(losses)) * places(losses)),
     "added up": lambda losses: sum(loss * place for place, loss in enumerate(losses)),
 }
 
@@ -75,6 +80,7 @@ def test_weight_by_place_or_rank_is_remarked(name, inside):
         lambda m, x, y: F.cross_entropy(m(x), places(y) % 3).backward(),
         lambda m, x, y: m(x)[places(y), places(y) % 3].mean().backward(),
         lambda m, x, y: m(x).gather(1, places(y)[:, None] % 3).mean().backward(),
+        lambda m, x, y: F.mse_loss(m(x), reals(6, 3).zero_().index_put((places(y), y), TABLE[:6])).backward(),
         lambda m, x, y: classify(m, x + TABLE[:6, None], y).backward(),
         lambda m, x, y: classify(m, torch.cat([x[:, 1:], TABLE[:6, None]], 1), y).backward(),
     ],
@@ -135,6 +141,7 @@ def noisy(m, x, t):
     [
         lambda x: x + 0.1 * torch.randn(x.shape),
         lambda x: x + 0.1 * torch.randn_like(x),
+        lambda x: x.index_put((torch.rand(len(x)) < 0.5,), torch.zeros((), dtype=x.dtype)),
         lambda x: x * (torch.rand(len(x), 1) < 0.5),
         lambda x: torch.stack([record.flip(0) if torch.rand(()) < 0.5 else record for record in x]),
     ],
@@ -144,6 +151,15 @@ def test_random_draws_for_each_record_are_unremarked(augment):
         F.cross_entropy(model(augment(x), torch.rand(len(x))), y).backward()
 
     assert train(Lambda(noisy, a=mlp(), b=nn.Linear(2, 4)).double(), step, table(), epochs=3)[1] == []
+
+
+def test_write_to_another_entry_of_each_record_is_remarked():
+    def step(model, x, y):
+        for place in range(len(x)):
+            x[place, place % 4] = 0
+        classify(model, x, y).backward()
+
+    assert_unchecked(mlp(), step, table(6), "place")
 
 
 def test_dropout_in_the_model_does_not_make_the_loops_table_random():

@@ -12,9 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import Variable
 
-from tests.loops import assert_right, assert_stopped, assert_unchecked, train
+from tests.loops import assert_right, assert_stopped, assert_unchecked, native_copy, train
 from tests.models import Lambda, classify, mlp, reals, table
-from tests.oracle import privatize
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:To copy construct")
 
@@ -71,6 +70,7 @@ TRACED = {
     "copy": copy.copy,
     "deepcopy": copy.deepcopy,
     "torch.tensor": torch.tensor,
+    "set_": lambda x: torch.empty(0, dtype=x.dtype).set_(x),
     "vmap": torch.vmap(lambda row: row * 2),
     "TorchScript": scripted,
     "staging buffer": staged,
@@ -84,14 +84,6 @@ TRACED = {
 def raw_copy(x):
     out = torch.empty_like(x)
     ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
-    return out
-
-
-def native_copy(x):
-    """Fill a tensor as a compiled extension does, with no call that Python sees."""
-    out = torch.empty_like(x)
-    with torch._C.DisableTorchFunction():
-        ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
     return out
 
 
@@ -113,6 +105,7 @@ LOST = {
     "asarray": lambda x: torch.tensor(np.asarray(x)),
     "tolist": lambda x: torch.tensor(x.tolist(), dtype=x.dtype),
     "items": lambda x: torch.tensor([[value.item() for value in row] for row in x], dtype=x.dtype),
+    "list of tensors": lambda x: torch.tensor([list(row) for row in x]),
     "pickle": lambda x: pickle.loads(pickle.dumps(x)),
     "dlpack": lambda x: torch.from_dlpack(x).clone(),
     "storage": lambda x: torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).view(x.shape).clone(),
@@ -173,11 +166,53 @@ def test_statistic_that_left_sight_is_remarked_with_the_line(name, where):
         lambda x: float(x.numpy().std()),
         lambda x: x.std().item() ** 0.5,
         lambda x: torch.tensor(x.std().item() + 1),
+        lambda x: torch.tensor([x[:, column].var().item() ** 0.5 for column in range(4)]),
         lambda x: torch.tensor([x[:, column].std().item() for column in range(4)]),
     ],
 )
 def test_number_computed_from_the_batch_outside_torch_is_remarked(number):
     assert_unchecked(mlp(), lambda m, x, y: classify(m, x / number(x), y).backward(), table(), "then uses a value")
+
+
+def test_round_number_read_from_the_batch_is_remarked():
+    x = torch.arange(24.0).view(6, 4).double()
+    step = lambda m, x, y: classify(m, x / x.max().item(), y).backward()  # noqa: E731
+    assert_unchecked(mlp(), step, [x, torch.zeros(6).long()], "an equal one")
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda m, x: setattr(m, "shift", torch.from_numpy(x.numpy().mean(0))),
+        lambda m, x: m.shift.copy_(torch.tensor(x.mean(0).tolist())),
+        lambda m, x: setattr(m, "scale", x.std().item() + 1e-6),
+    ],
+)
+def test_statistic_that_comes_back_through_the_models_settings_is_remarked(store):
+    model = Lambda(lambda m, x: m.a((x - m.shift) / m.scale), a=mlp())
+    model.register_buffer("shift", torch.zeros(4).double())
+    model.scale = 2**0.5
+    assert_unchecked(model, lambda m, x, y: (store(m, x), classify(m, x, y).backward()), table(), "has been given")
+    assert_right(model, lambda m, x, y: (x.numpy(), classify(m, x, y).backward()), table())
+
+
+def test_known_constant_that_numpy_rewrites_is_remarked():
+    array = np.zeros(4)
+    shift = torch.from_numpy(array)
+
+    def step(model, x, y):
+        x - shift
+        array[:] = x.numpy().mean(0)
+        classify(model, x - shift, y).backward()
+
+    assert_unchecked(mlp(), step, table(), "then uses a value")
+
+
+def test_values_of_a_sparse_copy_stay_traced():
+    def step(model, x, y):
+        classify(model, x - x.to_sparse().values().view(-1, 4).mean(0), y).backward()
+
+    assert_stopped(mlp(), step, table(), "sparse")
 
 
 def centre_by_numpy(x):
@@ -244,28 +279,19 @@ def test_scripted_loss_cannot_hide_its_divisor():
     assert_right(mlp(), lambda m, x, y: scripted_loss(m(x), y, weight * 0 + 2).backward(), table())
 
 
-def test_gradient_of_a_tensor_that_all_records_share_is_remarked():
+@pytest.mark.parametrize("use", [lambda shift: shift, lambda shift: shift[None] * 1, nn.Parameter])
+@pytest.mark.parametrize("by_function", [False, True])
+def test_gradient_of_a_tensor_that_all_records_share_is_remarked(use, by_function):
     def step(model, x, y):
         shift = torch.zeros(4, dtype=x.dtype, requires_grad=True)
-        (grad,) = torch.autograd.grad(classify(model, x + shift, y), shift)
-        classify(model, x + grad.sign(), y).backward()
+        used = use(shift)
+        leaf = used if used.is_leaf else shift
+        loss = classify(model, x + used, y)
+        grad = torch.autograd.grad(loss, leaf)[0] if by_function else (loss.backward(), leaf.grad)[1]
+        model.zero_grad()
+        classify(model, x + grad, y).backward()
 
     assert_unchecked(mlp(), step, table(), "takes a gradient for a tensor")
-
-
-def test_statistic_from_a_kernel_inside_the_model_is_refused():
-    model = Lambda(lambda m, x: m.a(x - native_copy(x).mean(0)), a=mlp())
-    assert_stopped(model, lambda m, x, y: classify(m, x, y).backward(), table(), "out of torch")
-
-
-def test_result_that_a_model_makes_from_numpy_is_remarked():
-    model = Lambda(lambda m, x: m.a(torch.from_numpy(x.numpy())), a=mlp())
-    assert_right(model, lambda m, x, y: classify(m, x, y).backward(), table(), remark="out of torch")
-
-
-def test_model_whose_reads_cannot_be_judged_is_remarked():
-    model = Lambda(lambda m, x: m.a(x * (np.random.rand() + x.sum().item())), a=mlp())
-    assert_unchecked(model, lambda m, x, y: classify(m, x, y).backward(), table(), "when it is run again")
 
 
 WEIGHTS = torch.tensor([0.3, 1.1, 2.7]).double().sqrt()
@@ -287,6 +313,15 @@ def test_logging_before_the_loss_raises_no_alarm(name):
     assert_right(mlp(), step, table())
 
 
+def test_logging_a_term_before_an_annealed_weight_raises_no_alarm():
+    def step(model, x, y):
+        loss = classify(model, x, y)
+        loss.item()
+        (loss * np.cos(0.3)).backward()
+
+    assert_right(mlp(), step, table())
+
+
 def test_predictions_kept_as_arrays_raise_no_alarm():
     def step(model, x, y):
         out = model(x)
@@ -295,32 +330,6 @@ def test_predictions_kept_as_arrays_raise_no_alarm():
         (loss / 4).backward()
 
     assert_right(mlp(), step, table())
-
-
-def test_watched_tensors_behave_as_plain_ones():
-    model, _, loader = privatize(mlp(), table())
-    x, y = next(iter(loader))
-    out = model(x)
-    with pytest.raises(RuntimeError, match="requires grad"):
-        out.numpy()
-    assert "grad_fn" in repr(out)
-    assert y.tolist() == [label.item() for label in y]
-    x.numpy()[0, 0] = 7
-    assert x[0, 0] == 7
-    assert copy.deepcopy(x).data_ptr() != copy.copy(x).data_ptr() == x.data_ptr()
-    assert not out.detach_().requires_grad
-    with torch.inference_mode():
-        assert model(x * 2).softmax(1).shape == (12, 3)
-
-
-def test_write_through_a_view_of_the_output_reaches_its_gradient():
-    def step(model, x, y):
-        out = model(x)
-        out[:, :2].mul_(x[:, :2])
-        F.cross_entropy(out, y).backward()
-
-    assert_right(mlp(), step, table())
-    assert_right(Lambda(lambda m, x: m.a(x)[:, :3], a=nn.Linear(4, 5)).double(), step, table())
 
 
 def test_compiled_preprocessing_stays_traced():

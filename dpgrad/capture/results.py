@@ -1,0 +1,81 @@
+"""Handing a model's result to the training loop."""
+
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from dpgrad.capture.backward import FROM_MODEL, mixing_error
+from dpgrad.capture.intercept import follow, watch
+from dpgrad.structures import children, find_tensors, replaced
+from dpgrad.tracing.origins import Origin, set_origin
+from dpgrad.tracing.scope import Scope, drawn_batch
+from dpgrad.tracing.storage import add_doubt, fills_storage, set_tag, tag_of
+from dpgrad.tracing.tags import Batch, Mixed, Rows, is_even, is_private
+
+
+def _raise_mixed(tag: Mixed, grad: Tensor) -> None:
+    raise mixing_error(tag)
+
+
+def _seal(out: Tensor, batch: Batch | None, label: str) -> None:
+    """Make sure that no gradient comes back through an output that mixes records, even if the loss goes unseen."""
+    if out.grad_fn is None:
+        return
+    out.grad_fn.metadata[FROM_MODEL] = True  # type: ignore[index]
+    tag = tag_of(out)
+    # Untraced labels are in the records' first order, and nothing else would notice.
+    if (
+        isinstance(tag, Rows)
+        and batch
+        and batch.piece is None
+        and tag.slots == batch.size
+        and tag.owners is not None
+        and is_even(tag)
+    ):
+        tag = Mixed(f"{label} returns the records in another order than it was given them")
+    if isinstance(tag, Mixed):
+        out.register_hook(unserializable_hook(partial(_raise_mixed, tag)))
+
+
+def _doubt_untraced(out: Tensor, scope: Scope) -> None:
+    """Doubt a result that was not seen to depend on the records, from a model that took them out of torch."""
+    left = f"{', '.join(scope.escapes)} takes values of the records out of torch"
+    guessed = tag_of(out)
+    if isinstance(guessed, Rows) and fills_storage(out):
+        set_tag(out, guessed._replace(guess=False, doubt=f"{left}, and the model's result is made from them"))
+    elif (batch := drawn_batch(None)) is not None:
+        batch.left = batch.left or left
+
+
+def _in_plain_containers(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Return `value` with `change` applied to its tensors, but for those in containers that may not survive a copy."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) not in (tuple, list, dict) and not hasattr(type(value), "_make") and not is_dataclass(type(value)):
+        return value
+    items = children(value) or {}
+    changed = {key: _in_plain_containers(change, item) for key, item in items.items()}
+    return replaced(value, {key: item for key, item in changed.items() if item is not items[key]})
+
+
+def hand_out(result: Any, scope: Scope, label: str) -> Any:
+    """Return a model's result as the training loop gets it."""
+    handed: dict[int, Tensor] = {}
+    for out in find_tensors(result):
+        if id(out) in handed:
+            continue
+        if scope.batch is not None and scope.batch.is_empty_selection:
+            set_tag(out, None)
+            set_origin(out, None if out.numel() else Origin.EMPTY_SELECTION)
+        if scope.escapes and not is_private(tag_of(out)):
+            _doubt_untraced(out, scope)
+        add_doubt(out, scope.doubt)
+        _seal(follow(out), scope.batch, label)
+        # A hook on an alias would miss the gradient from whatever the model went on to compute from the original.
+        is_last = out.grad_fn is not None and out.grad_fn._sequence_nr() == scope.last_node
+        handed[id(out)] = watch(out, is_shared=True) if is_last or not out.requires_grad else out
+    return _in_plain_containers(lambda out: handed.get(id(out), out), result)
