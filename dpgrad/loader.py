@@ -16,7 +16,7 @@ from dpgrad.distributed.ranks import ALONE, Ranks
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.fetching import in_bulk
 from dpgrad.fixed_batches import epoch_of
-from dpgrad.passes import Pass
+from dpgrad.loader_pass import LoaderPass
 from dpgrad.progress import Progress
 from dpgrad.randomness import Randomness, create_randomness
 from dpgrad.repeats import REPEATED, has_repeats
@@ -122,7 +122,7 @@ class DPDataLoader(DataLoader[Any]):
         for indices in sampler.draws(stream) if fixed is None else fixed:
             yield indices if size == 1 else [index for index in indices if index % rows % size == rank]
 
-    def _epoch(self, source: Pass) -> Iterator[tuple[Draw, int, list[int]]]:
+    def _epoch(self, source: LoaderPass) -> Iterator[tuple[Draw, int, list[int]]]:
         """Start an epoch, and return its physical batches."""
         progress = self._progress
         resume = progress.resume or {}
@@ -166,7 +166,7 @@ class DPDataLoader(DataLoader[Any]):
             raise
         source.end(early=False)
 
-    def _batches(self, source: Pass) -> Iterator[Any]:
+    def _batches(self, source: LoaderPass) -> Iterator[Any]:
         progress, any_record = self._progress, [int(self._pool[0])]
         (plan, ahead), seeks = tee(self._epoch(source)), progress.seeks
         probes = [] if progress.layout else [any_record * size for size in PROBE_SIZES]

@@ -6,7 +6,7 @@ have fetched any number of batches ahead, but it uses them in order. So each pas
 
 from collections.abc import Iterator, Sequence
 
-from dpgrad.passes import Pass
+from dpgrad.loader_pass import LoaderPass
 from dpgrad.tracing.tags import Batch
 
 # Of a finished pass that no step has used, only so many batches can be credited out of turn. It may have been an
@@ -28,12 +28,12 @@ def may_have_left_torch(drawn: Batch) -> bool:
     return drawn.piece.opaque or drawn.has_text or (read and not peeked)
 
 
-def _by_likelihood(passes: Sequence[Pass], last: Batch | None) -> list[Pass]:
+def _by_likelihood(passes: Sequence[LoaderPass], last: Batch | None) -> list[LoaderPass]:
     """Return the passes that have batches waiting, first the one that the next step is most likely to use."""
     current = None if last is None else last.piece.draw.source
     trains_without_grad = last is not None and last.piece.draw.fetched_without_grad
 
-    def unlikelihood(each: Pass) -> tuple[bool, ...]:
+    def unlikelihood(each: LoaderPass) -> tuple[bool, ...]:
         assert each.latest is not None
         evaluates = each.latest.piece.draw.fetched_without_grad and not trains_without_grad
         just_began = each.paused_here and each.yielded == 1 and (current is None or current.in_lockstep)
@@ -42,7 +42,7 @@ def _by_likelihood(passes: Sequence[Pass], last: Batch | None) -> list[Pass]:
     return sorted((each for each in passes if each.waiting and each.latest is not None), key=unlikelihood)
 
 
-def _next_in_line(source: Pass, any_batch: bool) -> Iterator[Batch]:
+def _next_in_line(source: LoaderPass, any_batch: bool) -> Iterator[Batch]:
     """Yield the pass's first waiting batch, and the one after each that the loop may rightly have left out."""
     for batch in list(source.waiting):
         if any_batch or may_have_left_torch(batch):
@@ -58,7 +58,7 @@ def _successor(batch: Batch) -> Batch | None:
     return waiting[waiting.index(batch) + 1] if batch in waiting[:-1] else None
 
 
-def expected(passes: Sequence[Pass], last: Batch | None, rivals: Sequence[Batch], any_batch: bool) -> list[Batch]:
+def expected(passes: Sequence[LoaderPass], last: Batch | None, rivals: Sequence[Batch], any_batch: bool) -> list[Batch]:
     """Return the batches that the next step can use without skipping one, the likeliest first.
 
     The last step was credited to `last`, but may have used one of `rivals`. With `any_batch`, the batch need not
@@ -75,7 +75,7 @@ def expected(passes: Sequence[Pass], last: Batch | None, rivals: Sequence[Batch]
     return list(dict.fromkeys([*continuing, *starting, *successors]))
 
 
-def out_of_turn(passes: Sequence[Pass], last: Batch | None, size: int) -> Batch | None:
+def out_of_turn(passes: Sequence[LoaderPass], last: Batch | None, size: int) -> Batch | None:
     """Return a batch of `size` for a loop that has skipped or reordered some, if there is one."""
     takes_the_latest = last is None or last.piece.draw.source.in_lockstep
     for source in _by_likelihood(passes, last):

@@ -20,9 +20,9 @@ from dpgrad.clipping import AdaptiveClipping, ClippedSum, ClipRule
 from dpgrad.distributed.ranks import ALONE, SEVERAL_RANKS, Ranks, world_size
 from dpgrad.distributed.shards import from_shard, shard_of
 from dpgrad.errors import BudgetExceededError, DpgradError, InvalidArgumentError, PrivacyWarning
+from dpgrad.loader_pass import DROPPED, SKIPPED, tick
 from dpgrad.loss_scaling import OverflowWatch, discount_piece, take_scale
 from dpgrad.other_optimizers import watch_other_optimizers
-from dpgrad.passes import DROPPED, SKIPPED, tick
 from dpgrad.progress import Progress
 from dpgrad.randomness import Randomness, create_randomness
 from dpgrad.release import add_noise, narrowed

@@ -14,7 +14,7 @@ from dpgrad.accountants import Budget, Ledger
 from dpgrad.collation import Layout
 from dpgrad.distributed.ranks import Ranks
 from dpgrad.errors import DpgradError, PrivacyWarning
-from dpgrad.passes import SKIPPED, Pass, tick
+from dpgrad.loader_pass import SKIPPED, LoaderPass, tick
 from dpgrad.randomness import Randomness
 from dpgrad.sampling import Draw
 from dpgrad.tracing.tags import Batch
@@ -75,7 +75,7 @@ class Progress:
         self.epoch_pieces = 0
         #: The spent draw that was drawn last.
         self.furthest: Draw | None = None
-        self._passes: deque[Pass] = deque()
+        self._passes: deque[LoaderPass] = deque()
         #: The batch that the last step was credited to, and when.
         self._last: Batch | None = None
         self._last_time = -1
@@ -101,9 +101,9 @@ class Progress:
             self.account.ledger.note_broken(text)
         warnings.warn(text, PrivacyWarning, stacklevel=6)
 
-    def begin_pass(self, length: int) -> Pass:
+    def begin_pass(self, length: int) -> LoaderPass:
         """Return a new pass over an epoch of `length` draws."""
-        new = Pass(self, length)
+        new = LoaderPass(self, length)
         self._passes.append(new)
         oldest = self._passes[0]
         if not oldest.running and new.began - oldest.last_active > _REMEMBERED:
@@ -202,8 +202,8 @@ class Progress:
 
     def note_step(self, batch: Batch, matched: bool) -> None:
         """Note that a step is using `batch`, and report any that were left out. `matched` means that no tag said so."""
-        source: Pass = batch.piece.draw.source
-        before: Pass | None = None if self._last is None else self._last.piece.draw.source
+        source: LoaderPass = batch.piece.draw.source
+        before: LoaderPass | None = None if self._last is None else self._last.piece.draw.source
         moved_on = before is not None and before is not source and source.began > self._last_time
         if not matched:
             self._rivals = []
@@ -222,7 +222,7 @@ class Progress:
         if known is None or (known.source.began, known.number) < (draw.source.began, draw.number):
             self.furthest = draw
 
-    def _forget_passes_before(self, source: Pass) -> None:
+    def _forget_passes_before(self, source: LoaderPass) -> None:
         """Forget the finished passes that training has gone past. Report if it has left out draws for their size."""
         if self._passes and self._passes[0] is not source:
             for each in list(self._passes):
@@ -237,7 +237,7 @@ class Progress:
             if draw.sample_rate is not None and self._lone_stepped.is_apart_from(self._lone_skipped):
                 self.note_broken(SKIPPED)
 
-    def _forget(self, finished: Pass) -> None:
+    def _forget(self, finished: LoaderPass) -> None:
         try:
             self._passes.remove(finished)
         except ValueError:  # A prefetching thread was first.

@@ -23,7 +23,7 @@ from dpgrad.randomness import Randomness
 from dpgrad.repeats import as_indices
 
 if TYPE_CHECKING:
-    from dpgrad.passes import Pass
+    from dpgrad.loader_pass import LoaderPass
 
 _BLOCK = 1 << 13
 
@@ -40,7 +40,7 @@ class Draw:
     #: What the loader needs to go on after this draw.
     position: dict[str, Any]
     #: The pass over the loader that it belongs to.
-    source: "Pass"
+    source: "LoaderPass"
     #: Whether gradients were turned off when it was fetched, as they are for an evaluation.
     fetched_without_grad: bool = False
     #: Whether it came before any step, when a loop may only want to look at a batch.

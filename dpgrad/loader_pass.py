@@ -42,7 +42,7 @@ _STOPPED_AT_LENGTH = (
 )
 
 
-class Pass:
+class LoaderPass:
     """The batches that one iterator over the loader has yielded. It may run in another thread than the steps."""
 
     def __init__(self, progress: "Progress", length: int) -> None:
