@@ -5,6 +5,7 @@ import os
 import uuid
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -25,7 +26,7 @@ from dpgrad.optimizer import DPOptimizer
 from dpgrad.randomness import create_randomness
 from dpgrad.report import PrivacyReport
 from dpgrad.run_state import Run, RunState
-from dpgrad.supervisor import NOT_POISSON, LedgerKeeper
+from dpgrad.supervisor import NOT_POISSON, WITHIN_DRAW, LedgerKeeper, is_within_draw, note_report
 from dpgrad.validation import ModuleValidator
 from dpgrad.wrappers import Wrapped
 
@@ -227,12 +228,16 @@ class PrivacyEngine:
 
     def report(self, delta: float) -> PrivacyReport:
         """Return the guarantee at `delta`, with what it rests on and what it leaves out."""
+        note_report(self.ledger)
         if isinstance(self.ledger, DurableLedger):
             self.ledger.settle()  # So that `dpgrad report` on the file says the same.
-        return PrivacyReport.from_ledger(self.ledger, delta)
+        report = PrivacyReport.from_ledger(self.ledger, delta)
+        # Not in the ledger, because a loop that logs a report will go on to finish the draw.
+        return replace(report, warnings=(*report.warnings, WITHIN_DRAW)) if is_within_draw(self.ledger) else report
 
     def detach(self, module: Model) -> Model:
         """Return `module` as an ordinary model again. Its private optimizer refuses to step; the ledger stays."""
+        note_report(self.ledger)
         Wrapped(module).release()
         if isinstance(self.ledger, DurableLedger):
             self.ledger.close()

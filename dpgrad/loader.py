@@ -136,7 +136,8 @@ class DPDataLoader(DataLoader[Any]):
         self._fetcher.generator.manual_seed(sum(1 << bit for bit in bits))
         sampler: Any = self.batch_sampler
         rate = self.sample_rate if isinstance(sampler, PoissonSampler) else None
-        fixed, order = (None, {"batches": None}) if rate else epoch_of(sampler, resume)
+        seeded = self._randomness.name == "user-generator"
+        fixed, order = (None, {"batches": None}) if rate else epoch_of(sampler, resume, seeded)
         draws, ahead = tee(islice(self._own_draws(stream, fixed), done_before, None))
         counts: Iterable[int] = (max(-(-len(indices) // self._limit), 1) if self._limit else 1 for indices in ahead)
         if self._limit and self._ranks.lockstep:
@@ -156,7 +157,11 @@ class DPDataLoader(DataLoader[Any]):
         source = self._progress.begin_pass(len(self))
         batches = self._batches(source)
         try:
-            while (value := unwinding(next, batches, _END)) is not _END:
+            while True:
+                source.note_request()
+                value = unwinding(next, batches, _END)
+                if value is _END:
+                    break
                 yield value
         except KeyboardInterrupt:
             source.give_up()
@@ -187,7 +192,6 @@ class DPDataLoader(DataLoader[Any]):
             progress.note_yield(batch)
             current.numbers, current.drawn = (), batch
             yield value
-            source.note_request()
 
     def _position(self) -> dict[str, Any]:
         """Return, in plain types, where training is: just after the furthest draw that was stepped on."""

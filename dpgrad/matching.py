@@ -5,6 +5,7 @@ have fetched any number of batches ahead, but it uses them in order. So each pas
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from dpgrad.loader_pass import LoaderPass
 from dpgrad.tracing.tags import Batch
@@ -32,12 +33,22 @@ def _by_likelihood(passes: Sequence[LoaderPass], last: Batch | None) -> list[Loa
     """Return the passes that have batches waiting, first the one that the next step is most likely to use."""
     current = None if last is None else last.piece.draw.source
     trains_without_grad = last is not None and last.piece.draw.fetched_without_grad
+    # A prefetcher starts a pass from the loop that ended the one before, and uses the older batches first. If another
+    # loop starts it, the one before was more likely an evaluation.
+    queued, left_behind = set(), set()
+    for earlier, later in pairwise(passes):
+        if earlier.waiting and not earlier.running and not earlier.left_early:
+            if later.first_site == earlier.site:
+                queued.add(later)
+            else:
+                left_behind.add(earlier)
 
     def unlikelihood(each: LoaderPass) -> tuple[bool, ...]:
         assert each.latest is not None
         evaluates = each.latest.piece.draw.fetched_without_grad and not trains_without_grad
-        just_began = each.paused_here and each.yielded == 1 and (current is None or current.in_lockstep)
-        return evaluates, each.left_early, each is not current, not just_began
+        at_first_batch = each.paused_here and each.yielded == 1 and each not in queued
+        just_began = at_first_batch and (current is None or current.in_lockstep)
+        return evaluates, each.left_early, each is not current, each in left_behind, not just_began
 
     return sorted((each for each in passes if each.waiting and each.latest is not None), key=unlikelihood)
 

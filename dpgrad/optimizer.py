@@ -19,7 +19,7 @@ from dpgrad.capture.sources import penalty_grads
 from dpgrad.clipping import AdaptiveClipping, ClippedSum, ClipRule
 from dpgrad.distributed.ranks import ALONE, SEVERAL_RANKS, Ranks, world_size
 from dpgrad.distributed.shards import from_shard, shard_of
-from dpgrad.errors import BudgetExceededError, DpgradError, InvalidArgumentError, PrivacyWarning
+from dpgrad.errors import DpgradError, InvalidArgumentError, PrivacyWarning
 from dpgrad.loader_pass import DROPPED, SKIPPED, tick
 from dpgrad.loss_scaling import OverflowWatch, discount_piece, take_scale
 from dpgrad.other_optimizers import watch_other_optimizers
@@ -32,9 +32,13 @@ from dpgrad.tracing.doubts import unchecked
 from dpgrad.tracing.state import refuse_private_state
 from dpgrad.tracing.tags import Batch
 from dpgrad.tracing.unwinding import undoing, unwinding
-from dpgrad.unused_gradients import note_step, watch_for_steps
+from dpgrad.unused_gradients import got_gradients, note_step, watch_for_steps
 
 _FINITE_CHECK_PERIOD = 64  # Looking at the norms stalls a GPU.
+_CLEARED = (
+    "A drawn batch's gradients were cleared before its step, so that step added noise alone. If that depends on the "
+    "batch's size or its records, ε does not cover it. Call zero_grad() before backward(), or after step()."
+)
 _NOT_THE_RANKS_OPTIMIZER = (
     "This is not the optimizer that make_private returned, so it cannot add up the ranks' sums, and each rank would "
     "release its own update. To change the optimizer, call make_private again on the same engine."
@@ -113,8 +117,6 @@ class DPOptimizer(Optimizer):
         if loss_reduction == "mean" or self._rule.adaptive:
             finite_number("expected_batch_size", expected_batch_size)
         self.expected_batch_size = expected_batch_size
-        #: Whether the last call of `step` changed the weights, and was not one more piece of a large batch.
-        self.released = False
         self._randomness: Randomness = create_randomness(secure_mode, generator)
         self._schedulers: dict[str, Any] = {}
         self._steps = 0
@@ -123,6 +125,8 @@ class DPOptimizer(Optimizer):
         watch_other_optimizers()
 
     def _reset(self) -> None:
+        #: Whether the last call of `step` changed the weights, and was not one more piece of a large batch.
+        self.released = False
         #: Set only in the optimizer that `make_private` returned.
         self._supervisor: LedgerKeeper | None = None
         #: The engine's loader that it last trained on, if `make_private` did not return it.
@@ -149,8 +153,10 @@ class DPOptimizer(Optimizer):
             object.__setattr__(self, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A partial sum has no noise. `step` is there if a scheduler has wrapped it.
-        dropped = ("_supervisor", "_adopted", "_current", "_ranks", "_logical", "_penalty", "_applied", "step")
+        of_this_run = ("_supervisor", "_adopted", "_ranks", "_penalty", "_applied")
+        # A partial sum has no noise, and the others show how many pieces the draws came in.
+        private = ("_logical", "_current", "_created", "released")
+        dropped = (*of_this_run, *private, "step")  # `step` is there if a scheduler has wrapped it.
         return {name: value for name, value in vars(self).items() if name not in dropped}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -225,7 +231,7 @@ class DPOptimizer(Optimizer):
     def _recover(self, error: BaseException, state_entries: int) -> None:
         """Leave nothing of a step that `error` has ended for the next one to find."""
         interrupted = isinstance(error, KeyboardInterrupt)
-        if interrupted or isinstance(error, BudgetExceededError):
+        if interrupted:
             batches = [p.grad.batch for p in self._slots() if isinstance(p.grad, PendingGrad)]
             for draw in (self._current, *(batch.piece.draw for batch in batches if batch and batch.piece)):
                 if draw is not None:
@@ -311,7 +317,7 @@ class DPOptimizer(Optimizer):
         """Return where gradients of the batch `seen` came from, and which engines must be charged for them."""
         if self._supervisor is not None:
             return identify(seen, self._supervisor.loader._progress, self._created)
-        home = self._adopted or next(filter(None, map(home_of, _models(slots))), None)
+        home = home_of(_models(slots), self._adopted)
         if world_size() > 1:
             raise DpgradError(SEVERAL_RANKS if home is None else _NOT_THE_RANKS_OPTIMIZER)
         origin = identify(seen, home, self._created)
@@ -359,7 +365,9 @@ class DPOptimizer(Optimizer):
         if self._supervisor is not None and self._ranks is ALONE and world_size() > 1:
             raise DpgradError(SEVERAL_RANKS)
         slots = self._slots()
-        note_step(_models(slots))
+        models = _models(slots)
+        differentiated = got_gradients(models)
+        note_step(models)
         pending, seen = self._pending(slots)
         origin = self._identify(slots, seen)
         piece = origin.piece
@@ -368,6 +376,8 @@ class DPOptimizer(Optimizer):
         if piece is None or piece.number == 0 or not piece.draw.given_up:
             logical = self._logical = self._continue(origin)
             origin.note_step()
+            if seen is None and origin.batch is not None and origin.batch.size and origin.batch in differentiated:
+                origin.note_broken(_CLEARED)
             if logical.draw is not None and not logical.remarked and (remark := _remark(pending, seen, origin.batch)):
                 logical.remarked = True
                 origin.note_broken(remark)
@@ -404,7 +414,12 @@ class DPOptimizer(Optimizer):
         refuse_private_state(set(logical.clipped.parameters))
         noise_multiplier = finite_number("optimizer.noise_multiplier", self.noise_multiplier, zero=True)
         update = {"the learning rates": self._rates(), "the number of penalised parameters": len(logical.penalty)}
-        randomness = charge(origin, logical.clipped, noise_multiplier, update, self._randomness)
+        try:
+            randomness = charge(origin, logical.clipped, noise_multiplier, update, self._randomness)
+        except Exception:
+            if logical.draw is not None:  # Neither a spent budget nor a full disk depends on its records.
+                logical.draw.given_up = True
+            raise
         release = add_noise(logical.clipped, noise_multiplier, randomness, self._ranks)
         for p, grad in release.grads.items():
             grad = narrowed(grad.add_(logical.penalty[p]) if p in logical.penalty else grad, p.dtype)

@@ -28,6 +28,8 @@ def _allow_updates(optimizer: Optimizer) -> None:
         for p in group["params"]:
             if isinstance(p.grad, PendingGrad):
                 p.grad.update_reported = True
+                if p.grad.on_read is not None:  # So that the report hears of it, if no private step follows.
+                    p.grad.on_read()
 
 
 def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

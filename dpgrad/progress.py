@@ -82,9 +82,14 @@ class Progress:
         #: Other batches that would have fitted that step as well.
         self._rivals: list[Batch] = []
         self._reuses_batches = False
+        #: The pass that the last step had used when a report was last asked for.
+        self._reported_in: LoaderPass | None = None
+        self._reports_within_epochs = False
         self._training_thread = get_ident()
         #: The draws that were each taken from a pass of their own, as by `next(iter(loader))`.
         self._lone_stepped, self._lone_skipped = _Sizes(), _Sizes()
+        #: The draws that were stepped on, and those at which a loop was left without a step.
+        self._stepped, self._left_at = _Sizes(), _Sizes()
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -115,7 +120,7 @@ class Progress:
         draw = batch.piece.draw
         draw.fetched_without_grad = not torch.is_grad_enabled()
         if self._last is None and not draw.source.yielded:
-            draw.may_be_peek = draw.excused = True
+            draw.may_be_peek = True
         draw.source.note_yield(batch)
         self.latest, self.epoch_pieces = batch, max(self.epoch_pieces, draw.source.yielded)
         # This count tells one step's forward passes from the next one's, and another thread may yield between them.
@@ -157,7 +162,8 @@ class Progress:
         def is_plausible(batch: Batch) -> bool:
             source = batch.piece.draw.source
             unused_list = not source.running and not source.left_early and not source.stepped_pieces
-            fresh = source.last_active > since or unused_list
+            # A list that training has gone past was an evaluation.
+            fresh = source.last_active > since or (unused_list and source.last_active > self._last_time)
             return fresh and batch.size == (size or 0) and (not size or matching.has_left_torch(batch))
 
         expected = matching.expected(list(self._passes), self._last, self._rivals, any_batch=True)
@@ -209,15 +215,40 @@ class Progress:
             self._rivals = []
         self._last, self._last_time, self._training_thread = batch, tick(), get_ident()
         batch.piece.draw.begun = True
+        self._reports_within_epochs |= source is self._reported_in
+        if before is not None and before is not source:
+            source.follow(before)
         if before is not None and moved_on:
             before.note_moved_on()
         source.note_step(batch)
         if not self._rivals:
             self._forget_passes_before(source)
 
+    def note_left_at(self, draw: Draw) -> None:
+        """Note that a loop has fetched `draw`, and then left its pass instead of taking a step."""
+        self._left_at.add(draw.size)
+        # A limit on the steps does the same. Only the sizes can show `if len(x) < batch_size: break`.
+        if draw.sample_rate is not None and self._left_at.is_apart_from(self._stepped):
+            self.note_broken(SKIPPED)
+
+    @property
+    def is_within_draw(self) -> bool:
+        """Whether a partial sum is waiting for more pieces."""
+        return self._last is not None and not self._last.piece.last and not self._last.piece.draw.given_up
+
+    def note_report(self) -> None:
+        """Report what a loop that seems to have ended has left out, because the user is about to read the report."""
+        if self._last is None:
+            return
+        self._reported_in = self._last.piece.draw.source
+        # A loop that logs reports as it goes would be caught at every place where another might stop.
+        if not self._reports_within_epochs:
+            self._reported_in.note_pause()
+
     def note_spent(self, draw: Draw) -> None:
         """Note that a step has released `draw`."""
         draw.spent = True
+        self._stepped.add(draw.size)
         known = self.furthest
         if known is None or (known.source.began, known.number) < (draw.source.began, draw.number):
             self.furthest = draw

@@ -43,7 +43,7 @@ class Draw:
     source: "LoaderPass"
     #: Whether gradients were turned off when it was fetched, as they are for an evaluation.
     fetched_without_grad: bool = False
-    #: Whether it came before any step, when a loop may only want to look at a batch.
+    #: Whether it came before any step and from outside the loop, so that it may only have been looked at.
     may_be_peek: bool = False
     #: Whether a step has used any of its pieces.
     begun: bool = False
@@ -53,9 +53,9 @@ class Draw:
     abandoned: bool = False
     #: Whether that was before its last piece had been yielded.
     cut_short: bool = False
-    #: Whether Ctrl-C, the budget or a checkpoint ended its step. None of these depends on its records.
+    #: Whether Ctrl-C, the ledger or a checkpoint ended its step. None of these depends on its records.
     given_up: bool = False
-    #: Whether it must not be reported as skipped, because it may have been a peek or a step's input after all.
+    #: Whether it must not be reported as skipped, because it may have been a step's input after all.
     excused: bool = False
     #: The draw that its first pieces were mistaken for, when only their sizes were known.
     mistaken_for: "Draw | None" = None

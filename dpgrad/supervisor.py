@@ -11,11 +11,13 @@ from dpgrad.clipping import ClippedSum
 from dpgrad.distributed.ranks import require_equal
 from dpgrad.errors import DpgradError
 from dpgrad.loader import DPDataLoader
+from dpgrad.loader_pass import DROPPED, STOPPED_AT_LENGTH
 from dpgrad.progress import Account, Progress
 from dpgrad.randomness import Randomness
 from dpgrad.repeats import REPEATED, has_repeats
 from dpgrad.sampling import Draw, Piece
 from dpgrad.tracing.tags import Batch
+from dpgrad.unused_gradients import report_unused
 
 _NO_AMPLIFICATION = "It is charged without amplification by sampling, so ε is valid but far higher."
 NOT_POISSON = f"poisson_sampling=False: each step takes a fixed number of records. {_NO_AMPLIFICATION}"
@@ -27,6 +29,10 @@ _REUSED = f"A step used a batch that an earlier step had used. {_NO_AMPLIFICATIO
 _MERGED = (
     "A step added up several forward passes on batches that the private loader did not draw. Their rows may be "
     "different records that were clipped together, so it is charged at half its noise."
+)
+WITHIN_DRAW = (
+    "This report was made between two pieces of a draw. If training has ended, its partial sum is dropped, and the "
+    "number of steps depends on the draws, which ε does not cover. Leave the loop only `if optimizer.released`."
 )
 _IN_STEP = (
     "Every rank must run the same loop, call optimizer.step() for every batch, also an empty one, and step its "
@@ -48,9 +54,29 @@ def set_home(model: Conventions, progress: Progress) -> None:
     _homes[model] = progress
 
 
-def home_of(model: Conventions) -> Progress | None:
-    """Return what `set_home` was given for `model`."""
-    return _homes.get(model)
+def home_of(models: list[Conventions], adopted: Progress | None) -> Progress | None:
+    """Return a loader of the engine that an optimizer of `models` belongs to. It last trained on `adopted`."""
+    home = next((_homes[model] for model in models if model in _homes), None)
+    if home is None or (adopted is not None and _account(adopted).ledger is _account(home).ledger):
+        return adopted
+    return home
+
+
+def _loaders_of(ledger: Ledger) -> list[Progress]:
+    return [progress for progress in list(_engine_loaders) if _account(progress).ledger is ledger]
+
+
+def note_report(ledger: Ledger) -> None:
+    """Bring `ledger` up to date with what its engine's loops have left out, before the user reads its report."""
+    for progress in _loaders_of(ledger):
+        progress.note_report()
+        report_unused(progress)
+
+
+def is_within_draw(ledger: Ledger) -> bool:
+    """Return whether a loop of the ledger's engine is between two pieces of a draw, and has not been remarked on."""
+    left = DROPPED in ledger.broken or STOPPED_AT_LENGTH in ledger.broken
+    return not left and any(progress.is_within_draw for progress in _loaders_of(ledger))
 
 
 @dataclass(eq=False)

@@ -1,6 +1,7 @@
 """A small seeded training run, for tests of what a loop does with the loader's batches."""
 
 import warnings
+from collections import deque
 from contextlib import contextmanager
 
 import torch
@@ -13,6 +14,18 @@ import dpgrad
 
 def as_lists(rows):
     return [x.tolist() for x, _ in rows], [int(y) for _, y in rows]
+
+
+def ahead(depth):
+    def prefetch(batches):
+        fetched = deque()
+        for batch in batches:
+            fetched.append(batch)
+            if len(fetched) > depth:
+                yield fetched.popleft()
+        yield from fetched
+
+    return prefetch
 
 
 class Run:

@@ -27,7 +27,7 @@ def plain_loader(rows, order):
 
 
 class Run:
-    def __init__(self, rows, order, seed):
+    def __init__(self, rows, order, seed, **options):
         torch.manual_seed(seed)
         self.engine, model = dpgrad.PrivacyEngine(), nn.Linear(1, 1)
         self.model, self.optimizer, self.loader = self.engine.make_private(
@@ -37,6 +37,7 @@ class Run:
             noise_multiplier=1.0,
             max_grad_norm=1.0,
             poisson_sampling=False,
+            **options,
         )
 
     def train(self, batches):
@@ -88,6 +89,17 @@ def test_order_is_that_of_the_loaders_own_sampler(order):
     torch.manual_seed(1)
     sampler = plain_loader(22, order).batch_sampler
     assert found == [list(sampler) for _ in range(2)]
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_seeded_run_keeps_the_order_of_any_sampler_across_a_checkpoint(order):
+    run, resumed = (Run(22, order, seed, noise_generator=torch.Generator()) for seed in (1, 2))
+    torch.manual_seed(1)
+    expected = list(plain_loader(22, order).batch_sampler)
+    torch.manual_seed(1)
+    run.train(islice(batches := iter(run.loader), 2))
+    assert rows_of(batches) == expected[2:]
+    assert rows_of(resumed.load(run.saved()).loader) == expected[2:]
 
 
 def test_checkpoint_that_lists_every_index_still_finishes_its_epoch():

@@ -83,7 +83,7 @@ def test_next_step_is_right_after_an_interrupt_at_any_line(where):
     assert after > 10
 
 
-@pytest.mark.filterwarnings("ignore:The gradients of several batches")
+@pytest.mark.filterwarnings("ignore:Gradients were dropped")
 def test_interrupted_step_never_leaves_its_noise_to_the_next():
     options = {"noise": 1.0, "noise_generator": torch.Generator().manual_seed(0)}
     model, optimizer, loader = privatize(nn.Linear(1, 1), [torch.ones(2, 1)], **options)

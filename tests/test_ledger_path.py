@@ -165,6 +165,7 @@ def test_checkpoint_brings_an_old_copy_of_the_file_up_to_date(path, checkpoint, 
     assert steps_in(tmp_path / "backup.json") == 5
 
 
+@pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
 def test_full_disk_stops_the_step_before_the_weights_change(path):
     run = Run(path).train(1)
     weight = run.model.weight.detach().clone()
@@ -173,6 +174,7 @@ def test_full_disk_stops_the_step_before_the_weights_change(path):
     assert torch.equal(run.model.weight, weight)
     assert run.engine.accountant.steps == steps_in(path) == 1
     assert run.train(1).engine.accountant.steps == 2
+    assert not run.engine.ledger.broken
 
 
 def test_run_with_a_target_ends_at_it_despite_lost_steps(path, checkpoint):

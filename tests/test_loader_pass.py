@@ -2,13 +2,15 @@
 
 import io
 import random
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
+from unittest import mock
 
 import pytest
 import torch
 
 import dpgrad
-from tests.runs import Run
+from dpgrad.clipping import ClippedSum
+from tests.runs import Run, ahead
 
 SKIPPED, DROPPED, AT_LENGTH = "batch was skipped", "partial sum was dropped", "after len(loader)"
 
@@ -24,7 +26,17 @@ def lone(run, count):
 SKIPPING = {
     "small ones": lambda run: large(run.epochs(2)),
     "nearly all": lambda run: large(run.epochs(10), 29),
+    "the first": lambda run: (batch for place, batch in enumerate(run.loader) if place),
+    "the last of len(loader)": lambda run: (
+        batch for place, batch in zip(range(len(run.loader)), run.loader, strict=False) if place != 9
+    ),
+    "the last ones before a limit": lambda run: (
+        batch for place, batch in enumerate(islice(run.loader, 6)) if place < 4
+    ),
     "the last": lambda run: (batch for place, batch in enumerate(run.loader) if place != 9),
+    "by leaving at a small one": lambda run: (
+        batch for _ in range(20) for batch in takewhile(lambda batch: len(batch[0]) >= 20, run.loader)
+    ),
     "from a list": lambda run: large(list(run.loader)),
     "from short lists": lambda run: (batch for _ in range(2) for batch in list(run.loader)[:3:2]),
     "while prefetching": lambda run: large(batch for batch, _ in pairwise(run.epochs(2))),
@@ -37,6 +49,67 @@ def test_skipped_draws_are_reported(batches):
     run = Run()
     with run.reports(SKIPPED):
         run.train(batches(run))
+
+
+def test_skipped_last_draw_is_in_the_report_while_the_iterator_is_alive():
+    run = Run()
+    batches = iter(run.loader)
+    with run.reports(SKIPPED):
+        run.train(batch for place, batch in enumerate(islice(batches, len(run.loader))) if place != 9)
+        assert run.engine.report(1e-5).broken_assumptions
+
+
+def test_draw_that_was_skipped_in_a_short_list_is_in_the_report():
+    run = Run(60)
+    with run.reports(SKIPPED):
+        run.train(list(run.loader)[::2])
+        assert run.engine.report(1e-5).broken_assumptions
+
+
+def test_report_between_two_pieces_says_so_until_the_draw_is_finished():
+    run = Run(max_physical_batch_size=8)
+    pieces = iter(run.loader)
+    with run.reports():
+        run.train([next(pieces)])
+        assert "between two pieces" in str(run.engine.report(1e-5))
+        run.train(pieces)
+        assert "between two pieces" not in str(run.engine.report(1e-5))
+
+
+@pytest.mark.parametrize("limit", [None, 8])
+@pytest.mark.parametrize("lost", [3, 10])
+def test_draw_whose_step_failed_is_reported_if_the_loop_goes_on(limit, lost):
+    run = Run(max_physical_batch_size=limit)
+    with run.reports(DROPPED if limit else SKIPPED):
+        for batch in run.loader:
+            piece = run.loader._progress.latest.piece
+            if piece.last and piece.draw.number == lost:
+                with mock.patch.object(ClippedSum, "add", side_effect=MemoryError), pytest.raises(MemoryError):
+                    run.train([batch])
+            else:
+                run.train([batch])
+    assert run.charged == [(run.rate, 9)]
+
+
+@pytest.mark.parametrize("limit", [None, 8])
+def test_step_that_the_ledger_could_not_record_is_unremarked(limit):
+    run = Run(max_physical_batch_size=limit)
+    with run.reports():
+        with mock.patch.object(run.engine.ledger, "record", side_effect=OSError), pytest.raises(OSError):
+            run.train(run.loader)
+        run.train(run.loader)
+    assert run.charged == [(run.rate, 10)]
+
+
+@pytest.mark.parametrize("limit", [None, 8])
+def test_rest_of_a_pass_may_be_listed_after_a_step(limit):
+    run = Run(max_physical_batch_size=limit)
+    with run.reports():
+        batches = iter(run.loader)
+        run.train([next(batches)])
+        rest = list(batches)
+        run.train(rest)
+    assert run.charged == [(run.rate, 10)]
 
 
 def test_step_without_a_look_at_its_draw_is_reported():
@@ -96,6 +169,9 @@ LEGITIMATE = {
     "in chunks": lambda run: (batch for chunk in chunks(run.loader, 4) for batch in chunk),
     "a limit on the steps": lambda run: islice(run.epochs(2), 13),
     "a limit that fetches one more": lambda run: (batch for batch, _ in zip(run.loader, range(9), strict=False)),
+    "such a limit in each epoch": lambda run: (
+        batch for _ in range(20) for batch, _ in zip(run.loader, range(2), strict=False)
+    ),
     "two passes in turn": lambda run: (batch for pair in zip(run.loader, run.loader, strict=False) for batch in pair),
     "lone draws": lambda run: lone(run, 30),
 }
@@ -217,6 +293,38 @@ def test_loop_that_stops_at_the_loaders_length_is_reported_wherever_it_stops(bou
         assert len(run.loader) == 10
         endings.add(run.optimizer.released)
     assert endings == {False, True}
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+@pytest.mark.parametrize("ending", [lambda run: run.engine.report(1e-5), lambda run: run.engine.detach(run.model)])
+def test_loop_that_stops_at_the_loaders_length_is_reported_while_its_iterator_is_alive(epochs, ending):
+    endings = set()
+    for seed in (0, 1, 2, 5, 7, 8):  # With others, the loop stops at an epoch's end, just as a right one does.
+        run = Run(max_physical_batch_size=20, seed=seed)
+        pieces = run.epochs(9)
+        with run.reports(AT_LENGTH):
+            run.train(islice(pieces, epochs * len(run.loader)))
+            ending(run)
+        endings.add(run.optimizer.released)
+    assert endings == {False, True}
+
+
+@pytest.mark.parametrize("depth", range(1, 9))
+def test_prefetcher_that_runs_out_at_the_loaders_length_is_unremarked(depth):
+    run = Run(max_physical_batch_size=20)
+    with run.reports():
+        assert len(run.loader) == 10
+        run.train(ahead(depth)(run.loader))
+
+
+def test_report_may_be_read_before_and_after_every_piece():
+    run = Run(max_physical_batch_size=20)
+    with run.reports():
+        assert len(run.loader) == 10
+        for piece in run.epochs(2):
+            run.engine.report(1e-5)
+            run.train([piece])
+            run.engine.report(1e-5)
 
 
 @pytest.mark.parametrize("bounded", BOUNDED.values(), ids=BOUNDED)

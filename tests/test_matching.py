@@ -2,28 +2,15 @@
 
 import queue
 import threading
-from collections import deque
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import dpgrad
-from tests.runs import Run, as_lists
+from tests.runs import Run, ahead, as_lists
 
 UNCHECKED = "not checked"
-
-
-def ahead(depth):
-    def prefetch(batches):
-        fetched = deque()
-        for batch in batches:
-            fetched.append(batch)
-            if len(fetched) > depth:
-                yield fetched.popleft()
-        yield from fetched
-
-    return prefetch
 
 
 def in_a_thread(batches):
@@ -38,7 +25,9 @@ def in_a_thread(batches):
     return iter(fetched.get, None)
 
 
-PREFETCHERS = {"none": iter, "1": ahead(1), "5": ahead(5), "30": ahead(30), "list": list, "thread": in_a_thread}
+PREFETCHERS = {"none": iter, "list": list, "thread": in_a_thread} | {
+    str(depth): ahead(depth) for depth in (1, 5, 7, 30)
+}
 
 
 def through_numpy(batches):
@@ -80,6 +69,16 @@ def test_peeks_and_evaluations_between_epochs_take_no_credit_away(seed, grad, pr
                 list(run.loader)
             run.train(prefetch(run.loader))
     assert run.charged == [(run.rate, 50)]
+
+
+@pytest.mark.parametrize(("depth", "seed"), [(1, 844), (3, 922)])
+def test_prefetched_pieces_are_not_taken_for_those_of_an_evaluation(depth, seed):
+    run = Run(20, 4, seed=seed, collate_fn=as_lists, max_physical_batch_size=2)
+    with run.reports(UNCHECKED):
+        for _ in range(3):
+            list(run.loader)
+            run.train(ahead(depth)(run.loader))
+    assert run.charged == [(run.rate, 15)]
 
 
 @pytest.mark.parametrize("prefetch", PREFETCHERS.values(), ids=PREFETCHERS)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from itertools import islice
 
 import pytest
 import torch
@@ -98,10 +99,11 @@ def test_noise_is_the_engines_unless_the_optimizers_is_secure(secure_engine, opt
 
 
 @pytest.mark.parametrize("collate_fn", [None, as_lists])
-def test_step_on_another_engines_draw_is_charged_to_both(collate_fn):
+@pytest.mark.parametrize("second", [False, True])
+def test_step_on_another_engines_draw_is_charged_to_both(collate_fn, second):
     drawing, stepping = Run(collate_fn=collate_fn), Run()
     with pytest.warns(dpgrad.PrivacyWarning):
-        stepping.train(drawing.loader)
+        stepping.train(drawing.loader, new_optimizer(stepping.model) if second else None)
     assert (drawing.charged, stepping.charged) == ([(drawing.rate, 10)], [(1.0, 10)])
 
 
@@ -126,6 +128,30 @@ def test_slice_of_a_draw_is_charged_without_amplification():
     with run.reports("only a slice"):
         run.train(((x[:3], y[:3]) for x, y in run.loader), *of_another_model(run))
     assert run.charged == [(1.0, 10)]
+
+
+def test_pickled_optimizer_does_not_show_how_many_pieces_were_drawn():
+    states = []
+    for pieces in (1, 2):
+        run = Run(max_physical_batch_size=2)
+        batches = iter(run.loader)
+        run.train(islice(batches, pieces))
+        states.append(new_optimizer(run.model).__getstate__())
+        run.train(batches)
+    numbers = [{name: value for name, value in state.items() if isinstance(value, int)} for state in states]
+    assert numbers[0] == numbers[1]
+
+
+def test_evaluation_that_training_has_gone_past_is_not_taken_for_another_engines_input():
+    first = Run(20, 20, collate_fn=as_lists)
+    list(first.loader)
+    list(first.loader)
+    with first.reports("not checked"):
+        first.train(first.loader)
+    second = Run()
+    with second.reports("did not draw"):
+        second.train(DataLoader(second.data, 20))
+    assert first.engine.accountant.steps == 1
 
 
 def test_optimizer_on_other_data_is_charged_to_no_engine():

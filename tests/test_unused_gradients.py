@@ -82,6 +82,16 @@ def test_roundabout_update_is_reported_by_the_third_batch(update, drawn):
             run.model.zero_grad()
 
 
+@pytest.mark.parametrize("update", [with_a_buffer, through_numpy, as_a_vector])
+def test_single_roundabout_update_is_in_the_report(update):
+    run = Run()
+    with run.reports(NEVER_STEPPED):
+        run.backward(next(iter(run.loader)))
+        with torch.no_grad():
+            update(run.model)
+        assert run.engine.report(1e-5).broken_assumptions
+
+
 @pytest.mark.parametrize("collate_fn", [None, as_lists])
 @pytest.mark.parametrize("ahead", [iter, list])
 def test_loop_that_never_steps_is_reported(collate_fn, ahead):
@@ -90,6 +100,23 @@ def test_loop_that_never_steps_is_reported(collate_fn, ahead):
         for batch in ahead(run.loader):
             run.optimizer.zero_grad()
             run.backward(batch)
+
+
+def test_step_of_the_wrapped_optimizer_is_in_the_report():
+    run = Run()
+    with pytest.warns(dpgrad.PrivacyWarning):
+        run.train([next(iter(run.loader))], run.optimizer.original_optimizer)
+        (line,) = run.engine.report(1e-5).broken_assumptions
+    assert NEVER_STEPPED in line
+
+
+def test_gradients_that_are_cleared_just_before_their_step_are_reported():
+    run = Run()
+    with run.reports("cleared before its step"):
+        for batch in run.loader:
+            run.backward(batch)
+            run.optimizer.zero_grad()
+            run.optimizer.step()
 
 
 def test_gradients_may_be_clipped_logged_and_saved():
