@@ -24,6 +24,7 @@ from dpgrad.step_records import Pick, Records
 from dpgrad.step_runs import NoResultError, Run, Runner, Setting
 from dpgrad.step_sandbox import UpdateInStepError, sandbox
 from dpgrad.step_trials import USUAL_SIZE, Trial, amplified, first_trial, trials
+from dpgrad.tracing.unwinding import unwinding
 from dpgrad.validation import ModuleValidator
 from dpgrad.wrappers import Wrapped
 
@@ -294,11 +295,16 @@ def verify_step(
     )
     if max_grad_norm is not None:
         bound = finite_number("max_grad_norm", max_grad_norm)
-    with sandbox(wrapped.model) as weights, nullcontext() if wrapped.replicas is None else wrapped.replicas.no_sync():
-        records = Records(data_loader)
-        runner = Runner(wrapped.model, weights, lambda batch: step(model, batch), records, conventions)
-        check = _Check(runner, records, bound)
-        fault = check.find_fault()
+
+    def search() -> tuple[Runner, _Check, _Outcome | None]:
+        no_sync = nullcontext() if wrapped.replicas is None else wrapped.replicas.no_sync()
+        with sandbox(wrapped.model) as weights, no_sync:
+            records = Records(data_loader)
+            runner = Runner(wrapped.model, weights, lambda batch: step(model, batch), records, conventions)
+            check = _Check(runner, records, bound)
+            return runner, check, check.find_fault()
+
+    runner, check, fault = unwinding(search)
     if fault is not None:
         refused = "" if check.refusal is None else f" Training refuses this loop too: {check.refusal}"
         raise DpgradError(_describe(fault, conventions.loss_reduction) + refused)

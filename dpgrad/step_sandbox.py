@@ -4,25 +4,29 @@ import copy
 import random
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from dpgrad.capture.hooks import defer_hooks
 from dpgrad.capture.modules import wrapped_as
-from dpgrad.capture.repeatable import leaving_no_trace
+from dpgrad.capture.repeatable import cuda_devices
+from dpgrad.capture.slots import slot_of
 from dpgrad.errors import InvalidArgumentError
 from dpgrad.optimizer import DPOptimizer
 from dpgrad.tracing.scope import current
+from dpgrad.tracing.state import guarded
 from dpgrad.tracing.tags import Batch
 from dpgrad.tracing.tracer import untraced
+from dpgrad.tracing.unwinding import undoing
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _DICTS = (dict, OrderedDict)
@@ -45,46 +49,93 @@ def _ignore_write(optimizer: DPOptimizer, name: str, value: Any) -> None:
         _refuse_update()
 
 
+def _zero_grad(optimizer: DPOptimizer, set_to_none: bool = True) -> None:
+    optimizer.original_optimizer.zero_grad(set_to_none)
+
+
+_HELD_METHODS: dict[str, Any] = {
+    "step": _refuse_update,
+    "zero_grad": _zero_grad,
+    "__setattr__": _ignore_write,
+    # A penalty is computed from the weights alone, and is no part of the clipped sum.
+    "add_penalty": lambda optimizer, penalty: None,
+}
+
+
 @contextmanager
 def _optimizers_held() -> Iterator[None]:
     """Refuse every optimizer's step, and keep private optimizers as they are, also between the pieces of a draw."""
+    own = dict(vars(DPOptimizer))
+    hooks: list[RemovableHandle] = []
 
-    def zero_grad(optimizer: DPOptimizer, set_to_none: bool = True) -> None:
-        optimizer.original_optimizer.zero_grad(set_to_none)
+    def let_go() -> None:
+        for hook in hooks:
+            hook.remove()
+        for name in _HELD_METHODS:
+            if name in own:
+                setattr(DPOptimizer, name, own[name])
+            elif name in vars(DPOptimizer):
+                delattr(DPOptimizer, name)
 
-    # A penalty is computed from the weights alone, and is no part of the clipped sum.
-    stand_ins: dict[str, Any] = {"zero_grad": zero_grad, "add_penalty": lambda optimizer, penalty: None}
-    with (
-        register_optimizer_step_pre_hook(_refuse_update),
-        patch.multiple(DPOptimizer, step=_refuse_update, __setattr__=_ignore_write, **stand_ins),
-    ):
+    with undoing(let_go):
+        hooks.append(register_optimizer_step_pre_hook(_refuse_update))
+        for name, method in _HELD_METHODS.items():
+            setattr(DPOptimizer, name, method)
         yield
 
 
-@contextmanager
-def _entries_kept(entries: dict[Any, Any]) -> Iterator[None]:
-    before = dict(entries)
-    try:
-        yield
-    finally:
-        entries.update(before)
-        for key in entries.keys() - before.keys():
-            del entries[key]
+class _Saved:
+    """Things as they are now. `restore` may be called again, as it is when Ctrl-C cuts it short."""
+
+    def __init__(self) -> None:
+        self._undos: list[Callable[[], object]] = []
+
+    def call(self, function: Callable[..., object], *args: Any) -> None:
+        self._undos.append(partial(function, *args))
+
+    def attribute(self, owner: Any, name: str) -> None:
+        self.call(setattr, owner, name, getattr(owner, name))
+
+    def entries(self, entries: dict[Any, Any]) -> None:
+        self.call(_put_back, entries, dict(entries))
+
+    def buffer(self, buffer: Tensor) -> None:
+        """Keep the buffer's own values, and give it a copy to write to."""
+        self.attribute(buffer, "data")
+        buffer.data = buffer.data.clone()
+
+    def restore(self) -> None:
+        for undo in reversed(self._undos):
+            undo()
+
+
+def _put_back(entries: dict[Any, Any], before: dict[Any, Any]) -> None:
+    entries.update(before)
+    for key in entries.keys() - before.keys():
+        del entries[key]
 
 
 @contextmanager
 def state_kept(model: nn.Module) -> Iterator[None]:
     """Restore the random state, and the model's buffers, hooks and attributes, such as its mode, after the block."""
-    with ExitStack() as stack:
+    saved = _Saved()
+    with undoing(saved.restore):
+        saved.call(random.setstate, random.getstate())
+        saved.call(np.random.set_state, np.random.get_state())
+        saved.call(torch.set_rng_state, torch.get_rng_state())
+        for device in cuda_devices(model):
+            saved.call(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
         for layer in model.modules():
-            for entries in (vars(layer), *(value for value in vars(layer).values() if type(value) in _DICTS)):
-                stack.enter_context(_entries_kept(entries))
+            saved.entries(vars(layer))
+            for entries in [value for value in vars(layer).values() if type(value) in _DICTS]:
+                saved.entries(entries)
         for parameter in model.parameters():
-            stack.enter_context(_entries_kept(vars(parameter)))
+            saved.entries(vars(parameter))
+            saved.attribute(parameter, "requires_grad")
             if parameter._backward_hooks is not None:
-                stack.enter_context(_entries_kept(parameter._backward_hooks))
-            stack.callback(parameter.requires_grad_, parameter.requires_grad)
-        stack.enter_context(leaving_no_trace(model))
+                saved.entries(parameter._backward_hooks)
+        for buffer in model.buffers():
+            saved.buffer(buffer)
         yield
 
 
@@ -92,6 +143,7 @@ def state_kept(model: nn.Module) -> Iterator[None]:
 def other_modules_kept(model: nn.Module) -> Iterator[None]:
     """Restore the gradients and buffers of the modules that the block calls beside `model`, such as a generator."""
     seen = {id(item) for item in (*model.modules(), *model.parameters(), *model.buffers())}
+    saved = _Saved()
 
     def set_aside(layer: nn.Module, args: Any) -> None:
         if id(layer) in seen:
@@ -101,39 +153,53 @@ def other_modules_kept(model: nn.Module) -> Iterator[None]:
             for parameter in layer.parameters():
                 if id(parameter) not in seen:
                     seen.add(id(parameter))
-                    stack.callback(setattr, parameter, "grad", parameter.grad)
+                    saved.attribute(parameter, "grad")
                     parameter.grad = None
             for buffer in layer.buffers():
                 if id(buffer) not in seen:
                     seen.add(id(buffer))
-                    stack.callback(setattr, buffer, "data", buffer.data)
-                    buffer.data = buffer.data.clone()
+                    saved.buffer(buffer)
 
-    with ExitStack() as stack, register_module_forward_pre_hook(set_aside):
+    with undoing(saved.restore):
+        saved.call(register_module_forward_pre_hook(set_aside).remove)
         yield
+
+
+def _saved_training(model: nn.Module) -> _Saved:
+    """Return the weights, gradients and wrapping of a model that the user's loop may be in the middle of training."""
+    saved = _Saved()
+    saved.entries(vars(current))
+    saved.attribute(Batch, "yielded")
+    saved.attribute(warnings, "filters")
+    if model in guarded:
+        saved.call(guarded.add, model)
+    for parameter in model.parameters():
+        saved.attribute(parameter, "grad")
+        saved.attribute(parameter, "data")
+        if (slot := slot_of(parameter)) is not None:
+            saved.call(slot.stand_in, parameter)
+    return saved
 
 
 @contextmanager
 def sandbox(model: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
-    """Unwrap `model` for the block, and put everything back afterwards.
+    """Unwrap `model` for the block, and put everything back afterwards. Under `unwinding`, that holds for Ctrl-C too.
 
     Yields each parameter's own values. The block points `parameter.data` at copies, so that nothing can write to these.
     """
     weights: dict[Tensor, Tensor] = {parameter: parameter.data for parameter in model.parameters()}
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(np.errstate(all="ignore"))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(_optimizers_held())
-        # What the tracer remembers of the batch that the user's loop may be in the middle of.
-        stack.enter_context(_entries_kept(vars(current)))
-        stack.callback(setattr, Batch, "yielded", Batch.yielded)
-        stack.enter_context(state_kept(model))
-        stack.enter_context(wrapped_as(model, None))
-        for parameter, values in weights.items():
-            stack.callback(setattr, parameter, "data", values)
+    with (
+        undoing(_saved_training(model).restore),
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+        torch.compiler.set_stance("force_eager"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        _optimizers_held(),
+        state_kept(model),
+        wrapped_as(model, None),
+    ):
+        for parameter in weights:
             defer_hooks(parameter)  # In training they see only the noisy gradient.
         for attributes in map(vars, model.modules()):
             generators = {name: value for name, value in attributes.items() if type(value) in _GENERATORS}

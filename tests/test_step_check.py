@@ -2,6 +2,7 @@ import copy
 import pickle
 import random
 import re
+import sys
 import warnings
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 import dpgrad
-from dpgrad import DpgradError, verify_step
+from dpgrad import DpgradError, step_check, step_sandbox, verify_step
 from dpgrad.grad_samplers.sample_grads import DenseGrads
 
 
@@ -641,3 +642,51 @@ def test_class_weights_in_a_models_own_loss_pass_both_checks():
 
     assert_passes(Weighted(4, 3), loader(), lambda model, batch: model(*batch).backward())
     assert dpgrad.verify(Weighted(4, 3), lambda model, x, y: model(x, y), *table()[:6]).error < 1e-4
+
+
+class Interrupter:
+    """Raises KeyboardInterrupt at the `count`th line that the check runs while it sets up or puts back the model."""
+
+    def __init__(self, count):
+        self.left = count
+
+    def __call__(self, frame, event, argument):
+        code = frame.f_code
+        if code.co_filename != step_sandbox.__file__ and not code.co_qualname.startswith(("wrapped_as", "set_aside")):
+            return None
+        self.left -= event == "line"
+        if not self.left:
+            raise KeyboardInterrupt
+        return self
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_training_goes_on_as_before_after_an_interrupt(monkeypatch):
+    # One run stands for all, which keeps this quick.
+    monkeypatch.setattr(step_check, "trials", lambda *args: [])
+
+    def train(interrupter):
+        torch.manual_seed(0)
+        data_loader, generator = DataLoader(table(4), 4), torch.Generator().manual_seed(0)
+        engine, model, optimizer, drawn = private(nn.Linear(4, 3), data_loader, noise_generator=generator)
+        ordinary(model, next(iter(drawn)))
+        tracer = sys.gettrace()
+        if interrupter is not None:
+            with pytest.raises((KeyboardInterrupt, DpgradError)):
+                try:
+                    sys.settrace(interrupter)
+                    verify_step(model, drawn, ordinary)
+                finally:
+                    sys.settrace(tracer)
+        optimizer.step()
+        optimizer.zero_grad()
+        ordinary(model, next(iter(drawn)))
+        optimizer.step()
+        return model.weight.tolist(), engine.accountant.history, torch.rand(1).item(), list(warnings.filters)
+
+    expected, whole = train(None), Interrupter(10**6)
+    assert train(whole) == expected
+    lines = 10**6 - whole.left
+    assert lines > 100
+    for count in range(1, lines, 11):
+        assert train(Interrupter(count)) == expected, count
