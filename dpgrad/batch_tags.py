@@ -11,8 +11,9 @@ from torch.nn.utils.rnn import PackedSequence
 from dpgrad.batch_parts import Finding, Findings, Kind, Part, Path, emptied, is_collection
 from dpgrad.capture.intercept import watch
 from dpgrad.capture.stand_ins import StandIn, offer, packed_rows, record_rows
+from dpgrad.no_numbers import NoScalarTensors, no_numbers
 from dpgrad.no_tensors import NoTensors
-from dpgrad.structures import SCALARS, children, members, replaced
+from dpgrad.structures import SCALARS, children, members, replaced, shared_tables
 from dpgrad.tracing.storage import fills_storage, set_tag
 from dpgrad.tracing.tags import Batch, Mixed, Rows, Tag, leading_rows
 
@@ -30,6 +31,7 @@ class Tagger:
 
     def __init__(self, batch: Batch, parts: list[Part], findings: Findings) -> None:
         self._batch, self._findings = batch, findings
+        self._tables: dict[int, Any] = {}
         #: Whether any value has been left without a tag.
         self.opaque = False
         # What has no rows cannot carry a doubt, so the rest of the batch does.
@@ -65,12 +67,18 @@ class Tagger:
     def emptied(self, part: Part) -> Any:
         """Return `part`, which holds two copies of a record, with no records. The copies are kept as a stand-in."""
         empty = self.tagged(part._replace(value=emptied(part)))
-        if part.kind is Kind.ITEMS and type(empty) in (list, tuple) and part.value and _is_dense(part.value[0]):
-            empty = NoTensors(empty, part.value[0], self._batch)
+        if part.kind is Kind.ITEMS and type(empty) in (list, tuple) and part.value:
+            empty = self._knowing_its_items(empty, part.value[0])
         if part.kind not in (Kind.FIXED, Kind.UNKNOWN):
             name = next((key for key in reversed(part.path) if isinstance(key, str)), None)
             self._batch.stand_ins.append(StandIn(name, empty, part.value, part.axis))
         return empty
+
+    def _knowing_its_items(self, empty: Any, item: Any) -> Any:
+        """Return an empty list or tuple from which torch makes a tensor of the type that items like `item` give."""
+        if _is_dense(item):
+            return (NoTensors if item.ndim else NoScalarTensors)(empty, item, self._batch)
+        return no_numbers(empty, item) if isinstance(item, (int, np.integer, np.bool_)) else empty
 
     @property
     def _as_constant(self) -> Rows:
@@ -106,6 +114,7 @@ class Tagger:
             self.opaque = True
             self._note_untagged(part.value, self._findings.get(part.path))
             return part.value
+        self._tables = shared_tables(items.values())
         changes = {
             key: self._tagged_item(item, record_rows(self._batch, record), part.path, part.path)
             for record, (key, item) in enumerate(items.items())
@@ -115,9 +124,10 @@ class Tagger:
     def _tagged_item(self, value: Any, rows: Rows, path: Path, root: Path) -> Any:
         """Tag what is at `path` in one record of the list at `root`."""
         finding = self._findings.get(path[: len(root) + 1]) or self._findings.get(root)
-        if _is_dense(value):
+        is_table = id(value) in self._tables  # Tagging it would take a copy for each record.
+        if _is_dense(value) and not is_table:
             return self._with_tag(value, rows, finding, shared=True)
-        items = children(value)
+        items = None if is_table else children(value)
         if not items or SCALARS.issuperset(map(type, items.values())):
             self.opaque = True
             self._note_untagged(value, finding)
@@ -139,7 +149,7 @@ class Tagger:
         elif _is_text(value):
             batch.has_text = True
         elif batch.left is None:
-            batch.left = reason or (_IRREGULAR if isinstance(value, Tensor) else _NOT_TENSORS)
+            batch.left = reason or (_IRREGULAR if isinstance(value, Tensor) and not _is_dense(value) else _NOT_TENSORS)
 
 
 def _is_dense(value: Any) -> bool:

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from dpgrad.batch_parts import EVERY_PART, Checked, Finding, Findings, Path
-from dpgrad.collate_columns import Columns, in_a_corner, same
+from dpgrad.collate_columns import Columns, are_integers, in_a_corner, same
 from dpgrad.collate_replays import Replays
 from dpgrad.collate_state import Snapshot
 from dpgrad.collate_trials import Trials
 from dpgrad.collation import PROBE_SIZES, Layout
-from dpgrad.structures import copied
+from dpgrad.structures import copied, shared_tables
 
 # How many records are collated again in an ordinary batch, and in a thorough check.
 _SPOTS = 2
@@ -39,6 +39,8 @@ class CheckedCollate:
         self._changes_records = self._reuses_memory = False
         #: The parts that have been seen to depend on chance.
         self._random_parts: set[Path] = set()
+        self._unrepeatable: set[Path] = set()
+        self._shared: dict[int, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._collate, self._name)
@@ -49,14 +51,17 @@ class CheckedCollate:
         self._calls += 1
         thorough = self._has_findings or self._calls <= _FIRST_BATCHES or self._calls.bit_count() == 1
         given = list(records)
-        spare = [copied(record) for record in records] if thorough or self._changes_records else given
+        if thorough:
+            self._shared = shared_tables(records)
+        spare = [copied(record, self._shared) for record in records] if thorough or self._changes_records else given
         before = Snapshot.of(self._collate) if thorough or self._state is None else self._state.again()
         value = self._collate(records)
-        trials = Trials(self._collate, spare, before, before.again())
+        trials = Trials(self._collate, spare, before, before.again(), self._unrepeatable)
         # The call may have stored new objects, such as a generator that it makes when it first needs one.
         self._state = Snapshot.of(self._collate) if trials.keeps_state else before
         trials.draws_randomly |= self._state.generators > before.generators
-        kept = copied(value) if thorough or self._reuses_memory else value
+        trials.shared = self._shared
+        kept = copied(value, self._shared) if thorough or self._reuses_memory else value
         try:
             with np.errstate(all="ignore"):
                 if thorough:
@@ -77,7 +82,7 @@ class CheckedCollate:
             return {
                 EVERY_PART: Finding(f"{self._name} fails on a batch of two or three records, so it cannot be checked")
             }
-        real, drawn = Columns(self._layout, value, len(trials.records)), len(trials.records)
+        real, drawn = Columns(self._layout, value, trials.records), len(trials.records)
         count = _THOROUGH_SPOTS if thorough or real.size != drawn else _SPOTS
         # A generator of its own, so that the program's random streams stay as they are.
         spots = random.Random(self._calls).sample(range(drawn), min(count, drawn))
@@ -104,6 +109,9 @@ class _Check:
 
     def __init__(self, trials: Trials, real: Columns, name: str, random_parts: set[Path]) -> None:
         self._trials, self._real, self._name, self._random_parts = trials, real, name, random_parts
+        self._unrepeatable = Finding(f"{name} gives other results when it is called again, so it cannot be checked")
+        #: The parts that came out the same when the batch was collated once more.
+        self._repeated: set[Path] = set()
 
     def findings(self, spots: list[int]) -> Findings:
         """Return what is wrong with the batch, judging by the records at `spots`."""
@@ -150,11 +158,16 @@ class _Check:
             if next(differing(row), None) is None:
                 return [row], suspects
         misses = {row: list(differing(row)) for row in range(real.size)}
-        fewest = min(map(len, misses.values()))
-        if len(at_own) == fewest and len(at_own) < len(real.rows):
+        fewest = min(map(self._distance, misses.values()))
+        if self._distance(at_own) == fewest and len(at_own) < len(real.rows):
             return [own, *(row for row in misses if misses[row] == at_own and row != own)], suspects + at_own
-        best = [row for row in misses if len(misses[row]) == fewest]
+        best = [row for row in misses if self._distance(misses[row]) == fewest]
         return best, suspects + misses[best[0]]
+
+    def _distance(self, missed: list[Path]) -> tuple[int, int]:
+        """Return how unlike a record a row is, as a key to sort by. Integers count last, as they match by chance."""
+        integers = sum(are_integers(self._real.rows[path]) for path in missed)
+        return len(missed) - integers, integers
 
     @cached_property
     def _cheapest_first(self) -> list[Path]:
@@ -164,10 +177,8 @@ class _Check:
         """Return the rows whose integers, such as labels and lengths, are those of the record in `alone`."""
         likely = np.ones(self._real.size, bool)
         for path, rows in self._real.rows.items():
-            own = alone.rows.get(path)
-            is_vector = all(isinstance(each, np.ndarray) and each.ndim == 1 for each in (rows, own))
-            if is_vector and own is not None and rows.dtype.kind == "i" and path not in self._real.offsets:
-                likely &= rows == own[0]
+            if are_integers(rows) and are_integers(alone.rows.get(path)) and path not in self._real.offsets:
+                likely &= rows == alone.rows[path][0]
         return np.flatnonzero(likely).tolist()
 
     def _judge(self, path: Path, place: int, rows: list[int], alone: Columns) -> Finding | None:
@@ -175,29 +186,39 @@ class _Check:
         real, trials = self._real, self._trials
         if path in real.rows and self._is_only_padded(path, place, rows, alone):
             return None
-        again = trials.again
-        if again is None or not same(_whole(again, path), _whole(real, path)):
-            return Finding(f"{self._name} gives other results when it is called again, so it cannot be checked")
-        mixes = Finding(f"{self._name} makes one record's values depend on the other records of its batch", True)
+        if path not in self._repeated and not trials.repeats(real, path, times=1):
+            return self._unrepeatable
+        self._repeated.add(path)
         if path in real.joined:
-            return mixes
+            return self._mixes(path, alone)
         if path in real.fixed:
             beside_itself = trials.beside(place, place)
             if beside_itself is None or same(real.fixed[path], beside_itself.fixed.get(path)):
                 return Finding(f"{self._name} returns a value that depends on the size of the batch")
             is_a_size = np.shape(real.fixed[path]) != np.shape(beside_itself.fixed.get(path, ()))
-            return Finding(f"{self._name} returns a value that depends on the padding") if is_a_size else mixes
+            if is_a_size:
+                return Finding(f"{self._name} returns a value that depends on the padding")
+            return self._mixes(path, beside_itself)
         # With the same size and padding, only the other records' values can make a difference.
         for other in dict.fromkeys([place, *trials.widest, *trials.narrowest]):
             trial = trials.beside(place, other)
-            if trial is not None and path in trial.rows and trial.row_shape(path) == real.row_shape(path):
+            # A part may depend on another's padding, as a length relative to the longest does.
+            if trial is None or path not in trial.rows or trial.padding() != real.padding():
+                continue
+            if trial.row_shape(path) == real.row_shape(path):
                 own_rows = _odd_ones(trial.rows[path], has_copies=other != place)
                 if not any(same(real.rows[path][row], own) for row in rows for own in own_rows):
-                    return mixes
+                    return self._mixes(path, trial)
                 break
         return Finding(
             f"{self._name} gives a record values that depend on its place, or on the batch's size or padding"
         )
+
+    def _mixes(self, path: Path, trial: Columns) -> Finding:
+        """Return the finding for a part that differs between the batch and a `trial` with other records."""
+        if not (self._trials.repeats(trial, path) and self._trials.repeats(self._real, path)):
+            return self._unrepeatable
+        return Finding(f"{self._name} makes one record's values depend on the other records of its batch", True)
 
     def _is_only_padded(self, path: Path, place: int, rows: list[int], alone: Columns) -> bool:
         """Return whether the record's row only has padding added, though not of one value, as with position ids."""
@@ -230,7 +251,3 @@ def _is_around(row: Any, own: Any) -> bool:
         return False
     remaining = iter(row.tolist())
     return all(value in remaining for value in own.tolist())
-
-
-def _whole(columns: Columns, path: Path) -> Any:
-    return next((parts[path] for parts in (columns.rows, columns.joined, columns.fixed) if path in parts), None)

@@ -18,11 +18,12 @@ _FINEST_TOLERANCE = 1e-10
 
 
 class Columns:
-    """A collated batch, as a sequence of rows for each of its parts."""
+    """The batch `value` that `records` were collated to, as a sequence of rows for each of its parts."""
 
-    def __init__(self, layout: Layout, value: Any, drawn: int) -> None:
+    def __init__(self, layout: Layout, value: Any, records: list[Any]) -> None:
         parts = layout.parts(value)
-        self.size = count_records(parts, drawn)
+        self.records = records
+        self.size = count_records(parts, len(records))
         #: The parts that have a row or an item for each record.
         self.rows: dict[Path, Any] = {}
         #: The parts that hold the records' entries end to end, along their first axis.
@@ -34,7 +35,7 @@ class Columns:
         for part in parts:
             self._add(part)
         for path, rows in self.rows.items() if self.joined else ():
-            if isinstance(rows, np.ndarray) and rows.ndim == 1 and rows.dtype.kind == "i" and not rows[:1].any():
+            if are_integers(rows) and not rows[:1].any():
                 self.offsets.setdefault(path, [*rows.tolist(), None])
 
     def _add(self, part: Part) -> None:
@@ -76,6 +77,14 @@ class Columns:
             return getattr(_plain(rows[0]), "shape", None) if _all_as_long(rows) else None
         return None if rows is None else getattr(rows, "shape", ())[1:]
 
+    def padding(self) -> dict[Path, Any]:
+        """Return the shape of a row in each part that is an array."""
+        return {path: rows.shape[1:] for path, rows in self.rows.items() if isinstance(rows, np.ndarray)}
+
+    def whole(self, path: Path) -> Any:
+        """Return all of the part at `path`, or None if it is missing."""
+        return next((parts[path] for parts in (self.rows, self.joined, self.fixed) if path in parts), None)
+
     def entries(self, path: Path) -> Any:
         """Return the first record's share of a part, in a batch that holds copies of that record."""
         rows = self.joined.get(path, self.rows.get(path))
@@ -109,6 +118,11 @@ class Columns:
         return entries.astype(joined.dtype).tobytes() in joined.tobytes()
 
 
+def are_integers(rows: Any) -> bool:
+    """Return whether `rows` has a single integer for each record, such as a label, a length or a place."""
+    return isinstance(rows, np.ndarray) and rows.ndim == 1 and rows.dtype.kind == "i"
+
+
 def _all_as_long(rows: list[Any]) -> bool:
     """Return whether `rows` are arrays or lists that could have been padded to one length."""
     if all(is_array(row) and not getattr(row, "is_nested", False) for row in rows):
@@ -134,6 +148,8 @@ def _plain(value: Any) -> Any:
 
 def same(found: Any, expected: Any, padded: bool = False, depth: int = 6) -> bool:
     """Return whether two values are equal but for rounding. With `padded`, `found` may have more padding."""
+    if found is expected:
+        return True
     found, expected = _plain(found), _plain(expected)
     if is_array(found) and is_array(expected):
         if found.shape == expected.shape:
@@ -153,7 +169,7 @@ def same(found: Any, expected: Any, padded: bool = False, depth: int = 6) -> boo
 def _close(found: np.ndarray, expected: np.ndarray) -> bool:
     if (found == expected).all():
         return True
-    sizes = [array.real.itemsize for array in (found, expected) if array.dtype.kind in "fc"]
+    sizes = [_precision(array) for array in (found, expected) if array.dtype.kind in "fc"]
     if not sizes or not {found.dtype.kind, expected.dtype.kind} <= set("fciub"):
         return False
     tolerance = _TOLERANCE.get(min(sizes), _FINEST_TOLERANCE)
@@ -161,6 +177,12 @@ def _close(found: np.ndarray, expected: np.ndarray) -> bool:
     magnitudes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
     scale = float(np.median(magnitudes)) if magnitudes.size else 0.0
     return np.allclose(found, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+
+
+def _precision(array: np.ndarray) -> int:
+    """Return the size in bytes of the floats that `array` was computed in. It may have been widened afterwards."""
+    is_widened = array.dtype == np.float64 and np.array_equal(array, array.astype(np.float32), equal_nan=True)
+    return 4 if is_widened else array.real.itemsize
 
 
 def _same_without_padding(found: np.ndarray, expected: np.ndarray) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dpgrad.batch_parts import Finding, Findings, Path, is_array, is_nested
 from dpgrad.collate_columns import Columns, in_a_corner, same
-from dpgrad.collate_trials import Trials, extents
+from dpgrad.collate_trials import Trials
 from dpgrad.structures import SCALARS, children, replaced
 
 # In a batch up to this size, a half is too likely to hold both records of each mixed pair.
@@ -29,6 +29,7 @@ class Replays:
     def __init__(self, trials: Trials, real: Columns, name: str, random_parts: set[Path]) -> None:
         self._trials, self._real, self._name, self._random_parts = trials, real, name, random_parts
         self._groups = _groups(len(trials.records))
+        self._replays: list[Columns] = []
 
     def findings(self, unmatched: dict[Path, int]) -> Findings:
         """Return what is wrong. `unmatched` has the parts that were not a record's own, each with such a record."""
@@ -39,7 +40,7 @@ class Replays:
         unsure = Finding(f"{self._name} draws random numbers in a way that cannot be checked")
         mixes = Finding(f"{self._name} makes one record's values depend on the other records of its batch", True)
         # Real records are the better test. But those of another shape change the padding, and who gets which draws.
-        is_ragged = len({extents(record) for record in self._trials.records}) > 1
+        is_ragged = len(set(self._trials.extents)) > 1
         changed, comparable = self._changed_parts(_shaped_like if is_ragged else lambda record, donor: donor)
         if changed is None:
             return dict.fromkeys(unmatched, unsure)
@@ -72,7 +73,7 @@ class Replays:
     def _is_certain(self, changed: set[Path]) -> bool:
         """Return whether the kept records got the same draws in the replays, so that only mixing can change them."""
         trials = self._trials
-        if trials.again is None or not all(self._is_repeated(path, trials.again) for path in changed):
+        if not all(trials.repeats(batch, path) for batch in (self._real, *self._replays[:2]) for path in changed):
             return False
         trials.alone(0)
         after_first = trials.state()
@@ -81,18 +82,13 @@ class Replays:
             for donor in trials.records[1:]
         )
 
-    def _is_repeated(self, path: Path, other: Columns) -> bool:
-        if path in self._real.rows:
-            return same(self._real.rows[path], other.rows.get(path))
-        return same(self._real.fixed[path], other.fixed.get(path))
-
     def _changed_parts(self, substitute: Callable[[Any, Any], Any]) -> tuple[set[Path] | None, bool]:
         """Return the parts in which a kept record's row changed, and whether all replays drew and padded alike.
 
         The parts are None if the records could not be replaced.
         """
         real, records = self._real, self._trials.records
-        replays, comparable = [], True
+        replays, comparable = self._replays, True
         for kept in self._groups:
             donors = sorted(kept)
             batch = [
@@ -135,7 +131,7 @@ class Replays:
             if whole is None or single is None or alone is None:
                 return False
             same_alone = same(alone.rows.get(path), single.rows.get(path))
-            if not (same_alone and self._is_repeated(path, whole)):
+            if not (same_alone and same(self._real.whole(path), whole.whole(path))):
                 self._random_parts.add(path)
                 return True
         return False
@@ -179,6 +175,8 @@ def _shaped_like(record: Any, donor: Any) -> Any:
     if isinstance(record, str):
         # Other words would be another number of tokens. A single word may be a file's name.
         return " ".join(reversed(record.split(" "))) if " " in record else donor
+    if record is donor:
+        return record
     if is_array(record) and is_array(donor):
         return _refilled(record, donor)
     if isinstance(record, list) and isinstance(donor, list) and donor and SCALARS.issuperset(map(type, record)):

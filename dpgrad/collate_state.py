@@ -91,6 +91,10 @@ def _cell(cell: CellType) -> _Place:
     return _Place(read, partial(setattr, cell, "cell_contents"), _identical)
 
 
+def _class_attribute(kind: type, name: str) -> _Place:
+    return _Place(partial(getattr, kind, name), partial(setattr, kind, name), _identical)
+
+
 def _items(items: list[Any] | deque[Any]) -> _Place:
     def write(saved: list[Any]) -> None:
         items.clear()
@@ -141,7 +145,9 @@ class _Search:
             self._visit_container(value, depth)
         elif isinstance(value, (Tensor, np.ndarray)):
             self._visit_array(value)
-        elif not isinstance(value, (ModuleType, type)):
+        elif isinstance(value, type):
+            self._visit_class(value)
+        elif not isinstance(value, ModuleType):
             self._visit_all([getattr(value, "__dict__", None), vars(type(value)).get("__call__")], depth)
             self._visit(getattr(value, "__self__", None) if callable(value) else None, depth)
 
@@ -159,6 +165,11 @@ class _Search:
             self._follow(_entry(function.__globals__, name), depth)
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         self._visit_all([*defaults, vars(function) or None], depth - 1)
+
+    def _visit_class(self, kind: type) -> None:
+        """Find the counters of a class that the function names, as in `Collator.calls += 1`."""
+        counters = [name for name, value in vars(kind).items() if type(value) in (int, float)]
+        self.places += [_class_attribute(kind, name) for name in counters]
 
     def _visit_container(self, container: Any, depth: int) -> None:
         if len(container) > _MOST_ITEMS:

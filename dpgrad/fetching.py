@@ -10,6 +10,8 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from dpgrad.batch_parts import EVERY_PART, Checked, Finding
 from dpgrad.collate_check import CheckedCollate
+from dpgrad.collate_state import Snapshot
+from dpgrad.collation import PROBE_SIZES
 from dpgrad.padding import PadCollate
 
 
@@ -31,11 +33,49 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
-class _CheckedRows(Dataset[Any]):
-    """Checks a dataset that fetches many rows in one call, and could therefore mix them."""
+def fetches_records(dataset: Any, index: int) -> bool:
+    """Return whether `dataset.__getitems__` gives a list of records. It may also give a batch that is put together."""
+    before = Snapshot.of(dataset.__getitems__)
+    try:
+        fetched = {size: dataset.__getitems__([index] * size) for size in PROBE_SIZES}
+    finally:
+        before.restore()
+    return all(isinstance(rows, list) and len(rows) == size for size, rows in fetched.items())
 
-    def __init__(self, dataset: Any, name: str) -> None:
-        vars(self).update(_dataset=dataset, __getitems__=CheckedCollate(dataset.__getitems__, name))
+
+def fetch_and_collate(dataset: Any, collate: Callable[..., Any], indices: list[int]) -> Any:
+    """Return the batch of `indices`, from a dataset that has `__getitems__`."""
+    return collate(dataset.__getitems__(indices))
+
+
+class _CheckedFetch:
+    """Fetches and collates the rows of a dataset that reads many in one call, and could therefore mix them."""
+
+    def __init__(self, dataset: Any, name: str, collate: Callable[..., Any]) -> None:
+        self._dataset = dataset
+        self._fetch, self._collate = CheckedCollate(dataset.__getitems__, name), _checked(collate)
+        both = partial(fetch_and_collate, dataset, collate)
+        self._both = CheckedCollate(both, f"{name} or the collate function {_name(collate)}")
+        self._fetches_records: bool | None = None
+
+    def __call__(self, indices: list[int]) -> Checked:
+        if self._fetches_records is None:
+            self._fetches_records = fetches_records(self._dataset, indices[0])
+        if not self._fetches_records:  # Only the indices tell the records apart.
+            return self._both(indices)
+        rows = self._fetch(indices)
+        batch = self._collate(rows.value)
+        value, findings = batch if isinstance(batch, Checked) else (batch, {})
+        if rows.findings:  # Nothing says which parts a finding ends up in, so all are in doubt.
+            findings[EVERY_PART] = Finding(next(iter(rows.findings.values())).reason)
+        return Checked(value, findings)
+
+
+class _CheckedRows(Dataset[Any]):
+    """Stands for a dataset, and gives the batches of a `_CheckedFetch`."""
+
+    def __init__(self, dataset: Any, fetch: _CheckedFetch) -> None:
+        vars(self).update(_dataset=dataset, __getitems__=fetch)
 
     # A `worker_init_fn` reaches the dataset through this object.
     def __getattr__(self, name: str) -> Any:
@@ -50,13 +90,14 @@ class _CheckedRows(Dataset[Any]):
         return len(self._dataset)
 
 
-def _collate_checked_rows(collate: Callable[..., Any], rows: Checked) -> Checked:
-    """Collate what `_CheckedRows` has fetched. Nothing says which parts a finding ends up in, so all are in doubt."""
-    batch = collate(rows.value)
-    value, findings = batch if isinstance(batch, Checked) else (batch, {})
-    if rows.findings:
-        findings[EVERY_PART] = Finding(next(iter(rows.findings.values())).reason)
-    return Checked(value, findings)
+class Unchecked(partial[Any]):
+    """A collate function that the loader does not check, because its caller judges the results itself."""
+
+
+def _checked(collate: Callable[..., Any]) -> Callable[..., Any]:
+    if collate is default_collate or type(collate) in (PadCollate, Unchecked):
+        return collate
+    return CheckedCollate(collate, f"the collate function {_name(collate)}")
 
 
 def _name(function: Any) -> str:
@@ -74,9 +115,7 @@ def in_bulk(dataset: Dataset[Any], collate: Callable[..., Any]) -> tuple[Dataset
     plain = collate is default_collate and type(inner) is TensorDataset
     if plain and all(type(tensor) is Tensor and tensor.layout is torch.strided for tensor in inner.tensors):
         return _Bulk(dataset), _as_it_is
-    if collate is not default_collate and type(collate) is not PadCollate:
-        collate = CheckedCollate(collate, f"the collate function {_name(collate)}")
     if getattr(inner, "__getitems__", None):
-        rows = _CheckedRows(dataset, f"{type(inner).__name__}.__getitems__")
-        return rows, partial(_collate_checked_rows, collate)
-    return dataset, collate
+        fetch = _CheckedFetch(dataset, f"{type(inner).__name__}.__getitems__", collate)
+        return _CheckedRows(dataset, fetch), _as_it_is
+    return dataset, _checked(collate)

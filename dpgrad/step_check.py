@@ -5,6 +5,7 @@ runs the loop body on them inside `step_sandbox`, and `step_gradients` compares 
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -23,7 +24,7 @@ from dpgrad.step_gradients import Difference
 from dpgrad.step_records import Pick, Records
 from dpgrad.step_runs import NoResultError, Run, Runner, Setting
 from dpgrad.step_sandbox import UpdateInStepError, sandbox
-from dpgrad.step_trials import USUAL_SIZE, Trial, amplified, first_trial, trials
+from dpgrad.step_trials import USUAL_SIZE, Trial, amplified, first_trial, of_size, trials
 from dpgrad.tracing.unwinding import unwinding
 from dpgrad.validation import ModuleValidator
 from dpgrad.wrappers import Wrapped
@@ -190,6 +191,20 @@ class _Check:
             self.passed.append(outcome)
         return None
 
+    def _at_smallest_trained_size(self) -> list[Trial]:
+        """Return the trial in which the loop starts to train, if it has been seen to leave out small batches."""
+        added = [outcome for outcome in self.passed if not outcome.trial.alone and not outcome.trial.replaced]
+        trained = min((len(outcome.trial.before) for outcome in added if outcome.multiple), default=0)
+        left_out = [len(outcome.trial.after) for outcome in added if len(outcome.trial.after) < trained]
+        if not left_out:
+            return []
+
+        def trains(size: int) -> bool:
+            outcome = self._try(of_size(self._records, size))
+            return outcome is not None and outcome.multiple > 0
+
+        return [of_size(self._records, bisect_left(range(trained), True, lo=max(left_out), key=trains))]
+
     def _start(self) -> None:
         """Run one ordinary batch with real random draws. An error here is the loop's own, and is passed on."""
         batch, setting = first_trial(self._records).after, Setting(0, fixed=False)
@@ -207,6 +222,7 @@ class _Check:
         affordable = _MOST_NUMBERS // max(self._runner.numbers_per_record, 1)
         largest = max(min(_MOST_RECORDS if self.refusal is None else _MOST_UNTRACED, affordable), USUAL_SIZE)
         fault = self._worst_fault(list(trials(self._records, largest, self._runner.is_random)))
+        fault = fault or self._worst_fault(self._at_smallest_trained_size())
         if fault is None or fault.severity >= _CLEAR or fault.extra_rows > 0:
             return fault
         louder = self._worst_fault(list(amplified(self._records, fault.trial)))

@@ -2,8 +2,9 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, Subset
 
 from dpgrad.capture.repeatable import seed_everything
 from dpgrad.errors import InvalidArgumentError
+from dpgrad.fetching import fetch_and_collate, fetches_records
 from dpgrad.loader import DPDataLoader
 from dpgrad.sampling import records_of
 from dpgrad.structures import children, replaced
@@ -106,7 +108,12 @@ class Records:
             if hasattr(original.dataset, "__len__") and (count := len(original)) < 2:
                 raise InvalidArgumentError(f"verify_step needs at least 2 records, but the loader has {count}.")
         pool, _ = records_of(original)
-        self._dataset, self.collate = loader.dataset, loader.collate_fn
+        self._dataset: Any = loader.dataset
+        self.collate: Callable[[Any], Any] = loader.collate_fn
+        if getattr(self._dataset, "__getitems__", None) and not fetches_records(self._dataset, int(pool[0])):
+            # The dataset puts the batch together itself, so its indices stand for the records.
+            self.collate = partial(fetch_and_collate, self._dataset, self.collate)
+            self._dataset = range(len(self._dataset))
         self.batch_size: int = loader.batch_size or loader.batch_sampler.batch_size  # type: ignore[union-attr]
         #: The most records that the loader ever yields at once, if it splits its draws.
         self.limit = loader._limit if isinstance(loader, DPDataLoader) else None

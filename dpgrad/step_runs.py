@@ -13,6 +13,7 @@ from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.repeatable import SameChance, cuda_devices
 from dpgrad.capture.slots import DIFFERENT_BATCHES, Conventions, slot_of
 from dpgrad.errors import DpgradError
+from dpgrad.fetching import Unchecked
 from dpgrad.grad_samplers.sample_grads import record_chunks, widen
 from dpgrad.loader import DPDataLoader
 from dpgrad.plain_autograd import OneRecord, own_losses_per_record
@@ -151,7 +152,7 @@ class Runner:
                     return self._records.collate(rows)
 
             rows: Any = self._records.fetch(picks)
-            for batch in DPDataLoader(rows, sample_rate=1.0, collate_fn=collate):
+            for batch in DPDataLoader(rows, sample_rate=1.0, collate_fn=Unchecked(collate)):
                 self._call_step(batch, watch)
             with torch.no_grad():
                 return Run(self._captured(len(picks)), watch.draws)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 
 from dpgrad.step_records import Pick, Records
 
@@ -58,6 +58,12 @@ def first_trial(records: Records) -> Trial:
     return _adding("one record", record, tuple(others), 0)
 
 
+def of_size(records: Records, size: int) -> Trial:
+    """Return a trial in which an ordinary record brings the batch to `size`."""
+    extra, *rest = reversed(typical(records, size))
+    return _adding("one record", extra, tuple(rest), 0)
+
+
 def _outlier(record: Pick, scale: float) -> tuple[str, Pick]:
     return f"an outlier (a record times {scale:g})", Pick(record.index, scale)
 
@@ -95,10 +101,10 @@ def trials(records: Records, largest: int, is_random: bool) -> Iterator[Trial]:
             name = f"an outlier (a record with its field {list(field)} times {scale:g})"
             yield _adding(name, Pick(record.index, scale, field), others, 0)
     for size in _other_sizes(records, largest):
-        extra, *rest = reversed(typical(records, size))
-        yield _adding("one record", extra, tuple(rest), 0)
+        trial = of_size(records, size)
+        yield trial
         if size > USUAL_SIZE and records.measurements:
-            yield _adding(*_outlier(extra, _LARGE), tuple(rest), 0)
+            yield _adding(*_outlier(trial.after[0], _LARGE), trial.before, 0)
     if is_random:
         yield _adding("one record", record, others, 0, seed=1)
         yield from _replacements(records, first.after)
@@ -128,8 +134,10 @@ def amplified(records: Records, fault: Trial) -> Iterator[Trial]:
         added[replace(culprit, scale=culprit.scale * _LARGE)] = _outlier(culprit, culprit.scale * _LARGE)[0]
     else:
         added |= {pick: records.extremes[pick.index] for pick in extremes[:2]}
-    for record in dict.fromkeys((*fault.before[:2], *extremes[:2])):
-        copies = (record,) * len(first.before)
+    # A fault that was found in a small batch may show in no other.
+    sizes = dict.fromkeys((len(first.before), min(len(first.before), len(fault.before))))
+    for size, record in product(sizes, dict.fromkeys((*fault.before[:2], *extremes[:2]))):
+        copies = (record,) * size
         for pick, name in (added | {record: "one more copy"}).items():
             trial = _adding(name, pick, copies, 0, fault.seed)
             yield replace(trial, change=f"{trial.change} copies of a record")

@@ -1,8 +1,8 @@
 """Walking the containers that batches, arguments and results come in."""
 
 import copy
-from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import Counter, deque
+from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping
 from dataclasses import is_dataclass
 from functools import cache
 from types import MemberDescriptorType, ModuleType
@@ -15,6 +15,8 @@ from torch import Tensor, nn
 SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 # An object that nests deeper than this, or refers to itself, is taken to lead out of the batch.
 _DEEPEST = 6
+# A container with more items may be a table, and so may an array whose copies would hold more numbers.
+_MOST_ITEMS, _MOST_NUMBERS = 256, 1 << 24
 
 
 def is_sequence(value: Any) -> bool:
@@ -110,26 +112,53 @@ def find_tensors(value: Any) -> list[Tensor]:
     return [tensor for item in (children(value) or {}).values() for tensor in find_tensors(item)]
 
 
-def copied(value: Any, depth: int = _DEEPEST) -> Any:
-    """Return a copy of `value` that can be changed in place, down to its tensors and arrays."""
+def shared_tables(records: Iterable[Any]) -> dict[int, Any]:
+    """Return, by `id`, the large things that several records refer to, such as a vocabulary or the whole dataset."""
+    candidates: dict[int, Any] = {}
+    references: Counter[int] = Counter()
+
+    def visit(value: Any, depth: int) -> None:
+        if type(value) in SCALARS or not depth:
+            return
+        is_long = isinstance(value, (list, tuple, Mapping)) and len(value) > _MOST_ITEMS
+        if is_long or isinstance(value, (Tensor, np.ndarray)):
+            candidates[id(value)] = value
+            references[id(value)] += 1
+            return
+        for item in (members(value) or {}).values():
+            visit(item, depth - 1)
+
+    for record in records:
+        visit(record, _DEEPEST)
+    return {key: candidates[key] for key, count in references.items() if _is_costly(candidates[key], count - 1)}
+
+
+def _is_costly(table: Any, copies: int) -> bool:
+    if not copies or not isinstance(table, (Tensor, np.ndarray)):
+        return copies > 0
+    return copies * (table.numel() if isinstance(table, Tensor) else table.size) > _MOST_NUMBERS
+
+
+def copied(value: Any, shared: Container[int] = (), depth: int = _DEEPEST) -> Any:
+    """Return a copy of `value` that can be changed in place, down to its tensors and arrays, but for those `shared`."""
     kind = type(value)
-    if kind in SCALARS or not depth:
+    if kind in SCALARS or not depth or id(value) in shared:
         return value
     if isinstance(value, Tensor):
         return value.clone()
     if kind is dict:
-        return {key: copied(item, depth - 1) for key, item in value.items()}
+        return {key: copied(item, shared, depth - 1) for key, item in value.items()}
     if kind in (list, tuple):
         if SCALARS.issuperset(map(type, value)):
             return kind(value)
-        return kind(copied(item, depth - 1) for item in value)
+        return kind(copied(item, shared, depth - 1) for item in value)
     if callable(value) or isinstance(value, ModuleType):
         return value
     try:
         duplicate = copy.copy(value)
         # A class with a way of its own to be copied, such as an image, knows best what it holds.
         items = (children(duplicate) if hasattr(kind, "__copy__") else members(duplicate)) or {}
-        copies = {key: copied(item, depth - 1) for key, item in items.items()}
+        copies = {key: copied(item, shared, depth - 1) for key, item in items.items()}
         return replaced(duplicate, {key: item for key, item in copies.items() if item is not items[key]})
     except Exception:  # An open file, for example, cannot be copied.
         return value

@@ -107,6 +107,30 @@ def by_length(rows):
     return padded(rows)
 
 
+def with_order(rows):
+    ids, lengths, _, labels = padded(rows)
+    lengths, order = lengths.sort(descending=True)
+    return ids[order], labels[order], order, order.argsort()
+
+
+def relative_lengths(rows):
+    ids, lengths, _, _ = padded(rows)
+    return ids, lengths / lengths.max()
+
+
+def rounded_by_size(x, y):
+    """Stands for a matrix product, whose last bits depend on the number of rows."""
+    return (x * len(x) / len(x)).double(), y
+
+
+class CountedOnTheClass:
+    calls = 0
+
+    def __call__(self, rows):
+        CountedOnTheClass.calls += 1
+        return stacked(rows)[0] * CountedOnTheClass.calls
+
+
 def popping(rows):
     labels = torch.tensor([row.pop("labels")[0] for row in rows])
     return pad_sequence([torch.tensor(row.pop("input_ids")) for row in rows]), labels
@@ -165,6 +189,7 @@ RIGHT = {
     "identity": (vectors, lambda: list),
     "zip": (sequences, lambda: lambda rows: tuple(zip(*rows, strict=True))),
     "normalised rows": (vectors, lambda: on_batch(lambda x, y: (F.normalize(x @ torch.ones(4, 70).tril()), y))),
+    "widened": (vectors, lambda: on_batch(rounded_by_size)),
     "squeezed": (vectors, lambda: on_batch(lambda x, y: (x, y[:, None].squeeze()))),
     "right padding": (sequences, lambda: padded),
     "left padding": (sequences, lambda: lambda rows: padded(rows, "left")),
@@ -245,6 +270,39 @@ def test_collate_function_that_counts_its_calls_sees_only_the_real_ones():
     checked(rows[:5])
     checked(rows[:9])
     assert (collate.calls, collate.sizes) == (2, [5, 9])
+
+
+def test_counter_on_the_class_sees_only_the_real_calls(monkeypatch):
+    monkeypatch.setattr(CountedOnTheClass, "calls", 0)
+    checked = in_bulk([], CountedOnTheClass())[1]
+    assert [checked(vectors()[:size]).findings for size in (5, 9)] == [{}, {}]
+    assert CountedOnTheClass.calls == 2
+
+
+def test_returning_the_order_of_sorted_records_casts_no_doubt_on_them():
+    assert {tuple(verdicts(batch)[:2]) for batch in batches(sequences(), with_order, count=20)} == {(FINE, FINE)}
+
+
+def test_lengths_relative_to_the_longest_are_not_refused():
+    assert {tuple(verdicts(batch)) for batch in batches(sequences(), relative_lengths)} == {(FINE, DOUBTED)}
+
+
+@pytest.mark.parametrize("scales", [(1, 2), (1, 2, 3), (1, 1, 2), (1, 1, 1, 1, 2)])
+@pytest.mark.parametrize("noise", [torch.zeros_like, torch.randn_like])
+def test_state_that_cannot_be_put_back_is_not_taken_for_mixing(scales, noise):
+    schedule = itertools.cycle(scales)
+    collate = on_batch(lambda x, y: (x * next(schedule) + noise(x), y))
+    assert REFUSED not in {verdicts(batch)[0] for batch in batches(vectors(), collate)}
+
+
+@pytest.mark.parametrize("table", [torch.zeros(1).expand(1 << 25), dict.fromkeys(range(1000))], ids=["tensor", "dict"])
+def test_table_that_all_records_refer_to_is_not_copied(table):
+    def collate(rows):
+        assert all(row["table"] is table for row in rows)
+        return [row | {"x": row["x"] + torch.rand(4)} for row in rows]
+
+    for batch in batches([{"x": x, "table": table} for x, _ in vectors()], collate, size=4, count=3):
+        assert all(row["table"] is table and verdicts(row["x"]) == [FINE] for row in batch)
 
 
 def mixup(x, y):
@@ -379,6 +437,23 @@ class Batched(Fresh):
 @pytest.mark.parametrize(("mixes", "expected"), [(False, FINE), (True, DOUBTED)])
 def test_dataset_that_fetches_many_rows_at_once_is_checked(collate, mixes, expected):
     assert {verdicts(batch)[0] for batch in batches(Batched(vectors(), mixes), collate)} == {expected}
+
+
+class Stacked(Fresh):
+    """Returns a batch that is put together already."""
+
+    def __init__(self, rows, container):
+        self.rows, self.container = rows, container
+
+    def __getitems__(self, indices):
+        return self.container(stacked([self.rows[index] for index in indices]))
+
+
+@pytest.mark.parametrize("container", [tuple, list])
+@pytest.mark.parametrize(("change", "expected"), [(lambda x: 2 * x, FINE), (lambda x: x - x.mean(0), REFUSED)])
+def test_collate_function_that_gets_a_whole_batch_is_checked(container, change, expected):
+    found = batches(Stacked(vectors(), container), lambda batch: (change(batch[0]), batch[1]))
+    assert {tuple(verdicts(batch)) for batch in found} == {(expected, FINE)}
 
 
 @pytest.mark.parametrize("collate", [default_collate, PadCollate()])

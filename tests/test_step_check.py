@@ -224,6 +224,21 @@ def test_mixing_in_the_collate_function_is_found(change):
     assert failure(mlp(), loader(collate_fn=collate), ordinary)[0] > 1
 
 
+def test_the_loaders_own_check_of_the_collate_function_is_not_made_for_every_run():
+    sizes = []
+
+    def collate(rows):
+        sizes.append(len(rows))
+        return default_collate(rows)
+
+    def step(model, batch):
+        assert len(sizes) <= 3  # Two are the loader's probes.
+        sizes.clear()
+        ordinary(model, batch)
+
+    assert_passes(mlp(), loader(8, collate_fn=collate), step)
+
+
 def test_mixing_after_a_collate_function_that_returns_lists_is_found():
     def step(model, batch):
         ordinary(model, (standardised(torch.stack(batch[0])), torch.stack(batch[1])))
@@ -260,6 +275,28 @@ class BlendsWithTheLast:
 @pytest.mark.parametrize("make", [lambda: CentredBatches(None), lambda: Transformed(BlendsWithTheLast())])
 def test_a_dataset_that_mixes_the_rows_of_a_batch_is_found(make):
     assert failure(mlp(), DataLoader(Subset(make(), range(40)), 20), ordinary)[0] > 1
+
+
+class WholeBatches(TensorDataset):
+    def __getitems__(self, indices):
+        return self[indices]
+
+
+def test_a_dataset_that_returns_whole_batches_is_judged_like_any_other():
+    dataset = WholeBatches(*table().tensors)
+    assert_passes(mlp(), DataLoader(dataset, 8, collate_fn=tuple), ordinary)
+    mixing = DataLoader(dataset, 8, collate_fn=lambda batch: (standardised(batch[0]), batch[1]))
+    assert failure(mlp(), mixing, ordinary)[0] > 1
+
+
+@pytest.mark.parametrize("least", [5, 14])
+def test_leaving_out_small_batches_is_found(least):
+    def step(model, batch):
+        if len(batch[0]) >= least:
+            ordinary(model, batch)
+
+    multiple, message = failure(mlp(), loader(), step)
+    assert multiple > 1 and f"a batch of {least - 1} " in message
 
 
 def test_several_rows_for_each_record_are_found():

@@ -1,3 +1,6 @@
+import copy
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -149,6 +152,20 @@ def test_bags_that_the_loop_has_made_give_no_rows(end):
     assert model(torch.zeros(0).long(), torch.zeros(int(end)).long()).shape == (0, 2)
 
 
+@pytest.mark.parametrize("container", [list, tuple])
+@pytest.mark.parametrize("label", [int, bool, np.int64, torch.tensor])
+def test_labels_of_an_empty_draw_keep_their_type_when_the_loop_makes_the_tensor(label, container):
+    def collate(rows):
+        return container(x.float()[:2] for x, _ in rows), container(label(y) for _, y in rows)
+
+    _, model, _, loader = starting_empty(lambda: nn.Linear(2, 2), collate)
+    xs, ys = next(iter(loader))
+    assert isinstance(ys, container) and ys == container() == copy.deepcopy(ys)
+    assert model(torch.stack(xs)).shape == (0, 2)
+    for make in (torch.tensor, torch.as_tensor):
+        assert (make(ys).shape, make(ys).dtype) == ((0,), torch.tensor([label(1)]).dtype)
+
+
 def test_no_value_of_the_record_that_stands_in_reaches_the_result():
     def forward(m, ids, extras):
         out = m.table(ids).sum(1) + torch.stack([extra["x"] for extra in extras]).sum(1, keepdim=True)
@@ -162,3 +179,45 @@ def test_no_value_of_the_record_that_stands_in_reaches_the_result():
     out, total, each, numbers, largest = model(ids, extras)
     assert (out.shape, total.item(), each, numbers, largest.item()) == ((0, 2), 0, [], [], 0)
     assert ids.untyped_storage().nbytes() == 0
+
+
+def on_an_empty_draw(forward):
+    """Return a model, its result on an empty draw, and the labels."""
+    _, model, _, loader = starting_empty(lambda: strict(forward), padded)
+    batch = next(iter(loader))
+    return model, model(batch["ids"]), batch["y"]
+
+
+def test_rows_that_depend_on_no_record_are_cut_and_constants_are_not():
+    def forward(m, ids):
+        return m.table(ids).sum(1), torch.randn(len(ids), 2), torch.tensor([1.0, 5.0])
+
+    _, (predicted, noise, class_weights), _ = on_an_empty_draw(forward)
+    assert (predicted.shape, noise.shape, class_weights.tolist()) == ((0, 2), (0, 2), [1, 5])
+
+
+@pytest.mark.parametrize("takes_no_rows", [False, True])
+def test_no_value_of_the_record_that_stands_in_comes_back_from_outside_torch(takes_no_rows):
+    def forward(m, ids):
+        assert takes_no_rows or len(ids)
+        sums = ids.numpy().sum(0)
+        return m.table(ids).sum(1), float(sums.sum()), sums, sums.tolist(), torch.tensor(sums)
+
+    _, (_, *numbers), _ = on_an_empty_draw(forward)
+    assert not any(np.any(np.asarray(each)) for each in numbers)
+
+
+def test_distribution_that_the_model_returns_has_no_rows():
+    _, result, y = on_an_empty_draw(lambda m, ids: torch.distributions.Categorical(logits=m.table(ids).sum(1)))
+    assert result.log_prob(y).shape == (0,)
+
+
+def test_features_that_the_model_keeps_have_no_rows_and_its_caches_stay():
+    def forward(m, ids):
+        m.features, m.cache = m.table(ids).sum(1), m.table(torch.arange(2))
+        m.penalty = m.features.square().mean()
+        return m.features.tanh()
+
+    model, _, y = on_an_empty_draw(forward)
+    assert (model.features.shape, model.penalty.item(), model.cache.shape) == ((0, 2), 0, (2, 2))
+    (F.cross_entropy(model.features, y) + model.penalty).backward()
