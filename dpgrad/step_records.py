@@ -113,7 +113,7 @@ class Records:
         if getattr(self._dataset, "__getitems__", None) and not fetches_records(self._dataset, int(pool[0])):
             # The dataset puts the batch together itself, so its indices stand for the records.
             self.collate = partial(fetch_and_collate, self._dataset, self.collate)
-            self._dataset = range(len(self._dataset))
+            self._dataset = range(len(loader.dataset))  # type: ignore[arg-type]
         self.batch_size: int = loader.batch_size or loader.batch_sampler.batch_size  # type: ignore[union-attr]
         #: The most records that the loader ever yields at once, if it splits its draws.
         self.limit = loader._limit if isinstance(loader, DPDataLoader) else None
