@@ -1,10 +1,10 @@
 """What is known about the backward pass that is running. A pass that dpgrad did not see begin is unchecked."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dpgrad.capture.slots import Conventions
@@ -13,7 +13,6 @@ from dpgrad.tracing.factors import Terms
 from dpgrad.tracing.tags import Batch, Mixed
 from dpgrad.tracing.unwinding import undoing
 
-_KEY = "dpgrad backward pass"
 UNSEEN = (
     "backward() was called on a loss that dpgrad had not followed from the records, as happens after NumPy or a raw "
     "kernel"
@@ -46,17 +45,31 @@ class Pass:
         return self._remarks[conventions, batch]
 
 
+#: The passes that are running, by the thread that began each.
+_running: dict[int, Pass | None] = {}
+
+
 def running_pass() -> Pass | None:
     """Return the pass that this thread is working for, if dpgrad saw it begin."""
-    return torch._C._get_obj_in_tls(_KEY) if torch._C._is_key_in_tls(_KEY) else None
+    running = dict(_running)
+    if (thread := threading.get_ident()) in running:
+        return running[thread]
+    # A GPU's part of a pass runs in a thread of autograd's own, which does not say whom it works for.
+    candidates = {id(each): each for each in running.values()}
+    return candidates.popitem()[1] if len(candidates) == 1 else None
 
 
 def run_as(backward_pass: Pass | None, call: Callable[[], Any]) -> Any:
     """Return what `call` returns, with `backward_pass` as the running one."""
-    # Autograd hands torch's thread-local objects on to the threads that run a device's backward pass.
-    outer = running_pass()
-    with undoing(lambda: torch._C._stash_obj_in_tls(_KEY, outer)):
-        torch._C._stash_obj_in_tls(_KEY, backward_pass)
+    thread = threading.get_ident()
+    outer = {thread: _running[thread]} if thread in _running else {}
+
+    def put_back() -> None:
+        _running.pop(thread, None)
+        _running.update(outer)
+
+    with undoing(put_back):
+        _running[thread] = backward_pass
         return call()
 
 

@@ -1,10 +1,13 @@
 """A gradient that the loop hands to `backward`, or reads, carries whatever mixing made it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import Variable
 
+from dpgrad.capture.passes import Pass, run_as, running_pass
 from tests.loops import assert_right, assert_stopped, assert_unchecked, train
 from tests.models import mlp, table
 
@@ -105,6 +108,13 @@ def test_gradient_that_is_held_while_a_mixing_pass_adds_to_it_is_refused():
         return held
 
     assert_stopped(mlp(), split(contrastive, take, HANDOVERS[0]), table(), "`mm`")
+
+
+def test_pass_is_known_in_the_thread_that_autograd_runs_a_device_in():
+    backward_pass = Pass(terms=())
+    with ThreadPoolExecutor(1) as device:
+        assert run_as(backward_pass, lambda: device.submit(running_pass).result()) is backward_pass
+        assert device.submit(running_pass).result() is None
 
 
 def test_gradient_caught_by_a_hook_is_remarked():
