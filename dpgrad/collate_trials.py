@@ -79,8 +79,10 @@ class Trials:
             return None
 
     def alone(self, place: int, rewind: bool = True) -> Columns | None:
-        """Return the batch of one record. It is there twice, because many functions squeeze or refuse a single row."""
-        return self.columns([self.records[place]] * 2, rewind)
+        """Return a batch of copies of one record, because many functions squeeze or refuse a single row."""
+        # In a batch of the real size, a value that depends on the size would look right.
+        copies = 3 if len(self.records) == 2 else 2
+        return self.columns([self.records[place]] * copies, rewind)
 
     def repeats(self, batch: Columns, path: Path, times: int = _REPEATS) -> bool:
         """Return whether the part at `path` comes out the same each time that `batch` is collated again.

@@ -22,12 +22,12 @@ def native_copy(x):
 def grads_by_record(model, step, batch):
     """Return {name: [B, *shape]} from running `step` on each record alone."""
     model, each = copy.deepcopy(model), []
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for record in range(len(batch[0])):
         model.zero_grad()
         step(model, *[tensor[record : record + 1].clone() for tensor in batch])
-        each.append([torch.zeros_like(p) if p.grad is None else p.grad.clone() for p in model.parameters()])
-    names = [name for name, _ in model.named_parameters()]
-    return {name: torch.stack(grads) for name, grads in zip(names, zip(*each, strict=True), strict=True)}
+        each.append([torch.zeros_like(p) if p.grad is None else p.grad.clone() for p in trainable.values()])
+    return {name: torch.stack(grads) for name, grads in zip(trainable, zip(*each, strict=True), strict=True)}
 
 
 def train(model, step, batch, bound=1.0, epochs=1, **options):
@@ -41,7 +41,7 @@ def train(model, step, batch, bound=1.0, epochs=1, **options):
             optimizer.step()
     assert [str(each.message) for each in caught if each.category is dpgrad.PrivacyWarning] == engine.ledger.broken
     assert [row[1:] for row in engine.accountant.history] == [(loader.sample_rate, epochs * len(loader))]
-    return {name: p.grad for name, p in model.named_parameters()}, engine.ledger.broken
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}, engine.ledger.broken
 
 
 def assert_right(model, step, batch, *, remark=None, reference=None):

@@ -54,7 +54,9 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
         note_out_of_sight(tag, "builds a tensor from a list of values of the records")
     if func is F.kl_div and (batch := drawn_batch(tag_of(args[0]))):
         batch.size_read = True  # Its "batchmean" divides by the size, and asks for that where it is not seen.
-    if func in POINTER_CALLS and is_private(tag := tag_of(args[0])):
+    # Inside a model, tools that count or track memory ask for storages all the time.
+    lends = func in POINTER_CALLS and not (func is Tensor.untyped_storage and current.scope is not None)
+    if lends and is_private(tag := tag_of(args[0])):
         note_out_of_sight(tag, "hands the memory of the records to code outside torch")
         note_lent(args[0])
     return func(*args, **kwargs)

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,10 +13,14 @@ from dpgrad.tracing.factors import MEAN, set_terms
 from dpgrad.tracing.inference import divisors_of, uneven_divisors
 from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.storage import set_tag, tag_of
-from dpgrad.tracing.tags import Pooled, Rows, Tag, by_record
+from dpgrad.tracing.tags import Batch, Pooled, Rows, Tag, by_record
 from dpgrad.tracing.tracer import untraced
 
 CLASS_LOSSES = {func: inspect.signature(func) for func in (F.cross_entropy, F.nll_loss)}
+_CANCELLED = (
+    "A mean cross-entropy outside the model divides by the total of its class weights, so they cancel for a batch of "
+    "one record. Use dpgrad.per_record_cross_entropy, in which they count."
+)
 
 
 def mean_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
@@ -45,6 +50,21 @@ def mean_within_records(losses: Tensor, rows: Rows, named: dict[str, Any]) -> Te
     return (_record_totals(widen(losses), rows) / tokens.clamp(min=1)).mean().to(losses.dtype)
 
 
+def _is_in_model(batch: Batch) -> bool:
+    """Return whether this call is a model's. A checkpoint makes it again in the backward pass, outside the model."""
+    batch.has_own_loss |= current.scope is not None
+    return current.scope is not None or (batch.has_own_loss and torch._C._current_graph_task_id() != -1)
+
+
+def _note_cancelled_weights(batch: Batch, named: dict[str, Any]) -> None:
+    weight = named["weight"]
+    if weight is not None and batch.piece is not None and named["input"].requires_grad:
+        with untraced():
+            are_alike = bool((weight == weight[0]).all())
+        if not are_alike:
+            batch.piece.draw.note_broken(_CANCELLED)
+
+
 def class_loss(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Compute one of `CLASS_LOSSES`.
 
@@ -53,8 +73,11 @@ def class_loss(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tens
     """
     named = mean_arguments(func, args, kwargs)
     rows = None if named is None else tag_of(named["input"])
-    in_model = current.scope is not None
-    if named is None or not isinstance(rows, Rows) or rows.batch.size < (1 if in_model else 2):
+    if named is None or not isinstance(rows, Rows) or not rows.batch.size:
+        return func(*args, **kwargs)
+    in_model = _is_in_model(rows.batch)
+    if rows.batch.size == 1 and not in_model:
+        _note_cancelled_weights(rows.batch, named)
         return func(*args, **kwargs)
     losses = func(**named)
     rows = tag_of(losses)

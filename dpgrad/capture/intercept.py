@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dpgrad.capture.backward import BACKWARD_CALLS, follow_leaves, run_backward, tagged_grad
 from dpgrad.capture.calls import ACTIVATIONS, activation, make_call
@@ -104,11 +105,12 @@ def follow(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def watch(tensor: Tensor, is_shared: bool = False) -> Tensor:
-    """Return what the training loop gets in place of `tensor`: if that has a tag, a `Watched` alias of it.
+#: For each view that `watch` has made, the tensor that it stands for.
+_originals = WeakIdKeyDictionary()
 
-    `is_shared` says that other code may go on using `tensor` itself.
-    """
+
+def watch(tensor: Tensor) -> Tensor:
+    """Return what the training loop gets in place of `tensor`: if that has a tag, a `Watched` alias of it."""
     with torch._C.DisableTorchFunction(), untraced():
         tag = tag_of(follow(tensor))
         if isinstance(tag, Rows) and tag.batch.whole.random_state is None:
@@ -116,11 +118,13 @@ def watch(tensor: Tensor, is_shared: bool = False) -> Tensor:
         is_plain = type(tensor) in (Tensor, Traced) and tensor.layout is torch.strided and not tensor.is_nested
         if not is_plain or not _must_report(tensor):
             return tensor
-        if tensor.is_leaf and (tensor.requires_grad or not is_shared):
-            return Tensor._make_subclass(Watched, tensor, tensor.requires_grad)
-        with torch.enable_grad():
-            # A true view, so that a write to either one reaches the history of both.
-            alias = Tensor.as_subclass(tensor, Watched)
+        if tensor.is_leaf:
+            alias = Tensor._make_subclass(Watched, tensor, tensor.requires_grad)
+        else:
+            with torch.enable_grad():
+                # A true view, so that a write to either one reaches the history of both.
+                alias = Tensor.as_subclass(tensor, Watched)
+            _originals[alias] = tensor
         alias.__dict__ = tensor.__dict__
         return alias
 
@@ -165,6 +169,12 @@ def _as_kind(kind_of: Callable[[Any], type], tensors: list[Tensor], call: Callab
 
 def _backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make one of `BACKWARD_CALLS` with interception left on, since a checkpoint runs the model again inside it."""
+    if func is torch.autograd.grad:
+        # The model may have kept the original, and a loss on that does not pass through the view.
+        args = (
+            args[0],
+            tuple(_originals.get(given, given) if isinstance(given, Watched) else given for given in args[1]),
+        )
     traced: list[Tensor] = [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, Traced)]
 
     def call() -> Any:
@@ -181,6 +191,8 @@ def _handed_out(tensor: Tensor) -> Tensor:
 def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in BACKWARD_CALLS:
         return _backward(func, args, kwargs)
+    if func is torch.detach_ and type(args[0]) is Watched:
+        return args[0].detach_()
     if func in ELEMENT_CALLS:
         return call_on_elements(func, args)
     if func in PLAIN_CALLS:
@@ -296,11 +308,17 @@ class Watched(Traced):
     def tolist(self) -> Any:
         return call_on_plain_alias(Tensor.tolist, (self,), {})
 
+    def register_hook(self, hook: Any) -> Any:
+        """Put `hook` on the tensor that this one stands for, since a view loses its hooks when it is written to."""
+        with torch._C.DisableTorchFunction():
+            return Tensor.register_hook(_originals.get(self, self), hook)
+
     def detach_(self) -> Any:
         """Detach in place, which torch refuses for a view, and so for a model's result."""
         with torch._C.DisableTorchFunction(), untraced():
             if self._base is None:
                 return Tensor.detach_(self)
+            _originals.pop(self, None)
             torch._C._swap_tensor_impl(self, Tensor._make_subclass(Watched, self))
         return self
 

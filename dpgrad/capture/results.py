@@ -1,5 +1,6 @@
 """Handing a model's result to the training loop."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import partial
@@ -55,7 +56,8 @@ def _in_plain_containers(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Return `value` with `change` applied to its tensors, but for those in containers that may not survive a copy."""
     if isinstance(value, Tensor):
         return change(value)
-    if type(value) not in (tuple, list, dict) and not hasattr(type(value), "_make") and not is_dataclass(type(value)):
+    kind = type(value)
+    if kind not in (tuple, list, dict, OrderedDict) and not hasattr(kind, "_make") and not is_dataclass(kind):
         return value
     items = children(value) or {}
     changed = {key: _in_plain_containers(change, item) for key, item in items.items()}
@@ -77,5 +79,5 @@ def hand_out(result: Any, scope: Scope, label: str) -> Any:
         _seal(follow(out), scope.batch, label)
         # A hook on an alias would miss the gradient from whatever the model went on to compute from the original.
         is_last = out.grad_fn is not None and out.grad_fn._sequence_nr() == scope.last_node
-        handed[id(out)] = watch(out, is_shared=True) if is_last or not out.requires_grad else out
+        handed[id(out)] = watch(out) if is_last or not out.requires_grad else out
     return _in_plain_containers(lambda out: handed.get(id(out), out), result)

@@ -21,6 +21,7 @@ from dpgrad.capture.sources import Source, UntraceableError, find_source, histor
 from dpgrad.capture.taps import spread
 from dpgrad.capture.use import Use, is_in_place, substitute
 from dpgrad.tracing.doubts import by_place
+from dpgrad.tracing.origins import Origin, origin_of
 from dpgrad.tracing.places import is_by_place
 from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.storage import is_tagged, set_tag, tag_of, write_tag
@@ -135,12 +136,18 @@ def _expanded(use: Use, batch: Batch) -> Any:
     return type(result)(outputs) if isinstance(result, (list, tuple)) else outputs[0]
 
 
+def _with_a_history(out: Tensor) -> Tensor:
+    needs_one = origin_of(out) is Origin.EMPTY_SELECTION and out.is_floating_point() and not out.requires_grad
+    return out.requires_grad_().clone() if needs_one else out
+
+
 def _on_constants(use: Use) -> Any:
     """Make a call in which no record takes part. Its result is a source in turn."""
     result = _uncaptured(use)
     outputs = tensors_in(result)
     if use.sources and outputs and not any(out.numel() for out in outputs):
-        return use.run()  # An empty selection of rows has no tag, and must send the parameters no gradient.
+        # An empty selection of rows must send the parameters no gradient, yet a loss on it must allow `backward`.
+        return substitute(_with_a_history, use.run())
     if use.func is torch.embedding and use.sources and use.args:
         note_lookup(result, *use.args[1:], **use.kwargs)
     return result

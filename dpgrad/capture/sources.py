@@ -268,9 +268,9 @@ def find_source(tensor: Tensor) -> Source | None:
         return None if slot is None else Source(tensor, [slot], flipped=False, stand_ins={slot: tensor})
     with suppress(UntraceableError):
         source = _derived_source(tensor, through_empty=True)
-        if source is None or not source.tapped:
+        if source is not None and not source.tapped:
             return source
-    # The sum of an empty selection has taps in its history, and yet is a constant. Finding that out takes longer.
+    # The sum of an empty selection is a constant, whatever lies behind it. Finding that out takes longer.
     return _derived_source(tensor, through_empty=False)
 
 

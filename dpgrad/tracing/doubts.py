@@ -100,6 +100,6 @@ def doubt_about_numbers(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if batch is None or batch.size < 2 or not (batch.left or batch.number_left):
         return None
     for value in (*args, *kwargs.values()):
-        if isinstance(value, (float, np.floating)) and (exit_ := may_have_come_back(batch, float(value))):
+        if isinstance(value, (float, np.number)) and (exit_ := may_have_come_back(batch, value)):
             return came_back(exit_, f"`{getattr(func, '__name__', func)}` in {where()}")
     return None

@@ -9,6 +9,7 @@ from fractions import Fraction
 from math import isfinite
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,7 +26,7 @@ _TYPED_DIGITS, _TYPED_DENOMINATOR = 5, 256
 # People add up to this much to a statistic, to keep it from being zero.
 _EPSILON = 1.01e-3
 # These turn up both as the largest value in a batch and as constants.
-_ROUND = (0, 1, -1, 255)
+_ROUND = (-1, 0, 1, 2, 3, 4, 255)
 _ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div"})
 _DIVIDED = (
     "The loss was divided by a number that .item() read from the whole batch, such as its count of tokens. Each record "
@@ -114,7 +115,9 @@ def may_have_come_back(batch: Batch, value: Any) -> str | None:
     """
     exit_ = batch.left or batch.number_left
     if not isinstance(value, Tensor):
-        return exit_ if exit_ and type(value) is float and _looks_computed(value) else None
+        if batch.left and isinstance(value, np.number):
+            return exit_
+        return exit_ if exit_ and isinstance(value, float) and _looks_computed(value) else None
     if isinstance(value, nn.Parameter) or not value.numel():
         return None
     if origin_of(value) is Origin.BLANK:

@@ -42,6 +42,8 @@ class Batch:
     size_read: bool = False
     #: The state that torch's generators are in for as long as the training loop draws nothing from them.
     random_state: list[Tensor] | None = None
+    #: Whether a model has taken a mean cross-entropy of its own on them.
+    has_own_loss: bool = False
     #: Whether it is a selection from another batch that happens to hold no record.
     is_empty_selection: bool = False
     #: Whether some of the records' values are text, which no tag can follow.

@@ -4,7 +4,6 @@ A `with` block or a `finally` clause can itself be interrupted. So each temporar
 is made, and each way into dpgrad goes through `unwinding`, which finishes whatever an exception has cut short.
 """
 
-import contextlib
 import threading
 import traceback
 from collections.abc import Callable
@@ -17,6 +16,8 @@ Result = TypeVar("Result")
 
 # torch sets these while any dispatch mode is on, and torch.compile does nothing while they are set.
 _MODE_FLAGS = [name for name, value in vars(_python_dispatch).items() if name.startswith("_is_in_") and value is False]
+# These modules keep a change in force for as long as a generator of theirs lives.
+_GENERATOR_OWNERS = ("contextlib", "torch.utils.checkpoint")
 
 
 class _Log(threading.local):
@@ -77,9 +78,9 @@ class _TorchState:
 
 
 def _close_generators(error: BaseException) -> None:
-    """Let a `contextmanager` that was interrupted finish now, and not whenever the traceback is dropped."""
+    """Let a generator that was interrupted finish now, and not whenever the traceback is dropped."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals is vars(contextlib):
+        if frame.f_globals.get("__name__") in _GENERATOR_OWNERS:
             frame.clear()
 
 

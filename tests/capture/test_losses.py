@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dpgrad
 from tests.loops import assert_right, assert_stopped, train
@@ -137,6 +138,34 @@ def test_class_weights_count_in_the_models_own_cross_entropy(options, tokens, si
     assert_right(
         Lambda(own, a=mlp()), lambda m, x, y: m(x, y).backward(), [reals(size, *tokens, 4), y], reference=reference
     )
+
+
+def test_class_weights_that_cancel_in_batches_of_one_are_remarked():
+    def step(model, x, y):
+        F.cross_entropy(model(x), y, WEIGHTS).backward()
+
+    _, (remark,) = train(mlp(), step, table(), max_physical_batch_size=1)
+    assert "per_record_cross_entropy" in remark
+
+
+@pytest.mark.parametrize("size", [1, 6])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_models_own_cross_entropy_may_be_checkpointed(reentrant, size):
+    def own(model, x, y):
+        return checkpoint(lambda h: F.cross_entropy(h.tanh(), y, WEIGHTS), model.a(x), use_reentrant=reentrant)
+
+    def reference(model, x, y):
+        dpgrad.per_record_cross_entropy(model.a(x).tanh(), y, WEIGHTS).backward()
+
+    batch = [reals(size, 4), (torch.arange(size) + 1) % 3]
+    assert_right(Lambda(own, a=mlp()), lambda m, x, y: m(x, y).backward(), batch, reference=reference)
+
+
+def test_model_whose_loss_is_on_an_empty_selection_of_its_input_takes_a_step():
+    model = Lambda(lambda m, x, y: m.a(x[y > 5]).sum() / len(x), a=mlp())
+    grads, remarks = train(model, lambda m, x, y: m(x, y).backward(), table())
+    assert remarks == []
+    assert not any(grad.any() for grad in grads.values())
 
 
 def experts(model, x, y):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.loops import assert_right
 from tests.models import Lambda, mlp, table
@@ -89,7 +90,35 @@ def test_write_to_the_result_reaches_what_the_model_has_kept():
         model(x)[:, :2].mul_(x[:, :2])
         F.cross_entropy(model.kept, y).backward()
 
-    assert_right(Lambda(lambda m, x: (setattr(m, "kept", m.a(x)), m.kept)[1], a=mlp()), step, table())
+    assert_right(keeping_its_result(), step, table())
+
+
+def keeping_its_result():
+    return Lambda(lambda m, x: (setattr(m, "kept", m.a(x)), m.kept)[1], a=mlp())
+
+
+def hook_then_write(model, x, y):
+    out = model(x)
+    out.register_hook(lambda grad: -grad)
+    out += 1
+    F.cross_entropy(out, y).backward()
+
+
+def gradient_through_the_original(model, x, y):
+    out = model(x)
+    out.backward(torch.autograd.grad(F.cross_entropy(model.kept, y), out)[0])
+
+
+def write_after_a_checkpoint(model, x, y):
+    out = checkpoint(model, x.requires_grad_(), use_reentrant=True)
+    out /= 2
+    F.cross_entropy(out, y).backward()
+    assert not torch.detach_(model(x)).requires_grad
+
+
+@pytest.mark.parametrize("step", [hook_then_write, gradient_through_the_original, write_after_a_checkpoint])
+def test_result_behaves_as_the_tensor_that_the_model_returned(step):
+    assert_right(keeping_its_result(), step, table())
 
 
 class Attributes(dict):

@@ -164,6 +164,7 @@ def test_statistic_that_left_sight_is_remarked_with_the_line(name, where):
     "number",
     [
         lambda x: float(x.numpy().std()),
+        lambda x: np.ceil(x.numpy().max()),
         lambda x: x.std().item() ** 0.5,
         lambda x: torch.tensor(x.std().item() + 1),
         lambda x: torch.tensor([x[:, column].var().item() ** 0.5 for column in range(4)]),
@@ -185,11 +186,15 @@ def test_round_number_read_from_the_batch_is_remarked():
     [
         lambda m, x: setattr(m, "shift", torch.from_numpy(x.numpy().mean(0))),
         lambda m, x: m.shift.copy_(torch.tensor(x.mean(0).tolist())),
+        lambda m, x: m.shift.data.copy_(torch.from_numpy(x.numpy().mean(0))),
+        lambda m, x: m.frozen.copy_(torch.from_numpy(x.numpy().mean(0))),
+        lambda m, x: setattr(m, "scale", np.ceil(x.numpy().max())),
         lambda m, x: setattr(m, "scale", x.std().item() + 1e-6),
     ],
 )
 def test_statistic_that_comes_back_through_the_models_settings_is_remarked(store):
-    model = Lambda(lambda m, x: m.a((x - m.shift) / m.scale), a=mlp())
+    model = Lambda(lambda m, x: m.a((x - m.shift - m.frozen) / m.scale), a=mlp(), frozen=(4,)).double()
+    model.frozen.requires_grad_(False)
     model.register_buffer("shift", torch.zeros(4).double())
     model.scale = 2**0.5
     assert_unchecked(model, lambda m, x, y: (store(m, x), classify(m, x, y).backward()), table(), "has been given")
