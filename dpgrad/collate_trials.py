@@ -80,8 +80,8 @@ class Trials:
 
     def alone(self, place: int, rewind: bool = True) -> Columns | None:
         """Return a batch of copies of one record, because many functions squeeze or refuse a single row."""
-        # In a batch of the real size, a value that depends on the size would look right.
-        copies = 3 if len(self.records) == 2 else 2
+        # A value that counts rows could look right by chance with any one number of copies.
+        copies = 2 + place % 2
         return self.columns([self.records[place]] * copies, rewind)
 
     def repeats(self, batch: Columns, path: Path, times: int = _REPEATS) -> bool:

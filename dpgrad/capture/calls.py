@@ -32,8 +32,18 @@ def _is_building_a_tensor() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.Python)
 
 
+def _divides_by_size(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a loss takes its mean as a sum over a size, which it reads where dpgrad does not see it."""
+    if func is F.cross_entropy:
+        return len(args) > 1 and args[1].is_floating_point() and kwargs.get("reduction") == "mean"
+    return func is F.kl_div and kwargs.get("reduction") == "batchmean"
+
+
 def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: type[TorchFunctionMode]) -> Any:
     """Make an intercepted call. If it is made of other calls that must be intercepted, they run under `mode`."""
+    if _divides_by_size(func, args, kwargs) and (batch := drawn_batch(tag_of(args[0]))):
+        batch.size_read = True
+        batch.counts_read.add(args[0].numel() // max(args[0].shape[1:2].numel(), 1))
     if func in CLASS_LOSSES:
         return class_loss(func, args, kwargs)
     if func in EMPTY_RULES and args and not args[0].numel():
@@ -52,12 +62,12 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
             note_escape(tensor)
     if func in NUMBER_CALLS and _is_building_a_tensor() and is_private(tag := tag_of(args[0])):
         note_out_of_sight(tag, "builds a tensor from a list of values of the records")
-    if func is F.kl_div and (batch := drawn_batch(tag_of(args[0]))):
-        batch.size_read = True  # Its "batchmean" divides by the size, and asks for that where it is not seen.
     # Inside a model, tools that count or track memory ask for storages all the time.
     lends = func in POINTER_CALLS and not (func is Tensor.untyped_storage and current.scope is not None)
     if lends and is_private(tag := tag_of(args[0])):
-        note_out_of_sight(tag, "hands the memory of the records to code outside torch")
+        note_out_of_sight(
+            tag, "hands the memory of the records to code outside torch", as_reals=args[0].is_floating_point()
+        )
         note_lent(args[0])
     return func(*args, **kwargs)
 

@@ -13,13 +13,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpgrad.capture.backward import BACKWARD_CALLS, follow_leaves, run_backward, tagged_grad
 from dpgrad.capture.calls import ACTIVATIONS, activation, make_call
+from dpgrad.capture.constructors import is_making_a_parameter, wanted_class
 from dpgrad.capture.exits import ELEMENT_CALLS, PLAIN_CALLS, call_on_elements, call_on_plain_alias, copy_of
 from dpgrad.capture.passes import running_pass
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.tracing.doubts import doubt_about_numbers
 from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.origins import Origin, origin_of, random_state
-from dpgrad.tracing.scope import current, drawn_batch, user_frame
+from dpgrad.tracing.scope import current, drawn_batch
 from dpgrad.tracing.storage import add_doubt, is_tagged, tag_of
 from dpgrad.tracing.tags import Rows, is_private
 from dpgrad.tracing.tracer import Tracer, tensors_in, untraced
@@ -29,9 +30,10 @@ _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "
 _METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in _PROPERTIES]
     + [getattr(Tensor, name) for name in ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point")]
-    + [Tensor.__len__, Tensor.__hash__, torch._C._set_grad_enabled]
+    + [torch.numel, Tensor.__len__, Tensor.__hash__, torch._C._set_grad_enabled]
 )
-_SIZES = frozenset({Tensor.__len__, Tensor.size, Tensor.numel, Tensor.shape.__get__})  # type: ignore[attr-defined]
+_COUNTS = (Tensor.numel, torch.numel)
+_SIZES = frozenset({Tensor.__len__, Tensor.size, Tensor.shape.__get__, *_COUNTS})  # type: ignore[attr-defined]
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
 _ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
@@ -207,6 +209,9 @@ def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             out = activation(func, args, kwargs)
             if out is not None:
                 return follow(out)
+        if func is Tensor.detach and isinstance(args[0], Traced) and is_making_a_parameter():
+            with untraced():
+                return Tensor._make_subclass(type(args[0]), args[0])
         if _in_loop():
             return _call_from_loop(func, args, kwargs)
         # A custom Function's backward may meet traced tensors; gradients are no concern of the tracer.
@@ -214,17 +219,27 @@ def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = make_call(func, args, kwargs, _Mode) if is_gradient else _traced(make_call, func, args, kwargs, _Mode)
         for out in tensors_in(args[0] if result is None and args else result):
             follow(out)
-        # `nn.Parameter(x)` insists that `x.detach()` has the class of `x`.
-        return watch(result) if func is Tensor.detach and type(args[0]) is Watched else result
+        return result
+
+
+def _note_size(tensor: Tensor, count: int | None) -> None:
+    """Note that the user's code has asked for the sizes of `tensor`, or for its `count` of elements."""
+    batch = drawn_batch(tag_of(tensor)) if current.scope is None else current.drawn
+    if batch is None:
+        return
+    batch.size_read = True
+    if count is not None and isinstance(rows := tag_of(tensor), Rows) and rows.batch is batch:
+        batch.counts_read.add(count)
 
 
 @torch.compiler.disable
 def _intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in _METADATA:
         with torch._C.DisableTorchFunctionSubclass():
-            if func in _SIZES and (batch := current.drawn if current.scope else drawn_batch(tag_of(args[0]))):
-                batch.size_read = True
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if func in _SIZES:
+                _note_size(args[0], result if func in _COUNTS else None)
+            return result
     return _handle(func, args, kwargs) if _thread.tracing else unwinding(_handle, func, args, kwargs)
 
 
@@ -272,26 +287,14 @@ def _untraced_operator(func: Any, types: Any, args: tuple[Any, ...], kwargs: dic
         return func(*args, **kwargs)
 
 
-def _wanted_class() -> type | None:
-    """Return the subclass of Tensor that the calling code may be constructing, as in `Subclass(x)`.
-
-    torch makes an alias first, and then insists that its class is the wanted one, without having said which that is.
-    """
-    frame = user_frame()
-    if frame is None:
-        return None
-    named = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
-    kinds = (kind for kind in named if isinstance(kind, type) and issubclass(kind, Tensor) and kind is not Tensor)
-    return next((kind for kind in kinds if not issubclass(kind, (Traced, nn.Parameter))), None)
-
-
 @torch.compiler.disable
 def _intercept_operator(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Trace an operator that no torch function has announced."""
     with torch._C.DisableTorchFunction():
-        if func in _ALIASES and (kind := _wanted_class()) is not None:
+        if func in _ALIASES and (kind := wanted_class()) is not None:
             with untraced():
                 return Tensor.as_subclass(func(*args), _traced_kind(kind))
+        follow_leaves(tensors_in(args))
         return _traced(lambda: func(*args, **kwargs))
 
 
@@ -368,3 +371,17 @@ def _traced_kind(kind: Any) -> Any:
     if not overrides or issubclass(kind, (_TracedSubclass, nn.Parameter, PendingGrad)):
         return kind
     return type(kind)(kind.__name__, (_TracedSubclass, kind), {})
+
+
+def _before_setting_data(target: Tensor, source: Tensor) -> bool:
+    """Answer torch's one question in `target.data = source`, and have `target` report its calls from then on."""
+    with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_WATCHED_KEYS):
+        if type(source) is Watched and type(target) is Tensor and is_tagged(source):
+            target.__class__ = Traced
+        return torch._has_compatible_shallow_copy_type(target, source)
+
+
+# That assignment calls no torch function and no operator that `Watched` hears of. But this key is one of its class's.
+_WATCHED_KEYS = torch._C.DispatchKeySet(torch.DispatchKey.PythonTLSSnapshot)
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _before_setting_data, "PythonTLSSnapshot")

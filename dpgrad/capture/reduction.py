@@ -46,6 +46,10 @@ def _is_close(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=_ROUNDING)
 
 
+def _is_among(number: float, sizes: list[int]) -> bool:
+    return any(_is_close(number, size) for size in sizes)
+
+
 def _is_multiple(number: float, size: int) -> bool:
     times = number / size
     return 0.5 < times < math.inf and abs(times - round(times)) <= _ROUNDING * times
@@ -116,8 +120,9 @@ class _Trend:
 def _looks_wrong(factors: list[Factor], missing: int, batch: Batch, is_first_size: bool) -> bool:
     """Return whether one batch is enough to show that `factors` do not divide by its size `missing` times."""
     size, multipliers = batch.size, [_multiplier(factor) for factor in factors]
-    # If no other size is to come, and the loop knows this one, a factor that equals it is taken for it.
-    divisions = [_is_close(1 / each, size) - _is_close(each, size) for each in multipliers]
+    # If no other size is to come, a factor that equals a size which the loop has read is taken for that size.
+    sizes = [size, *(count for count in batch.counts_read if count and not count % size)]
+    divisions = [_is_among(1 / each, sizes) - _is_among(each, sizes) for each in multipliers]
     is_last_word = batch.size_read and not _sizes_vary(batch) and not (missing and missing in divisions)
     if is_last_word and any(divisions):
         others = [each for each, division in zip(multipliers, divisions, strict=True) if not division]

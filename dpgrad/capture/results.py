@@ -12,10 +12,11 @@ from torch.utils.hooks import unserializable_hook
 from dpgrad.capture.backward import FROM_MODEL, mixing_error
 from dpgrad.capture.intercept import follow, watch
 from dpgrad.structures import children, find_tensors, replaced
+from dpgrad.tracing.doubts import came_back
 from dpgrad.tracing.origins import Origin, set_origin
 from dpgrad.tracing.scope import Scope, drawn_batch
 from dpgrad.tracing.storage import add_doubt, fills_storage, set_tag, tag_of
-from dpgrad.tracing.tags import Batch, Mixed, Rows, is_even, is_private
+from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows, is_even, is_private
 
 
 def _raise_mixed(tag: Mixed, grad: Tensor) -> None:
@@ -42,14 +43,29 @@ def _seal(out: Tensor, batch: Batch | None, label: str) -> None:
         out.register_hook(unserializable_hook(partial(_raise_mixed, tag)))
 
 
+def _left(scope: Scope) -> str:
+    return f"{', '.join(scope.escapes)} takes values of the records out of torch"
+
+
 def _doubt_untraced(out: Tensor, scope: Scope) -> None:
     """Doubt a result that was not seen to depend on the records, from a model that took them out of torch."""
-    left = f"{', '.join(scope.escapes)} takes values of the records out of torch"
+    left = _left(scope)
     guessed = tag_of(out)
     if isinstance(guessed, Rows) and fills_storage(out):
         set_tag(out, guessed._replace(guess=False, doubt=f"{left}, and the model's result is made from them"))
     elif (batch := drawn_batch(None)) is not None:
         batch.left = batch.left or left
+
+
+def _doubt_about_round_trip(scope: Scope, outputs: list[Tensor]) -> str | None:
+    """Return the doubt about a model that took values out of torch in bulk, and then used a tensor made outside it.
+
+    The probe's word is taken only for integers, such as lengths, and only if it had rows to compare: a total can hide
+    what changed in them.
+    """
+    if scope.came_back is None or not (scope.left_as_reals or any(isinstance(tag_of(out), Pooled) for out in outputs)):
+        return None
+    return came_back(_left(scope), scope.came_back)
 
 
 def _in_plain_containers(change: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -67,7 +83,9 @@ def _in_plain_containers(change: Callable[[Tensor], Tensor], value: Any) -> Any:
 def hand_out(result: Any, scope: Scope, label: str) -> Any:
     """Return a model's result as the training loop gets it."""
     handed: dict[int, Tensor] = {}
-    for out in find_tensors(result):
+    outputs = find_tensors(result)
+    doubt = scope.doubt or _doubt_about_round_trip(scope, outputs)
+    for out in outputs:
         if id(out) in handed:
             continue
         if scope.batch is not None and scope.batch.is_empty_selection:
@@ -75,7 +93,7 @@ def hand_out(result: Any, scope: Scope, label: str) -> Any:
             set_origin(out, None if out.numel() else Origin.EMPTY_SELECTION)
         if scope.escapes and not is_private(tag_of(out)):
             _doubt_untraced(out, scope)
-        add_doubt(out, scope.doubt)
+        add_doubt(out, doubt)
         _seal(follow(out), scope.batch, label)
         # A hook on an alias would miss the gradient from whatever the model went on to compute from the original.
         is_last = out.grad_fn is not None and out.grad_fn._sequence_nr() == scope.last_node

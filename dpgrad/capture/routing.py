@@ -21,6 +21,7 @@ from dpgrad.capture.sources import Source, UntraceableError, find_source, histor
 from dpgrad.capture.taps import spread
 from dpgrad.capture.use import Use, is_in_place, substitute
 from dpgrad.tracing.doubts import by_place
+from dpgrad.tracing.escapes import note_coming_back
 from dpgrad.tracing.origins import Origin, origin_of
 from dpgrad.tracing.places import is_by_place
 from dpgrad.tracing.scope import current, where
@@ -239,6 +240,7 @@ def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors = use.tensors
     tagged = [(tensor, tag) for tensor in tensors if (tag := tag_of(tensor)) is not None]
     tags = [tag for _, tag in tagged]
+    note_coming_back(tensor for tensor in tensors if not is_tagged(tensor))
     if not torch.is_grad_enabled():
         return _route(use, tags)
     if tags or func in _RULES or func in SELF_TAGGING or broadcasts(func) or expands(func):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpgrad.tracing.origins import Origin, is_public, note_public, origin_of
+from dpgrad.tracing.origins import Origin, is_imported, is_public, note_public, origin_of
 from dpgrad.tracing.scope import Read, current, drawn_batch, where
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows, Tag, is_private
@@ -35,10 +35,12 @@ _DIVIDED = (
 )
 
 
-def note_out_of_sight(tag: Tag | None, how: str) -> None:
-    """Note that many values with `tag` may be where the tracer cannot see. `how` follows the place in a clause."""
-    if current.scope is not None:
-        current.scope.escapes[where()] = None
+def note_out_of_sight(tag: Tag | None, how: str, in_bulk: bool = True, as_reals: bool = True) -> None:
+    """Note that values with `tag` may be where the tracer cannot see. `how` follows the place in a clause."""
+    if (scope := current.scope) is not None:
+        scope.escapes[where()] = None
+        scope.left_in_bulk |= in_bulk
+        scope.left_as_reals |= in_bulk and as_reals
     elif (batch := drawn_batch(tag)) is not None and batch.left is None:
         batch.left = f"{where()} {how}"
 
@@ -52,7 +54,8 @@ def note_escape(tensor: Tensor, number: Any = None) -> None:
     if not is_private(tag) or (is_one_number and tensor.dtype is torch.bool):
         return
     if current.scope is not None or isinstance(tag, Rows) or not is_one_number:
-        note_out_of_sight(tag, "takes values of the records out of torch")
+        in_bulk, as_reals = number is None, tensor.is_floating_point()
+        note_out_of_sight(tag, "takes values of the records out of torch", in_bulk, as_reals)
     elif (batch := drawn_batch(tag)) is not None and batch.number_left is None and _is_statistic(tensor, tag, batch):
         batch.number_left = f"{where()} reads a number from the whole batch"
     if isinstance(number, (int, float)) and isfinite(number) and not isinstance(tag, Rows):
@@ -60,6 +63,13 @@ def note_escape(tensor: Tensor, number: Any = None) -> None:
         is_even = terms is None or bool((terms == terms[0]).all())
         read = Read(number, where(), is_mixed=isinstance(tag, Mixed), is_even=is_even)
         current.numbers = [*current.numbers[1 - _REMEMBERED :], read]
+
+
+def note_coming_back(tensors: Iterable[Tensor]) -> None:
+    """Note it if a model that has taken the records out of torch uses one of `tensors`, made outside torch."""
+    scope = current.scope
+    if scope is not None and scope.left_in_bulk and scope.came_back is None and any(map(is_imported, tensors)):
+        scope.came_back = where()
 
 
 def _is_statistic(number: Tensor, tag: Tag | None, batch: Batch) -> bool:

@@ -14,7 +14,7 @@ from dpgrad.tracing.tags import Batch
 
 Result = TypeVar("Result")
 
-_ORIGIN, _MET = "_dpgrad_origin", "_dpgrad_met"
+_ORIGIN, _MET, _IMPORTED = "_dpgrad_origin", "_dpgrad_met", "_dpgrad_imported"
 
 
 class Origin(Enum):
@@ -45,6 +45,20 @@ def reads_values(call: Operation, constant: Constant) -> bool:
     """Return whether a call uses what is in `constant`, and does not just take it as room for its result."""
     is_room = constant.name in call.operator.written or call.values.get("beta") == 0
     return not (is_room and origin_of(constant.tensor) is Origin.BLANK)
+
+
+def note_imported(tensor: Tensor) -> None:
+    """Note that `tensor` has just been made from Python or NumPy values, or from raw bytes."""
+    notes_on(tensor)[_IMPORTED] = True
+
+
+def is_imported(tensor: Tensor) -> bool:
+    """Return whether the values in `tensor` were put there by something other than torch's operators."""
+    if _IMPORTED in notes_on(tensor) or origin_of(tensor) is Origin.BLANK:
+        return True
+    with torch._C.DisableTorchFunction():
+        # Memory that cannot be resized is shared with NumPy or another library. A model's weights may be mapped so.
+        return tensor.layout is torch.strided and not tensor.requires_grad and not tensor.untyped_storage().resizable()
 
 
 def _version(tensor: Tensor) -> int:

@@ -24,6 +24,11 @@ class Scope:
     layers: list[str] = field(default_factory=list)
     #: The layers that have read numbers of the records out of torch.
     escapes: dict[str, None] = field(default_factory=dict)
+    #: Whether they have read whole tensors, as `.numpy()` does and `.item()` does not, and whether any of real numbers.
+    left_in_bulk: bool = False
+    left_as_reals: bool = False
+    #: The layer that has since used a tensor that was made outside torch.
+    came_back: str | None = None
     #: A doubt about all of the call's results.
     doubt: str | None = None
     #: The sequence number of the last autograd node that the call made.

@@ -40,6 +40,8 @@ class Batch:
     outside_learner: str | None = None
     #: Whether the user's code has asked a tensor for its sizes, and so may know how many records there are.
     size_read: bool = False
+    #: The numbers of elements that it has been told.
+    counts_read: set[int] = field(default_factory=set)
     #: The state that torch's generators are in for as long as the training loop draws nothing from them.
     random_state: list[Tensor] | None = None
     #: Whether a model has taken a mean cross-entropy of its own on them.

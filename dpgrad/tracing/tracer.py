@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dpgrad.tracing.escapes import note_escape, returning
+from dpgrad.tracing.escapes import note_coming_back, note_escape, returning
 from dpgrad.tracing.inference import output_tag
 from dpgrad.tracing.lent_memory import check_lent, note_traced_write
 from dpgrad.tracing.operation import Constant, Input, Operation, describe
-from dpgrad.tracing.origins import Origin, set_origin
+from dpgrad.tracing.origins import Origin, note_imported, set_origin
 from dpgrad.tracing.results import note_unwritten, prepare_writes, store_origin, store_tag
 from dpgrad.tracing.scope import current, drawn_batch, note_work_on, where
 from dpgrad.tracing.storage import is_tagged, set_tag, tag_of
@@ -18,6 +18,8 @@ from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private
 
 #: A block whose operators are not traced, because it tags its own results or they hold nothing private.
 untraced = torch._C._DisableTorchDispatch
+# What `torch.tensor`, `from_numpy` and unpickling end with.
+_IMPORTS = ("lift_fresh", "set")
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
@@ -51,6 +53,8 @@ class Tracer(TorchDispatchMode):
                 if operator.blank or operator.random:
                     set_origin(result, Origin.BLANK if operator.blank else Origin.RANDOM)
                     drawn_batch(tag_of(args[0]))  # Whatever fills it will be taken to have read this batch.
+                elif operator.name in _IMPORTS and current.scope is not None and current.scope.left_in_bulk:
+                    note_imported(result)
                 elif args and isinstance(args[0], Tensor) and args[0].layout is not torch.strided:
                     _tag_innards(args[0], result)
                 return self.hand_out(result, [args[0]] if operator.written else [])
@@ -116,6 +120,7 @@ def _trace(func: Any, call: Operation, written: list[Tensor], args: tuple[Any, .
             given.tag.batch.used = True
             note_work_on(given.tag.batch)
     note_unwritten(call, constants)
+    note_coming_back(constant.tensor for constant in constants)
     if written and private:
         constants = prepare_writes(call, constants, written, private[0].tag)
 

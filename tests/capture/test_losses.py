@@ -75,6 +75,19 @@ def test_loss_that_is_reduced_otherwise_is_remarked_once(declared, reduce, poiss
     assert f'loss_reduction="{declared}" declares' in remark
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda out: out.square().sum() / out.numel(),
+        lambda out: F.cross_entropy(out, out.detach().softmax(1)),
+        lambda out: F.kl_div(out, out.detach().softmax(1), reduction="batchmean"),
+    ],
+)
+def test_mean_that_is_taken_as_a_sum_over_a_count_is_no_sum(loss):
+    assert len(train(mlp(), lambda m, x, y: loss(m(x)).backward(), table(4), loss_reduction="sum")[1]) == 1
+    assert train(mlp(), lambda m, x, y: loss(m(x)).backward(), table(4))[1] == []
+
+
 def test_sum_over_the_expected_batch_size_is_no_mean():
     assert len(remarks(lambda losses: losses.sum() / 6, "mean", poisson=True)) == 1
 

@@ -24,6 +24,21 @@ def test_result_that_is_made_from_numpy_is_remarked():
     assert_right(Lambda(lambda m, x: m.a(torch.from_numpy(x.numpy())), a=mlp()), step, table(), remark="out of torch")
 
 
+def test_mixed_input_that_passes_through_numpy_is_remarked():
+    model = Lambda(lambda m, x, y: classify(m.a, torch.from_numpy(x.numpy()), y), a=mlp())
+    assert_unchecked(model, lambda m, x, y: m(x - x.mean(0), y).backward(), table(), "out of torch")
+
+
+def test_labels_that_come_back_into_a_total_are_remarked():
+    model = Lambda(lambda m, x, y: classify(m.a, x * torch.from_numpy(y.numpy()).max(), y), a=mlp())
+    batch = [table(4)[0], torch.tensor([2, 2, 2, 2])]
+    assert_unchecked(model, lambda m, x, y: m(x, y).backward(), batch, "then uses a value")
+
+
+def test_activations_that_are_only_logged_are_unremarked():
+    assert_right(Lambda(lambda m, x: (out := m.a(x), out.detach().numpy())[0] * 2, a=mlp()), step, table())
+
+
 def test_model_that_cannot_be_repeated_is_remarked():
     model = Lambda(lambda m, x: m.a(x * (np.random.rand() + x.sum().item())), a=mlp())
     assert_unchecked(model, step, table(), "when it is run again")

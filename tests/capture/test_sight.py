@@ -59,6 +59,12 @@ def by_records(x):
     return buffer
 
 
+def as_data(x):
+    buffer = torch.zeros(x.shape, dtype=x.dtype)
+    buffer.data = x
+    return buffer
+
+
 TRACED = {
     "Variable": Variable,
     "legacy constructor": torch.DoubleTensor,
@@ -71,6 +77,8 @@ TRACED = {
     "deepcopy": copy.deepcopy,
     "torch.tensor": torch.tensor,
     "set_": lambda x: torch.empty(0, dtype=x.dtype).set_(x),
+    "assigned to data": as_data,
+    "parameter of a buffer": lambda x: nn.Parameter(by_columns(x), requires_grad=False),
     "vmap": torch.vmap(lambda row: row * 2),
     "TorchScript": scripted,
     "staging buffer": staged,

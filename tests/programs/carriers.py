@@ -35,7 +35,7 @@ CARRIERS = [
     Carrier("copy_ into a view", "written({}, lambda buffer, v: buffer[:].copy_(v))", differentiable=True),
     Carrier("add_ into a flat view", "written({}, lambda buffer, v: buffer.view(-1).add_(v.flatten()))", True),
     Carrier("write into .data", "written({}, lambda buffer, v: buffer.data.copy_(v))", leaves=True),
-    Carrier("assignment to .data", "written({}, lambda buffer, v: setattr(buffer, 'data', v))", leaves=True),
+    Carrier("assignment to .data", "written({}, lambda buffer, v: setattr(buffer, 'data', v))"),
     Carrier("out= a view", "written({}, lambda buffer, v: torch.mul(v, 1, out=buffer[:]))"),
     Carrier("pickle", "pickle.loads(pickle.dumps({}))", leaves=True),
     Carrier("torch.save", "reloaded({})", leaves=True),
