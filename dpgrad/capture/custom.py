@@ -13,7 +13,7 @@ from dpgrad.capture.taps import tap
 from dpgrad.capture.use import substitute
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, widen
-from dpgrad.tracing.scope import where
+from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Rows, Tag, by_record, is_private, keep_record
 from dpgrad.tracing.tracer import untraced
@@ -51,7 +51,16 @@ def has_sampler(layer: nn.Module) -> bool:
 def _call_detached(layer: nn.Module, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     parameters: dict[str, Any] = layer._parameters
     own = {name: parameters[name] for name in names}
-    with undoing(lambda: parameters.update(own)):
+    scope = current.scope
+    assert scope is not None
+    round_trip = scope.left_in_bulk, scope.left_as_reals, scope.came_back
+
+    def put_back() -> None:
+        parameters.update(own)
+        # The rule vouches for what the layer does outside torch. The probe still judges it by its results.
+        scope.left_in_bulk, scope.left_as_reals, scope.came_back = round_trip
+
+    with undoing(put_back):
         parameters.update({name: parameter.detach() for name, parameter in own.items()})
         return type(layer)._call_impl(layer, *args, **kwargs)
 
