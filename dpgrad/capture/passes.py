@@ -54,6 +54,8 @@ def running_pass() -> Pass | None:
     running = dict(_running)
     if (thread := threading.get_ident()) in running:
         return running[thread]
+    if not isinstance(threading.current_thread(), threading._DummyThread):
+        return None  # Python started this thread, so it runs the user's code, and another's pass says nothing of it.
     # A GPU's part of a pass runs in a thread of autograd's own, which does not say whom it works for.
     candidates = {id(each): each for each in running.values()}
     return candidates.popitem()[1] if len(candidates) == 1 else None

@@ -1,5 +1,7 @@
 """A gradient that the loop hands to `backward`, or reads, carries whatever mixing made it."""
 
+import _thread
+import queue
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -112,9 +114,19 @@ def test_gradient_that_is_held_while_a_mixing_pass_adds_to_it_is_refused():
 
 def test_pass_is_known_in_the_thread_that_autograd_runs_a_device_in():
     backward_pass = Pass(terms=())
-    with ThreadPoolExecutor(1) as device:
-        assert run_as(backward_pass, lambda: device.submit(running_pass).result()) is backward_pass
-        assert device.submit(running_pass).result() is None
+
+    def in_a_bare_thread():
+        found = queue.Queue()
+        _thread.start_new_thread(lambda: found.put(running_pass()), ())  # As unknown to `threading` as autograd's are.
+        return found.get(timeout=60)
+
+    assert run_as(backward_pass, in_a_bare_thread) is backward_pass
+    assert in_a_bare_thread() is None
+
+
+def test_pass_does_not_vouch_for_another_of_the_users_threads():
+    with ThreadPoolExecutor(1) as other:
+        assert run_as(Pass(terms=()), lambda: other.submit(running_pass).result()) is None
 
 
 def test_gradient_caught_by_a_hook_is_remarked():
