@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-from dpgrad.accountants.arguments import check_count, check_delta, check_noise, check_rate
+from dpgrad.accountants.checks import check_count, check_delta, check_noise, check_rate
 from dpgrad.accountants.history import MAX_ROWS, Row, check_history, coarsen, compact
 from dpgrad.errors import InvalidArgumentError
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dpgrad.accountants.accountant import Accountant
-from dpgrad.accountants.arguments import MAX_COUNT, check_delta, check_noise, check_positive, check_rate
+from dpgrad.accountants.checks import MAX_COUNT, check_delta, check_noise, check_positive, check_rate
 from dpgrad.accountants.history import MAX_KINDS, Row, coarsen
 from dpgrad.errors import BudgetExceededError
 

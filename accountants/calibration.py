@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable
 from fractions import Fraction
 
-from dpgrad.accountants.arguments import MAX_COUNT, check_count, check_delta, check_noise, check_positive, check_rate
+from dpgrad.accountants.checks import MAX_COUNT, check_count, check_delta, check_noise, check_positive, check_rate
 from dpgrad.accountants.history import Row, check_history
 from dpgrad.accountants.registry import create_accountant
 from dpgrad.errors import InvalidArgumentError

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dpgrad.accountants.arguments import check_count, check_noise, check_rate
+from dpgrad.accountants.checks import check_count, check_noise, check_rate
 from dpgrad.errors import InvalidArgumentError
 
 Row = tuple[float, float, int]

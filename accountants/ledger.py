@@ -9,7 +9,7 @@ from typing import Any
 
 import dpgrad
 from dpgrad.accountants.accountant import Accountant, check_version
-from dpgrad.accountants.arguments import check_count, check_noise, check_number, check_rate
+from dpgrad.accountants.checks import check_count, check_noise, check_number, check_rate
 from dpgrad.accountants.files import read_start, write_atomically
 from dpgrad.accountants.integrity import checksum, contradiction
 from dpgrad.accountants.registry import create_accountant

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpgrad.accountants.accountant import Accountant
-from dpgrad.accountants.arguments import check_delta, check_epsilon, check_number
+from dpgrad.accountants.checks import check_delta, check_epsilon, check_number
 from dpgrad.accountants.gaussian import gaussian_delta, gaussian_epsilon
 from dpgrad.accountants.history import Row, coarsen, unamplified_mu
 from dpgrad.accountants.rdp import rdp_delta, rdp_epsilon

@@ -13,7 +13,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.utils.rnn import pad_sequence
 
-from dpgrad.collate_check import CheckedCollate
+from dpgrad.data.collate_check.check import CheckedCollate
 
 WORDS = ["[PAD]", "[UNK]", "[MASK]", *(f"w{number}" for number in range(1000))]
 BATCHES = 100

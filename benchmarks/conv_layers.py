@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dpgrad.grad_samplers.conv import conv_weight_grads
-from dpgrad.grad_samplers.conv_shape import ConvShape, conv_shape
+from dpgrad.grad_samplers.conv.shape import ConvShape, conv_shape
 
 KINDS = ("plain", "plain", "deep", "pointwise", "depthwise", "grouped", "strided", "dilated", "transposed", "stem")
 

@@ -18,9 +18,9 @@ from scipy.optimize import nnls
 
 from benchmarks.conv_layers import Layer, draw_layers
 from dpgrad.grad_samplers.conv import ROUTES
-from dpgrad.grad_samplers.conv_cost import CPU_PRICES, cheapest_route, cpu_work
-from dpgrad.grad_samplers.conv_ghost import plan_gram
-from dpgrad.grad_samplers.conv_unfold import can_split
+from dpgrad.grad_samplers.conv.cost import CPU_PRICES, cheapest_route, cpu_work
+from dpgrad.grad_samplers.conv.ghost import plan_gram
+from dpgrad.grad_samplers.conv.unfold import can_split
 
 Times = dict[str, float]
 

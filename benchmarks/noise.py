@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from benchmarks.results import hardware
-from dpgrad.randomness import create_randomness
+from dpgrad.mechanisms.randomness import create_randomness
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -13,14 +13,14 @@ from typing import Any, NoReturn
 
 import dpgrad
 from dpgrad import demo
+from dpgrad._base.archives import MAX_PICKLE_BYTES, check_archive
 from dpgrad.accountants import Ledger, create_accountant, get_batch_size, get_noise_multiplier, get_steps
-from dpgrad.accountants.arguments import check_count, check_rate
 from dpgrad.accountants.calibration import count_steps
+from dpgrad.accountants.checks import check_count, check_rate
 from dpgrad.accountants.registry import ACCOUNTANTS
-from dpgrad.archives import MAX_PICKLE_BYTES, check_archive
 from dpgrad.errors import DpgradError, InvalidArgumentError, PrivacyWarning
 from dpgrad.report import PrivacyReport, delta_warning
-from dpgrad.report_text import as_json, round_up
+from dpgrad.report.text import as_json, round_up
 
 _SPELLED = {"ε": "epsilon", "δ": "delta", "σ": "sigma", "μ": "mu", "∞": "infinity", "é": "e"}
 _FLAGS = {

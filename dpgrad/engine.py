@@ -13,22 +13,22 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dpgrad import agreement, checkpoints
+from dpgrad._base.checks import finite_number
 from dpgrad.accountants import Accountant, Budget, Ledger, create_accountant, get_noise_multiplier
-from dpgrad.accountants.arguments import check_delta, check_positive
+from dpgrad.accountants.checks import check_delta, check_positive
 from dpgrad.accountants.durable import DurableLedger
-from dpgrad.arguments import finite_number
-from dpgrad.capture.slots import Conventions
-from dpgrad.clipping import AdaptiveClipping, ClipRule
+from dpgrad.capture.parameters import Conventions
+from dpgrad.capture.validation import ModuleValidator
+from dpgrad.data.loader import DPDataLoader
 from dpgrad.errors import InvalidArgumentError, PrivacyWarning
-from dpgrad.loader import DPDataLoader
-from dpgrad.optimizer import DPOptimizer
-from dpgrad.randomness import create_randomness
+from dpgrad.mechanisms.clipping import AdaptiveClipping, ClipRule
+from dpgrad.mechanisms.randomness import create_randomness
+from dpgrad.models.wrappers import Wrapped
 from dpgrad.report import PrivacyReport
-from dpgrad.run_state import Run, RunState
-from dpgrad.supervisor import NOT_POISSON, WITHIN_DRAW, LedgerKeeper, is_within_draw, note_report
-from dpgrad.validation import ModuleValidator
-from dpgrad.wrappers import Wrapped
+from dpgrad.training import checkpoints, rank_agreement
+from dpgrad.training.ledger_keeper import NOT_POISSON, WITHIN_DRAW, LedgerKeeper, is_within_draw, note_report
+from dpgrad.training.optimizer import DPOptimizer
+from dpgrad.training.run_state import Run, RunState
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -109,7 +109,7 @@ class PrivacyEngine:
         """
         wrapped = Wrapped(module)
         ranks = wrapped.ranks()
-        root = agreement.common_randomness(ranks, lambda: create_randomness(self.secure_mode, noise_generator))
+        root = rank_agreement.common_randomness(ranks, lambda: create_randomness(self.secure_mode, noise_generator))
         # A later round gets later streams, even from the same seed.
         *_, noise, sampling = [root.spawn() for _ in range(2 * self._run.rounds + 2)]
 
@@ -130,9 +130,9 @@ class PrivacyEngine:
             return Conventions(batch_first, loss_reduction, wrapped.exposed, ranks.lockstep), private, loader
 
         conventions, private, loader = ranks.together(build)
-        agreement.open_ledger(ranks, self.ledger)
+        rank_agreement.open_ledger(ranks, self.ledger)
         keeper = LedgerKeeper(self.ledger, self._budget, loader, noise.name)
-        agreement.check_settings(ranks, private, keeper)
+        rank_agreement.check_settings(ranks, private, keeper)
         self._run.name = ranks.gather(self._run.name)[0]
         if not poisson_sampling:
             keeper.note_broken(NOT_POISSON)
@@ -164,7 +164,7 @@ class PrivacyEngine:
         steps = math.ceil(finite_number("epochs", epochs) * len(loader))
         rate, rule = loader.sample_rate if poisson_sampling else 1.0, ClipRule.parse(clipping, max_grad_norm)[0]
         if isinstance(self.ledger, DurableLedger):  # σ depends on what the file holds by now.
-            agreement.open_ledger(Wrapped(module).ranks(), self.ledger)
+            rank_agreement.open_ledger(Wrapped(module).ranks(), self.ledger)
         private = self.make_private(
             module=module,
             optimizer=optimizer,

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from dpgrad.arguments import finite_number, positive_integer
+from dpgrad._base.checks import finite_number, positive_integer
 from dpgrad.errors import InvalidArgumentError
-from dpgrad.optimizer import DPOptimizer
+from dpgrad.training.optimizer import DPOptimizer
 
 
 class _Scheduler:

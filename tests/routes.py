@@ -22,8 +22,9 @@ from fnmatch import fnmatchcase
 import pytest
 from torch import nn
 
-from dpgrad.capture import bags, fallback, layers, products, recurrent, routing, taps
-from dpgrad.capture.slots import Slot
+from dpgrad.capture import routing, taps
+from dpgrad.capture.parameters import Slot
+from dpgrad.capture.rules import embedding_bag, fallback, layers, products, recurrent
 from dpgrad.capture.sources import Source
 
 _FORMS = {"DenseGrads": "dense", "OuterGrads": "outer", "LookupGrads": "lookup", "TiedGrads": "tied"}
@@ -89,7 +90,7 @@ def _watch_taps(patch, routes):
     for route, table in [("layer", layers.LAYERS), ("product", products.PRODUCTS)]:
         for function in table.keys() & routing._RULES.keys():
             patch.setitem(routing._RULES, function, named(route, routing._RULES[function]))
-    _replace_everywhere(patch, bags.embedding_bag, named("bag", bags.embedding_bag))
+    _replace_everywhere(patch, embedding_bag.embedding_bag, named("bag", embedding_bag.embedding_bag))
     _replace_everywhere(patch, recurrent._unroll, named("unrolled", recurrent._unroll))
     _replace_everywhere(patch, fallback.record_by_record, named("fallback", fallback.record_by_record))
     _replace_everywhere(patch, spread, watched_spread)

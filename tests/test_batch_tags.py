@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 from dpgrad import DpgradError, PrivacyWarning
-from dpgrad.collation import PROBE_SIZES, Layout
-from dpgrad.structures import find_tensors
+from dpgrad._base.containers import find_tensors
+from dpgrad.data.collation import PROBE_SIZES, Layout
 from tests.models import Lambda
 from tests.oracle import assert_same, clipped_mean, squared_error
 from tests.test_loader import private

@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from dpgrad import DpgradError, PrivacyEngine, checkpoints
+from dpgrad import DpgradError, PrivacyEngine
 from dpgrad.schedulers import ExponentialGradClip, ExponentialNoise
+from dpgrad.training import checkpoints
 from tests.models import classify, table
 from tests.oracle import privatize
 

@@ -9,7 +9,8 @@ import zipfile
 import pytest
 import torch
 
-from dpgrad import archives, demo
+from dpgrad import demo
+from dpgrad._base import archives
 from dpgrad.accountants import Ledger
 from dpgrad.cli import main
 from tests.accountants.test_ledger import FIXTURE

@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from dpgrad import DPDataLoader, DpgradError, PadCollate
-from dpgrad.fetching import in_bulk
-from dpgrad.structures import find_tensors
+from dpgrad._base.containers import find_tensors
+from dpgrad.data.bulk_fetch import in_bulk
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Mixed
 from tests.test_loader import private

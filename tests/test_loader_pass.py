@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dpgrad
-from dpgrad.clipping import ClippedSum
+from dpgrad.mechanisms.clipping import ClippedSum
 from tests.runs import Run, ahead
 
 SKIPPED, DROPPED, AT_LENGTH = "batch was skipped", "partial sum was dropped", "after len(loader)"

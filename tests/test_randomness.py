@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from dpgrad import DpgradError
-from dpgrad.randomness import create_randomness
+from dpgrad.mechanisms.randomness import create_randomness
 
 # Unseeded sources cannot be replayed, so a correct one must fail a check less often than this.
 FALSE_ALARM = 1e-9

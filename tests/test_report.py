@@ -7,7 +7,7 @@ import pytest
 from dpgrad import DpgradError, PrivacyWarning
 from dpgrad.accountants import Ledger, create_accountant
 from dpgrad.report import PrivacyReport
-from dpgrad.report_text import round_up
+from dpgrad.report.text import round_up
 from tests.accountants.test_ledger import STEP
 
 
@@ -106,7 +106,7 @@ def test_the_plots_show_the_run(report):
 
 
 def test_plotting_without_matplotlib_names_the_extra(report, monkeypatch):
-    monkeypatch.delitem(sys.modules, "dpgrad.plots", raising=False)
+    monkeypatch.delitem(sys.modules, "dpgrad.report.plots", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
     with pytest.raises(DpgradError, match=r"dpgrad\[plot\]"):
         report.plot()

@@ -14,8 +14,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 import dpgrad
-from dpgrad import DpgradError, step_check, step_sandbox, verify_step
+from dpgrad import DpgradError, verify_step
 from dpgrad.grad_samplers.sample_grads import DenseGrads
+from dpgrad.step_check import check as step_check
+from dpgrad.step_check import sandbox
 
 
 def table(count=65):
@@ -689,7 +691,7 @@ class Interrupter:
 
     def __call__(self, frame, event, argument):
         code = frame.f_code
-        if code.co_filename != step_sandbox.__file__ and not code.co_qualname.startswith(("wrapped_as", "set_aside")):
+        if code.co_filename != sandbox.__file__ and not code.co_qualname.startswith(("wrapped_as", "set_aside")):
             return None
         self.left -= event == "line"
         if not self.left:

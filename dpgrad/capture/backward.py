@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dpgrad.capture.parameters import discard_gradients, slot_of
 from dpgrad.capture.passes import UNSEEN, Pass, run_as, running_pass
-from dpgrad.capture.slots import discard_gradients, slot_of
 from dpgrad.capture.sources import history, reaches_records
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.doubts import some_records

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from dpgrad._base.containers import children, find_tensors, map_tensors
 from dpgrad.capture.intercept import follow
-from dpgrad.capture.slots import slot_of
+from dpgrad.capture.parameters import slot_of
 from dpgrad.capture.sources import UntraceableError, find_source
 from dpgrad.capture.stand_ins import empty_draw_in, packed_rows
-from dpgrad.structures import children, find_tensors, map_tensors
 from dpgrad.tracing.doubts import by_place, came_back
 from dpgrad.tracing.escapes import may_have_come_back
 from dpgrad.tracing.lent_memory import check_lent

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dpgrad.capture.backward import BACKWARD_CALLS, follow_leaves, run_backward, tagged_grad
-from dpgrad.capture.calls import ACTIVATIONS, activation, make_call
 from dpgrad.capture.constructors import is_making_a_parameter, wanted_class
 from dpgrad.capture.exits import ELEMENT_CALLS, PLAIN_CALLS, call_on_elements, call_on_plain_alias, copy_of
+from dpgrad.capture.handling import ACTIVATIONS, activation, make_call
 from dpgrad.capture.passes import running_pass
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.tracing.doubts import doubt_about_numbers

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from dpgrad.capture.slots import slot_of
+from dpgrad.capture.parameters import slot_of
 from dpgrad.capture.sources import history
 from dpgrad.tracing.doubts import unchecked
 from dpgrad.tracing.scope import current, where

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dpgrad.capture.slots import Conventions
+from dpgrad.capture.parameters import Conventions
 from dpgrad.tracing.doubts import unchecked
 from dpgrad.tracing.factors import Terms
 from dpgrad.tracing.tags import Batch, Mixed

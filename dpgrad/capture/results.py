@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
+from dpgrad._base.containers import children, find_tensors, replaced
 from dpgrad.capture.backward import FROM_MODEL, mixing_error
 from dpgrad.capture.intercept import follow, watch
-from dpgrad.structures import children, find_tensors, replaced
 from dpgrad.tracing.doubts import came_back
 from dpgrad.tracing.origins import Origin, set_origin
 from dpgrad.tracing.scope import Scope, drawn_batch

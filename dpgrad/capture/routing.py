@@ -9,17 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpgrad.capture.bags import embedding_bag
-from dpgrad.capture.broadcasts import broadcast, broadcasts, expands, guess_expansion
-from dpgrad.capture.fallback import record_by_record
-from dpgrad.capture.layers import LAYERS
+from dpgrad.capture.call import Use, is_in_place, substitute
 from dpgrad.capture.lost_guesses import guard_lost_guess
-from dpgrad.capture.products import PRODUCTS
-from dpgrad.capture.recurrent import SEQUENCE_CALLS, sequence, unpack
-from dpgrad.capture.slots import PENALTY_REMEDY, outsiders
+from dpgrad.capture.parameters import PENALTY_REMEDY, outsiders
+from dpgrad.capture.rules.broadcasts import broadcast, broadcasts, expands, guess_expansion
+from dpgrad.capture.rules.embedding_bag import embedding_bag
+from dpgrad.capture.rules.fallback import record_by_record
+from dpgrad.capture.rules.layers import LAYERS
+from dpgrad.capture.rules.products import PRODUCTS
+from dpgrad.capture.rules.recurrent import SEQUENCE_CALLS, sequence, unpack
 from dpgrad.capture.sources import Source, UntraceableError, find_source, history, note_lookup
 from dpgrad.capture.taps import spread
-from dpgrad.capture.use import Use, is_in_place, substitute
 from dpgrad.tracing.doubts import by_place
 from dpgrad.tracing.escapes import note_coming_back
 from dpgrad.tracing.origins import Origin, origin_of

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._vmap_internals import _vmap
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from dpgrad.capture.slots import Slot, diverting, slot_of
+from dpgrad.capture.parameters import Slot, diverting, slot_of
 from dpgrad.capture.table_walk import Reached, TableWalk, empty_at
 from dpgrad.errors import InvalidArgumentError
 from dpgrad.grad_samplers.embedding import LookupGrads, lookup_grads

@@ -1,5 +1,1 @@
-"""Training on several ranks, with a model in `DistributedDataParallel` or sharded by `fully_shard`."""
-
-from dpgrad.distributed.replicated import DifferentiallyPrivateDistributedDataParallel
-
-__all__ = ["DifferentiallyPrivateDistributedDataParallel"]
+"""What ranks tell each other: the collectives, and the shards and buckets that they work on."""

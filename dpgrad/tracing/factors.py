@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from dpgrad.tracing.axes import AVERAGED, loss_reduction
+from dpgrad.tracing.axis_rules import AVERAGED, loss_reduction
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.storage import notes_on

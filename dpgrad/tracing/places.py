@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpgrad.tracing.axes import axis_rule
+from dpgrad.tracing.axis_rules import axis_rule
+from dpgrad.tracing.index_rules import SELECTION_RULES
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import Origin, origin_of, seems_random
 from dpgrad.tracing.scope import current
-from dpgrad.tracing.selection import SELECTION_RULES
 from dpgrad.tracing.storage import is_tagged, notes_on, start_in_slot, writes_to
 from dpgrad.tracing.tags import Batch, Rows, by_record, is_even
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from dpgrad.data.loader import DPDataLoader
 from dpgrad.errors import DpgradError
-from dpgrad.loader import DPDataLoader
-from dpgrad.sampling import records_of
+from dpgrad.mechanisms.sampling import records_of
 from dpgrad.tracing.tags import Batch
 
 

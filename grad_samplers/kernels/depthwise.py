@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dpgrad.grad_samplers.conv_shape import ConvFactors
+from dpgrad.grad_samplers.conv.shape import ConvFactors
 from dpgrad.grad_samplers.kernels import tiling
 from dpgrad.grad_samplers.kernels.gemm import layer_arguments
 from dpgrad.grad_samplers.kernels.indexing import launch, load_signal, load_taps

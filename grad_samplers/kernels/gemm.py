@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dpgrad.grad_samplers.conv_shape import ConvFactors
+from dpgrad.grad_samplers.conv.shape import ConvFactors
 from dpgrad.grad_samplers.kernels import tiling
 from dpgrad.grad_samplers.kernels.indexing import (
     INTERPRETED,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dpgrad.grad_samplers.conv_shape import ConvShape
+from dpgrad.grad_samplers.conv.shape import ConvShape
 
 # Enough programs to fill a large GPU several times over. It is fixed, so that sums round alike on every card.
 PROGRAMS = 512

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import conv_routes, gpu
 from benchmarks.conv_layers import Layer, draw_layers
-from dpgrad.grad_samplers.conv_cost import CPU_PRICES
+from dpgrad.grad_samplers.conv.cost import CPU_PRICES
 from tests.oracle import DEVICE
 
 TINY = [Layer(2, 4, 4, (5, 5), groups=2), Layer(2, 2, 3, (4,), kernel=4, stride=2, transposed=True)]

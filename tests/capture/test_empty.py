@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 from dpgrad import PrivacyEngine
-from dpgrad.capture import modules
-from dpgrad.capture.empty import run_empty
+from dpgrad.capture import wrapping
+from dpgrad.capture.empty_batch import run_empty
 from tests.models import Lambda
 
 pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
@@ -131,7 +131,7 @@ def test_empty_draw_is_a_step_without_any_gradient(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_first_try_suffices_for_a_model_that_may_be_called_only_once(name, monkeypatch):
-    monkeypatch.setattr(modules, "run_empty", lambda *args, once: run_empty(*args, once=True))
+    monkeypatch.setattr(wrapping, "run_empty", lambda *args, once: run_empty(*args, once=True))
     build, collate, logits = CASES[name]
     _, model, _, loader = starting_empty(build, collate)
     assert logits(model, next(iter(loader))).shape == (0, 2)

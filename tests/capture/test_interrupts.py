@@ -12,7 +12,7 @@ from torch.utils import _python_dispatch
 from torch.utils.checkpoint import checkpoint
 
 import dpgrad
-from dpgrad.capture.slots import slot_of
+from dpgrad.capture.parameters import slot_of
 from tests.models import Lambda, reals
 from tests.oracle import assert_same, clipped_mean, one_record_grads, privatize
 

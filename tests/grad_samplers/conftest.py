@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from dpgrad.grad_samplers import conv_shape
+from dpgrad.grad_samplers.conv import shape as conv_shape
 
 if not torch.cuda.is_available():
     # Triton reads this as it defines each function, those of its own library too.

@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dpgrad import DpgradError
 from dpgrad.grad_samplers.conv import ROUTES, conv_weight_grads, force_route
-from dpgrad.grad_samplers.conv_ghost import GhostGrads, plan_gram
-from dpgrad.grad_samplers.conv_shape import ConvShape
+from dpgrad.grad_samplers.conv.ghost import GhostGrads, plan_gram
+from dpgrad.grad_samplers.conv.shape import ConvShape
 from dpgrad.grad_samplers.geometry import Geometry
 from dpgrad.grad_samplers.sample_grads import DenseGrads
 from tests.grad_samplers.conv_cases import (

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 
 from dpgrad.grad_samplers.conv import KERNEL_ROUTES, ROUTES
-from dpgrad.grad_samplers.conv_cost import CPU_PRICES, cheapest_route, cpu_work, gpu_time
-from dpgrad.grad_samplers.conv_shape import ConvShape
+from dpgrad.grad_samplers.conv.cost import CPU_PRICES, cheapest_route, cpu_work, gpu_time
+from dpgrad.grad_samplers.conv.shape import ConvShape
 from dpgrad.grad_samplers.geometry import Geometry
 from tests.grad_samplers.conv_cases import geometries
 

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dpgrad.tracing import axes
+from dpgrad.tracing import axis_rules
+from dpgrad.tracing.index_rules import SELECTION_RULES
 from dpgrad.tracing.operation import describe
-from dpgrad.tracing.selection import SELECTION_RULES
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Mixed, Rows, is_private, leading_rows
 from dpgrad.tracing.tracer import Tracer, tensors_in
@@ -16,7 +16,7 @@ from tests.tracing.operator_cases import CASES, MATRIX, NOT_ON_CPU, ORDER, RANDO
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|in beta):UserWarning")
 
-RULES = {**axes._RULES, **SELECTION_RULES}
+RULES = {**axis_rules._RULES, **SELECTION_RULES}
 # An older torch lacks a few of the operators.
 NAMES = [name for name in CASES if any(hasattr(torch.ops.aten, name + end) for end in ("", "_", "__"))]
 
@@ -65,7 +65,7 @@ def test_every_rule_has_a_case():
 
 @pytest.mark.parametrize("name", ["linalg_new_solver", "new_pool2d", "_scaled_dot_product_new", "vendor::sum"])
 def test_an_operator_gets_no_rule_for_its_name_alone(name):
-    assert axes.axis_rule(name, pointwise=False) is None
+    assert axis_rules.axis_rule(name, pointwise=False) is None
 
 
 @pytest.mark.parametrize("name", NAMES)

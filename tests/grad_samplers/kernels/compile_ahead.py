@@ -18,7 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from dpgrad.grad_samplers.conv_shape import ConvFactors, ConvShape
+from dpgrad.grad_samplers.conv.shape import ConvFactors, ConvShape
 from dpgrad.grad_samplers.geometry import Geometry
 from dpgrad.grad_samplers.kernels import depthwise, gemm, indexing, tiling, windows
 

@@ -1,0 +1,1 @@
+"""What every other package builds on: checks of arguments, containers, and torch's private names."""

@@ -1,0 +1,1 @@
+"""How each family of torch calls gives its per-record gradients."""

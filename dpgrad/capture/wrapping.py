@@ -1,0 +1,241 @@
+"""Wrapping a model in place: its class, attributes and state stay as they are."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpgrad._base.containers import find_tensors
+from dpgrad.capture.backward import follow_leaves
+from dpgrad.capture.empty_batch import run_empty
+from dpgrad.capture.escape_probe import Probe
+from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
+from dpgrad.capture.intercept import Traced, intercepted
+from dpgrad.capture.parameters import Conventions, Slot, set_aside, slot_of
+from dpgrad.capture.results import hand_out
+from dpgrad.capture.rules.registered import call_with_sampler, has_sampler
+from dpgrad.capture.settings import Settings
+from dpgrad.capture.validation import CHECKED_LAYERS, describe_layer, layer_problem
+from dpgrad.distributed.shards import is_sharded
+from dpgrad.errors import DpgradError
+from dpgrad.tracing.origins import loop_draws_nothing
+from dpgrad.tracing.scope import Scope, current
+from dpgrad.tracing.state_writes import guarded, state_error
+from dpgrad.tracing.storage import tag_of
+from dpgrad.tracing.tags import Batch, is_private
+from dpgrad.tracing.unwinding import undoing, unwinding
+
+
+@dataclass(eq=False)
+class _Model:
+    """What the wrapped layers of one model share."""
+
+    conventions: Conventions
+    settings: Settings
+    #: For a checkpoint that recomputes a layer on untagged arguments.
+    last_batch: Batch | None = None
+    probe: Probe = field(default_factory=Probe)
+
+
+class _Call:
+    """Stands in a module's `_compiled_call_impl`, so that it sees the module's hooks as well as its forward.
+
+    torch leaves that attribute out of pickles and copies, which are therefore clean models.
+    """
+
+    def __init__(self, module: nn.Module, path: str, model: _Model) -> None:
+        self._module, self.path, self.model = weakref.ref(module), path, model
+        self.label = describe_layer(path, module)
+        self.slots: list[Slot] = []
+        self._shared_arguments: set[Path] = set()
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()  # Weak, so that deleting a model frees it at once.
+        assert module is not None
+        return module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # RNNs make their own pickles, and keep the attribute.
+
+    def refresh(self) -> Iterator[tuple[nn.Module, str]]:
+        """Take in new parameters and submodules, and guard unfrozen ones. Yields every module with its prefix."""
+        prefix = f"{self.path}." if self.path else ""
+        self.slots = [self._slot(p, prefix + name) for name, p in self.module._parameters.items() if p is not None]
+        yield self.module, prefix
+        for name, child in self.module._modules.items():
+            if child is not None and not isinstance(child, torch.jit.ScriptModule):
+                call = child._compiled_call_impl
+                if not isinstance(call, _Call) or call.model is not self.model or call._module() is not child:
+                    call = _install(child, prefix + name, self.model)
+                yield from call.refresh()
+            elif child is not None:
+                self.slots += [self._slot(p, f"{prefix}{name}.{own}") for own, p in child.named_parameters()]
+
+    def _slot(self, parameter: Tensor, name: str) -> Slot:
+        slot = slot_of(parameter)
+        if slot is None and self.model.conventions.sharded and not is_sharded(parameter):
+            # Gathered outside a unit's forward, as by `unshard()`.
+            slot = next((old for old in self.slots if old.name == name and is_sharded(old.parameter)), None)
+            if slot is not None:
+                slot.stand_in(parameter)
+        slot = slot or Slot(parameter, name, self.model.conventions)
+        slot.conventions = self.model.conventions
+        slot.guard()
+        return slot
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        scope = current.scope
+        return unwinding(self._outermost, args, kwargs) if scope is None else self._call(scope, args, kwargs)
+
+    def _call(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(self.module, CHECKED_LAYERS) and (problem := layer_problem(self.label, self.module)):
+            raise DpgradError(problem)
+        scope.layers.append(self.label)
+        try:
+            if has_sampler(self.module) and scope.traced and torch.is_grad_enabled():
+                return call_with_sampler(self.module, args, kwargs)
+            return type(self.module)._call_impl(self.module, *args, **kwargs)
+        finally:
+            scope.layers.pop()
+
+    def _in_scope(self, scope: Scope, arguments: Any) -> Any:
+        with undoing(_leave_scope):
+            current.scope = scope
+            return intercepted(self._call, scope, *arguments) if scope.traced else self._call(scope, *arguments)
+
+    def _outermost(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = args, kwargs
+        learning = torch.is_grad_enabled() or self.module.training
+        if not learning and not any(isinstance(tensor, Traced) for tensor in find_tensors(arguments)):
+            return self._in_scope(Scope(self.module, None, traced=False), arguments)
+        with torch._C.DisableTorchFunction():
+            known = known_batch(arguments)
+        if torch._C._current_graph_task_id() != -1:  # A checkpoint is recomputing.
+            return self._in_scope(Scope(self.module, known or self.model.last_batch, traced=True), arguments)
+        with torch._C.DisableTorchFunction():
+            buffers = [(layer, prefix, dict(layer._buffers)) for layer, prefix in self.refresh() if layer._buffers]
+            follow_leaves(find_tensors(arguments))
+            doubt = doubt_about_arguments(arguments, known) or self.model.settings.doubt(self.module)
+            batch_first = self.model.conventions.batch_first
+            batch, arguments = declare_batch(self.module, arguments, batch_first, self._shared_arguments)
+        self.model.last_batch = current.last_batch = batch
+        scope = Scope(self.module, batch, traced=True, doubt=doubt)
+        try:
+            result = loop_draws_nothing(self._forward, scope, arguments)
+        finally:
+            _refuse_private_buffers(buffers)
+        if known is not None:
+            write_back((args, kwargs), arguments)
+        with torch._C.DisableTorchFunction():
+            return hand_out(result, scope, self.label)
+
+    def _forward(self, scope: Scope, arguments: Any) -> Any:
+        sharded = self.model.conventions.sharded
+        if scope.batch is not None and not scope.batch.size:
+            return run_empty(self._in_scope, scope, arguments, once=sharded)
+        result = self._in_scope(scope, arguments)
+        scope.last_node = torch.autograd._get_sequence_nr() - 1
+        if scope.escapes:
+            doubt = self.model.probe.check(self._in_scope, scope, arguments, may_rerun=not sharded)
+            scope.doubt = scope.doubt or doubt
+        return result
+
+
+def _leave_scope() -> None:
+    current.scope = None
+
+
+class _RootCall:
+    """Stands in the root's `_call_impl`, without which torch.compile would go straight to its forward."""
+
+    def __init__(self, call: _Call) -> None:
+        self.call = call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.call.module, "_call_impl")
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+
+def _refuse_private_buffers(before: list[tuple[nn.Module, str, dict[str, Tensor | None]]]) -> None:
+    """Put back each buffer that has been replaced by values computed from the records, and raise."""
+    names = []
+    with torch._C.DisableTorchFunction():
+        for layer, prefix, buffers in before:
+            for name, buffer in layer._buffers.items():
+                if buffer is not None and buffer is not buffers.get(name) and is_private(tag_of(buffer)):
+                    layer._buffers[name] = buffers.get(name)
+                    names.append(prefix + name)
+    if names:
+        raise state_error(names[0], "The model")
+
+
+def _install(module: nn.Module, path: str, model: _Model) -> _Call:
+    call = _Call(module, path, model)
+    earlier = module._compiled_call_impl
+    if isinstance(earlier, _Call):
+        call.slots = earlier.slots
+    module._compiled_call_impl = call
+    return call
+
+
+def wrap(module: nn.Module, conventions: Conventions) -> None:
+    """Capture per-record gradients of `module` from now on, and drop any gradient that it holds."""
+    call = _install(module, "", _Model(conventions, Settings(module)))
+    vars(module)["_call_impl"] = _RootCall(call)
+    list(call.refresh())
+    guarded.add(module)
+    for parameter in module.parameters():
+        parameter.grad = None
+
+
+def unwrap(module: nn.Module) -> None:
+    """Undo `wrap`."""
+    guarded.discard(module)
+    for layer in module.modules():
+        for slot in filter(None, map(slot_of, layer.parameters(recurse=False))):
+            slot.release()
+        _remove_calls(layer)
+        with torch._C.DisableTorchFunction():
+            # Activations that a layer has kept have no noise.
+            kept = [
+                name for name, value in vars(layer).items() if isinstance(value, Tensor) and is_private(tag_of(value))
+            ]
+        vars(layer).update(dict.fromkeys(kept))
+
+
+def _remove_calls(layer: nn.Module) -> dict[str, Any]:
+    return {name: vars(layer).pop(name) for name in ("_compiled_call_impl", "_call_impl") if name in vars(layer)}
+
+
+@contextmanager
+def wrapped_as(module: nn.Module, conventions: Conventions | None) -> Iterator[None]:
+    """Wrap `module` anew, or not at all, inside the block. Its own wrapping and gradients come back afterwards."""
+    calls = {layer: _remove_calls(layer) for layer in module.modules()}
+    grads = {parameter: parameter.grad for parameter in module.parameters()}
+    was_guarded = module in guarded
+    try:
+        with set_aside(list(grads)):
+            try:
+                for parameter in grads:
+                    parameter.grad = None
+                if conventions is not None:
+                    wrap(module, conventions)
+                yield
+            finally:
+                unwrap(module)
+    finally:
+        if was_guarded:
+            guarded.add(module)
+        for layer, own in calls.items():
+            vars(layer).update(own)
+        for parameter, grad in grads.items():
+            parameter.grad = grad

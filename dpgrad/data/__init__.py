@@ -1,0 +1,1 @@
+"""The private loader: drawing records, collating them, and tagging each batch with its draw."""

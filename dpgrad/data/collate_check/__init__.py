@@ -1,0 +1,1 @@
+"""Checking that a collate function treats each record on its own. `check.py` is the way in."""

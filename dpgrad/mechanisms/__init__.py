@@ -1,0 +1,1 @@
+"""The audited core: sampling, clipping, noise, and the step with its charge."""

@@ -1,0 +1,67 @@
+"""The modules that users put around a model."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dpgrad.capture.parameters import Conventions
+from dpgrad.capture.wrapping import unwrap, wrap
+from dpgrad.distributed.ranks import ALONE, SEVERAL_RANKS, Ranks, world_size
+from dpgrad.errors import DpgradError, InvalidArgumentError
+from dpgrad.models import ddp, fsdp
+from dpgrad.models.grad_sample_module import GradSampleModule
+
+
+@dataclass
+class Wrapped:
+    """A model, and what is around it: `GradSampleModule`, `DistributedDataParallel` and `torch.compile`."""
+
+    model: nn.Module
+    exposed: bool = False
+    replicas: DistributedDataParallel | None = None
+
+    def __post_init__(self) -> None:
+        while True:
+            if isinstance(self.model, GradSampleModule):
+                self.model, self.exposed = self.model._module, True
+            elif isinstance(self.model, DistributedDataParallel):
+                self.replicas = self.model
+                self.model = self.model.module
+            elif (compiled := getattr(self.model, "_modules", {}).get("_orig_mod")) is not None:
+                self.model = compiled
+            else:
+                return
+
+    def ranks(self) -> Ranks:
+        """Return the processes that train the model together."""
+        if not isinstance(self.model, nn.Module):
+            raise InvalidArgumentError(f"The module must be a torch.nn.Module, not {type(self.model).__name__}.")
+        if isinstance(self.model, torch.jit.ScriptModule):
+            raise DpgradError("dpgrad cannot see into a TorchScript module. Pass the nn.Module that it was made from.")
+        found = fsdp.ranks_of(self.model)
+        if any(isinstance(layer, DistributedDataParallel) for layer in self.model.modules()) or (
+            found and self.replicas
+        ):
+            raise DpgradError("DistributedDataParallel must be around the whole model, and not beside fully_shard.")
+        if self.replicas is not None:
+            return ddp.ranks_of(self.replicas)
+        if found is None and world_size() > 1:
+            raise DpgradError(SEVERAL_RANKS)
+        return found or ALONE
+
+    def capture(self, conventions: Conventions, ranks: Ranks) -> None:
+        """Take per-record gradients from now on, and leave their exchange to the optimizer."""
+        wrap(self.model, conventions)
+        if self.replicas is not None:
+            ddp.take_over(self.replicas)
+        elif ranks.lockstep:
+            fsdp.take_over(self.model, ranks)
+
+    def release(self) -> None:
+        """Undo `capture`."""
+        if self.replicas is not None:
+            ddp.hand_back(self.replicas)
+        fsdp.hand_back(self.model)
+        unwrap(self.model)

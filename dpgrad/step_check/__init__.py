@@ -1,0 +1,1 @@
+"""`verify_step`, which measures a user's own training step. `check.py` is the way in."""

@@ -1,0 +1,189 @@
+"""What the trainers share: the privacy settings, and one call of `fit` or `train` under them."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from dpgrad._base.checks import finite_number, positive_integer
+from dpgrad.accountants.checks import check_delta
+from dpgrad.capture.parameters import Conventions
+from dpgrad.engine import PrivacyEngine
+from dpgrad.errors import BudgetExceededError, DpgradError, InvalidArgumentError, PrivacyWarning
+from dpgrad.mechanisms.clipping import AdaptiveClipping, ClipRule
+from dpgrad.trainers.draws import Draws
+from dpgrad.training.optimizer import DPOptimizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The keywords that both trainers take."""
+
+    delta: float
+    max_grad_norm: float | list[float]
+    noise_multiplier: float | None
+    target_epsilon: float | None
+    max_physical_batch_size: int | None
+    batch_first: bool
+    loss_reduction: str
+    clipping: str | AdaptiveClipping
+    noise_generator: torch.Generator | None
+
+    def __post_init__(self) -> None:
+        check_delta(self.delta)
+        if (self.noise_multiplier is None) == (self.target_epsilon is None):
+            raise InvalidArgumentError("Pass either noise_multiplier or target_epsilon, and not both.")
+        if self.target_epsilon is None:
+            finite_number("noise_multiplier", self.noise_multiplier, zero=True)
+        else:
+            finite_number("target_epsilon", self.target_epsilon)
+        if self.max_physical_batch_size is not None:
+            positive_integer("max_physical_batch_size", self.max_physical_batch_size)
+        ClipRule.parse(self.clipping, self.max_grad_norm)
+        Conventions(self.batch_first, self.loss_reduction)
+
+
+def engine_or_default(engine: PrivacyEngine | None) -> PrivacyEngine:
+    """Return the user's engine, or a new one without a budget."""
+    if engine is not None and not isinstance(engine, PrivacyEngine):
+        raise InvalidArgumentError(f"engine must be a dpgrad.PrivacyEngine, not {type(engine).__name__}.")
+    return engine or PrivacyEngine()
+
+
+def missing_extra_error(extra: str, error: ModuleNotFoundError) -> ModuleNotFoundError:
+    """Return `error` with the extra that the trainer's module is named for as its remedy."""
+    return ModuleNotFoundError(
+        f"dpgrad.trainers.{extra} needs {error.name}. Run: pip install 'dpgrad[{extra}]'", name=error.name
+    )
+
+
+def no_ledger_error(path: Any) -> DpgradError:
+    """Return the refusal to resume from a checkpoint that dpgrad wrote nothing into."""
+    return DpgradError(
+        f"The checkpoint {path} has no privacy ledger, so ε would start again from 0. Resume from one that private "
+        "training wrote. If these weights never saw the private data, load them into the model and start a new run."
+    )
+
+
+class PrivateRun:
+    """Keeps `module` private from now until `finish`, going on from `resumed`. Call `plan` before the first step."""
+
+    def __init__(
+        self,
+        engine: PrivacyEngine,
+        settings: Settings,
+        module: nn.Module,
+        optimizer: Optimizer,
+        draws: Draws,
+        resumed: Mapping[str, Any] | None,
+    ) -> None:
+        if isinstance(optimizer, DPOptimizer):
+            raise InvalidArgumentError(
+                "The optimizer has been through make_private, which the trainer calls itself. Pass an ordinary model "
+                "and optimizer, and give the trainer your engine."
+            )
+        self.engine, self.settings, self.draws = engine, settings, draws
+        self._module, self.optimizer, self._loader = engine.make_private(
+            module=module,
+            optimizer=optimizer,
+            data_loader=draws.plain,
+            noise_multiplier=1.0 if settings.noise_multiplier is None else settings.noise_multiplier,
+            max_grad_norm=settings.max_grad_norm,
+            batch_first=settings.batch_first,
+            loss_reduction=settings.loss_reduction,
+            clipping=settings.clipping,
+            noise_generator=settings.noise_generator,
+            max_physical_batch_size=settings.max_physical_batch_size,
+        )
+        self._first_norm = float(self.optimizer.max_grad_norm)
+        #: What σ was chosen for. A resumed run keeps the checkpoint's σ for as long as this stays the same.
+        self._purpose: list[float] | None = None
+        #: How many steps the ledger has when the trainer's own limits are reached.
+        self._end = math.inf
+        draws.open(self._loader)
+        try:
+            if resumed is not None:
+                self._restore(resumed)
+        except BaseException:
+            self.finish()
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint needs besides the weights and the optimizer's state, in plain values."""
+        return {
+            "engine": self.engine.state_dict(self.optimizer),
+            "purpose": self._purpose,
+            "first_norm": self._first_norm,
+            "epoch_length": len(self.draws),
+        }
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self.engine.load_state_dict(state["engine"], self.optimizer)
+        self._purpose = state["purpose"]
+        if state["first_norm"] != self._first_norm:
+            self.optimizer.max_grad_norm = self._first_norm
+
+    def plan(self, steps: float) -> None:
+        """Set σ for a trainer that has `steps` more to take."""
+        settings, accountant, rate = self.settings, self.engine.accountant, self._loader.sample_rate
+        discount, self._end = self.optimizer._rule.noise_discount, accountant.steps + steps
+        if settings.target_epsilon is None:
+            assert settings.noise_multiplier is not None
+            purpose = [float(settings.noise_multiplier)]
+            if purpose != self._purpose:
+                self.optimizer.noise_multiplier = purpose[0]
+        elif steps == math.inf:
+            raise InvalidArgumentError(
+                "target_epsilon needs the number of steps, but the trainer has no limit. Set max_steps or max_epochs, "
+                "or pass noise_multiplier and an engine with max_epsilon."
+            )
+        else:
+            purpose = [float(value) for value in (settings.target_epsilon, settings.delta, rate, discount, self._end)]
+            if purpose != self._purpose and steps > 0:
+                self.optimizer.noise_multiplier = self.engine._calibrate(
+                    settings.target_epsilon, settings.delta, rate, int(steps), self.optimizer._rule
+                )
+            elif purpose != self._purpose:
+                return
+        self._purpose = purpose
+
+    def check_planned(self) -> None:
+        """Raise if another step would be one more than σ was calibrated for."""
+        if self.settings.target_epsilon is not None and self.engine.accountant.steps >= self._end:
+            raise BudgetExceededError(
+                f"The noise for target_epsilon={self.settings.target_epsilon:g} covers {self._end:g} steps, and the "
+                "trainer asks for more. Do not change its limits during training: resume with the new ones instead."
+            )
+
+    def step_within_draw(self) -> None:
+        """Add a piece that is not its draw's last to the clipped sum."""
+        self.optimizer.step()
+        if self.optimizer.released:  # The piece was not recognised, and became a step of its own.
+            self.draws.check_stepped()
+        self.optimizer.zero_grad()
+
+    def must_stop(self) -> bool:
+        """Return whether the budget ends training early, so that the trainer can stop with its usual last save."""
+        self.draws.check_stepped()
+        budget, accountant = self.engine._budget, self.engine.accountant
+        if budget is None or accountant.steps == self._end:
+            return False
+        charged = self.optimizer.noise_multiplier * self.optimizer._rule.noise_discount
+        try:
+            budget.check(accountant, noise_multiplier=charged, sample_rate=self._loader.sample_rate)
+        except BudgetExceededError:
+            message = f"Training stops after {accountant.steps} steps: another would exceed ε = {budget.max_epsilon:g}."
+            warnings.warn(message, PrivacyWarning, stacklevel=2)
+            return True
+        return False
+
+    def finish(self) -> None:
+        """Hand back an ordinary model, and drop any sum that has no noise yet."""
+        self.optimizer._abandon()
+        self.draws.close()
+        self.engine.detach(self._module)

@@ -1,0 +1,1 @@
+"""The private optimizer, the charging of its steps, and checkpoints."""
