@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dpgrad
 from dpgrad import DpgradError, PrivacyEngine, PrivacyWarning
-from tests.models import Lambda, classify, mlp, reals, table
 from tests.oracle import assert_same, clipped_mean, one_record_grads, private_grads, privatize, record_norms
+from tests.toy_models import Lambda, classify, mlp, reals, table
 
 
 def train(model, optimizer, batches):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
-from tests.models import Lambda, reals
+from tests.toy_models import Lambda, reals
 
 T = 4
 

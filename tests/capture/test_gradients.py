@@ -11,7 +11,7 @@ from torch.autograd import Variable
 
 from dpgrad.capture.passes import Pass, run_as, running_pass
 from tests.loops import assert_right, assert_stopped, assert_unchecked, train
-from tests.models import mlp, table
+from tests.toy_models import mlp, table
 
 
 def contrastive(h, y):

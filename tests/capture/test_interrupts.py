@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import dpgrad
 from dpgrad.capture.parameters import slot_of
-from tests.models import Lambda, reals
 from tests.oracle import assert_same, clipped_mean, one_record_grads, privatize
+from tests.toy_models import Lambda, reals
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dpgrad
 from tests.loops import assert_right, assert_stopped, train
-from tests.models import Lambda, mlp, reals, table
+from tests.toy_models import Lambda, mlp, reals, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:size_average and reduce")
 

@@ -12,7 +12,6 @@ from torch.nn.utils import parametrizations, prune, rnn
 import dpgrad
 from tests.capture.case_routes import LEAVES_TORCH, routes_of
 from tests.capture.cases import CASES, T, encoder_layer, linear, tokens
-from tests.models import Lambda, randomized, reals
 from tests.oracle import (
     assert_exact,
     assert_exact_on_draws,
@@ -23,6 +22,7 @@ from tests.oracle import (
     squared_error,
 )
 from tests.routes import assert_routes, watching
+from tests.toy_models import Lambda, randomized, reals
 
 pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
 

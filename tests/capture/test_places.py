@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.loops import assert_right, assert_unchecked, train
-from tests.models import Lambda, classify, mlp, reals, table
+from tests.toy_models import Lambda, classify, mlp, reals, table
 
 TABLE = torch.randn(20, generator=torch.Generator().manual_seed(0)).double()
 

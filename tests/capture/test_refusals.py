@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 import dpgrad
 from dpgrad import DpgradError
-from tests.models import Lambda, classify, mlp, reals, table
 from tests.oracle import assert_exact, privatize, squared_error
+from tests.toy_models import Lambda, classify, mlp, reals, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")
 

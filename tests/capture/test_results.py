@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.loops import assert_right
-from tests.models import Lambda, mlp, table
 from tests.oracle import privatize
+from tests.toy_models import Lambda, mlp, table
 
 
 @torch.library.custom_op("dpgrad_tests::total", mutates_args=())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 
 from tests.loops import assert_right, assert_stopped, assert_unchecked, native_copy, train
-from tests.models import Lambda, classify, mlp, reals, table
+from tests.toy_models import Lambda, classify, mlp, reals, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:To copy construct")
 

@@ -31,8 +31,8 @@ import dpgrad
 from dpgrad import DpgradError, PrivacyEngine, PrivacyWarning
 from dpgrad.distributed import buckets
 from dpgrad.distributed.shards import local
-from tests.models import Lambda, classify, mlp, table
 from tests.oracle import assert_same, clipped_mean, one_record_grads, record_norms
+from tests.toy_models import Lambda, classify, mlp, table
 
 RECORDS = 11  # No number of ranks divides it.
 SCENARIOS = {}

@@ -13,8 +13,8 @@ from dpgrad.grad_samplers.embedding import LookupGrads
 from dpgrad.grad_samplers.linear import OuterGrads
 from dpgrad.grad_samplers.merge import merge
 from dpgrad.grad_samplers.sample_grads import DenseGrads, row_squared_norms
-from tests.models import Lambda, randomized
 from tests.oracle import TOLERANCE, assert_exact, assert_same, one_record_grads, squared_error
+from tests.toy_models import Lambda, randomized
 
 sizes = st.integers(2, 6)
 dtypes = st.sampled_from([torch.float32, torch.float64])

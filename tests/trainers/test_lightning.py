@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import dpgrad
 from dpgrad.accountants import get_noise_multiplier, get_steps
-from tests.models import mlp, table
+from tests.toy_models import mlp, table
 from tests.trainers.plain_loop import DELTA, assert_poisson_ledger, assert_same_weights, plain_loop, privacy
 
 pl = pytest.importorskip("lightning.pytorch")

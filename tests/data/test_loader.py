@@ -13,8 +13,8 @@ from torch.utils import data
 
 import dpgrad
 from dpgrad import DPDataLoader, DpgradError, PrivacyEngine
-from tests.models import Lambda
 from tests.oracle import assert_same, clipped_mean, squared_error
+from tests.toy_models import Lambda
 
 pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
 

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import dpgrad
-from tests.models import classify, table
 from tests.oracle import assert_same, clipped_mean, one_record_grads, privatize
+from tests.toy_models import classify, table
 
 TRACED = (str(Path(dpgrad.__file__).parent), str(Path(torch.optim.__file__).with_name("adam.py")))
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.loops import assert_right, assert_stopped, assert_unchecked, native_copy
-from tests.models import Lambda, classify, mlp, table
+from tests.toy_models import Lambda, classify, mlp, table
 
 
 def step(model, x, y):

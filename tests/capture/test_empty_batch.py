@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from dpgrad import PrivacyEngine
 from dpgrad.capture import wrapping
 from dpgrad.capture.empty_batch import run_empty
-from tests.models import Lambda
+from tests.toy_models import Lambda
 
 pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
 

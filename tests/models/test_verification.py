@@ -7,8 +7,8 @@ from torch import nn
 
 import dpgrad
 from dpgrad import DpgradError, ModuleValidator, verify
-from tests.models import Lambda, classify, mlp, reals, table
 from tests.oracle import assert_exact, assert_same, clipped_mean, one_record_grads, privatize, squared_error
+from tests.toy_models import Lambda, classify, mlp, reals, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")
 

@@ -21,7 +21,7 @@ from benchmarks import ledger_path
 from dpgrad import BudgetExceededError, DpgradError, PrivacyEngine, PrivacyWarning
 from dpgrad.accountants import Ledger, get_steps, reservations
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 BUDGET = {"max_epsilon": 4.0, "delta": 1e-5}
 TARGET = {"target_epsilon": 4.0, "target_delta": 1e-5}
 
@@ -81,7 +81,7 @@ def steps_in(path):
 
 def start(*arguments):
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "tests.test_ledger_path", *map(str, arguments)]
+    command = [sys.executable, "-m", "tests.training.test_ledger_path", *map(str, arguments)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen(command, cwd=ROOT, env=os.environ | loopback, text=True, **pipes)
 

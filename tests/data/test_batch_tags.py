@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 from dpgrad import DpgradError, PrivacyWarning
 from dpgrad._base.containers import find_tensors
 from dpgrad.data.collation import PROBE_SIZES, Layout
-from tests.models import Lambda
+from tests.data.test_loader import private
 from tests.oracle import assert_same, clipped_mean, squared_error
-from tests.test_loader import private
+from tests.toy_models import Lambda
 
 pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
 

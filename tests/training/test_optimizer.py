@@ -8,7 +8,6 @@ from torch import nn
 import dpgrad
 from dpgrad import DpgradError, PrivacyEngine, PrivacyWarning
 from dpgrad.schedulers import ExponentialGradClip, LambdaNoise, StepNoise
-from tests.models import Lambda, classify, mlp, reals, table
 from tests.oracle import (
     assert_same,
     clipped_mean,
@@ -18,6 +17,7 @@ from tests.oracle import (
     record_norms,
     squared_error,
 )
+from tests.toy_models import Lambda, classify, mlp, reals, table
 
 
 def applied(model):

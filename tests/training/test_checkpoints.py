@@ -11,10 +11,10 @@ from torch import nn
 from dpgrad import DpgradError, PrivacyEngine
 from dpgrad.schedulers import ExponentialGradClip, ExponentialNoise
 from dpgrad.training import checkpoints
-from tests.models import classify, table
 from tests.oracle import privatize
+from tests.toy_models import classify, table
 
-FIXTURES = Path(__file__).parent / "data"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")
 

@@ -103,7 +103,7 @@ def test_seeded_run_keeps_the_order_of_any_sampler_across_a_checkpoint(order):
 
 
 def test_checkpoint_that_lists_every_index_still_finishes_its_epoch():
-    path = Path(__file__).parent / "data" / "checkpoint-v1-fixed-batches.pt"
+    path = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1-fixed-batches.pt"
     epoch = torch.load(path, weights_only=True)["private"]["position"]["batches"]
     run = Run(22, ORDERS["shuffled"], seed=5).load(path)
     run.train(islice(batches := iter(run.loader), 1))
