@@ -238,7 +238,7 @@ class PrivacyEngine:
     def detach(self, module: Model) -> Model:
         """Return `module` as an ordinary model again. Its private optimizer refuses to step; the ledger stays."""
         note_report(self.ledger)
-        Wrapped(module).release()
+        Wrapped(module).detach()
         if isinstance(self.ledger, DurableLedger):
             self.ledger.close()
         return module
@@ -256,7 +256,7 @@ class PrivacyEngine:
     ) -> None:
         """Write the model, the ledger and whatever else is given, atomically. `checkpoint_dict` adds plain values."""
         schedulers = {"lr": lr_scheduler, "noise": noise_scheduler, "grad_clip": grad_clip_scheduler}
-        training = checkpoints.Training(self.ledger, self._run, optimizer, schedulers, Wrapped(module).model)
+        training = checkpoints.CheckpointContents(self.ledger, self._run, optimizer, schedulers, Wrapped(module).model)
         checkpoints.save(path, training, checkpoint_dict or {})
 
     def load_checkpoint(
@@ -275,7 +275,7 @@ class PrivacyEngine:
         has recorded stays spent. So does everything in the file at `ledger_path`.
         """
         schedulers = {"lr": lr_scheduler, "noise": noise_scheduler, "grad_clip": grad_clip_scheduler}
-        training = checkpoints.Training(self.ledger, self._run, optimizer, schedulers, Wrapped(module).model)
+        training = checkpoints.CheckpointContents(self.ledger, self._run, optimizer, schedulers, Wrapped(module).model)
         state = checkpoints.load(path, training)
         self._keep_to_plan(state, optimizer)
         return state

@@ -23,7 +23,7 @@ import pytest
 from torch import nn
 
 from dpgrad.capture import routing, taps
-from dpgrad.capture.parameters import Slot
+from dpgrad.capture.parameters import TrackedParameter
 from dpgrad.capture.rules import embedding_bag, fallback, layers, products, recurrent
 from dpgrad.capture.sources import Source
 
@@ -47,9 +47,9 @@ class Routes:
         self.taken = defaultdict(set)
         self.forms = {}
 
-    def note(self, slots, route):
-        for slot in slots:
-            self.taken[slot.parameter].add(route)
+    def note(self, tracked_parameters, route):
+        for tracked in tracked_parameters:
+            self.taken[tracked.parameter].add(route)
 
 
 def _replace_everywhere(patch, function, replacement):
@@ -82,7 +82,10 @@ def _watch_taps(patch, routes):
         route = inside[-1] if inside else "own rule"
 
         def watched_rule(*args):
-            routes.note([slot for source in sources for slot in source.slots if slot.diverted is None], route)
+            routes.note(
+                [tracked for source in sources for tracked in source.tracked_parameters if tracked.diverted is None],
+                route,
+            )
             return rule(*args)
 
         return tap(out, rows, sources, watched_rule, *saved)
@@ -100,29 +103,29 @@ def _watch_taps(patch, routes):
 def _watch_pull_backs(patch, routes):
     pull, pull_back = Source._pull, Source.pull_back
 
-    def watched_pull(source, grads, slots):
-        routes.note(slots, "derived")
-        return pull(source, grads, slots)
+    def watched_pull(source, grads, tracked_parameters):
+        routes.note(tracked_parameters, "derived")
+        return pull(source, grads, tracked_parameters)
 
-    def watched_pull_back(source, grad, slots):
-        routes.note(slots, "looped")
-        return pull_back(source, grad, slots)
+    def watched_pull_back(source, grad, tracked_parameters):
+        routes.note(tracked_parameters, "looped")
+        return pull_back(source, grad, tracked_parameters)
 
     patch.setattr(Source, "_pull", watched_pull)
     patch.setattr(Source, "pull_back", watched_pull_back)
 
 
 def _watch_forms(patch, routes):
-    take = Slot.take
+    take = TrackedParameter.take
 
-    def watched_take(slot, pending):
-        taken = take(slot, pending)
+    def watched_take(tracked, pending):
+        taken = take(tracked, pending)
         if taken is not None:
             kind = type(taken[0]).__name__
-            routes.forms[slot.parameter] = _FORMS.get(kind, kind)
+            routes.forms[tracked.parameter] = _FORMS.get(kind, kind)
         return taken
 
-    patch.setattr(Slot, "take", watched_take)
+    patch.setattr(TrackedParameter, "take", watched_take)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dpgrad.capture.parameters import discard_gradients, slot_of
+from dpgrad.capture.parameters import discard_gradients, find_tracked
 from dpgrad.capture.passes import UNSEEN, Pass, run_as, running_pass
 from dpgrad.capture.sources import history, reaches_records
 from dpgrad.errors import DpgradError
@@ -50,7 +50,7 @@ def _as_loss(root: Tensor, gradient: Tensor | None) -> Tensor:
 
 def _reaches_a_model(root: Tensor) -> bool:
     return root.grad_fn is not None and any(
-        FROM_MODEL in node.metadata or hasattr(node, "tapped_rows") or slot_of(getattr(node, "variable", None))
+        FROM_MODEL in node.metadata or hasattr(node, "tapped_rows") or find_tracked(getattr(node, "variable", None))
         for node in history(root.grad_fn)
     )
 

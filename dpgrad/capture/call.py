@@ -41,7 +41,7 @@ def rows_of(value: Any) -> Rows | None:
 
 
 @dataclass
-class Use:
+class CapturedCall:
     """A call, and the sources among its arguments by `id`."""
 
     func: Any

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad._base.containers import children, find_tensors, map_tensors
 from dpgrad.capture.intercept import follow
-from dpgrad.capture.parameters import slot_of
+from dpgrad.capture.parameters import find_tracked
 from dpgrad.capture.sources import UntraceableError, find_source
 from dpgrad.capture.stand_ins import empty_draw_in, packed_rows
 from dpgrad.tracing.doubts import by_place, came_back
@@ -66,7 +66,7 @@ def _looks_shared(tensor: Tensor) -> bool:
 def _candidates(value: Any, path: Path = ()) -> dict[Path, Tensor]:
     """Return the untagged tensors in `value` that could have rows, by where they are."""
     if isinstance(value, Tensor):
-        is_weight = isinstance(value, nn.Parameter) and (value.requires_grad or slot_of(value) is not None)
+        is_weight = isinstance(value, nn.Parameter) and (value.requires_grad or find_tracked(value) is not None)
         usable = value.ndim and value.layout is torch.strided and not is_weight
         return {path: value} if usable and not is_tagged(value) else {}
     items = (children(value) or {}).items()

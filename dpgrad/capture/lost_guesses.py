@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from dpgrad.capture.parameters import slot_of
+from dpgrad.capture.parameters import find_tracked
 from dpgrad.capture.sources import history
 from dpgrad.tracing.doubts import unchecked
 from dpgrad.tracing.scope import current, where
@@ -18,19 +18,19 @@ def guard_lost_guess(tensor: Tensor, meets_records: bool) -> None:
     if tensor.grad_fn is None or (current.scope is None and not meets_records):
         return
     leaves = [node.variable for node in history(tensor.grad_fn) if hasattr(node, "variable")]
-    slots, place = list(filter(None, map(slot_of, leaves))), where()
+    tracked_parameters, place = list(filter(None, map(find_tracked, leaves))), where()
 
     @unserializable_hook
     def check(grad: Tensor | None) -> None:
-        for slot in slots:
-            if grad is None or slot.diverted is not None:
+        for tracked in tracked_parameters:
+            if grad is None or tracked.diverted is not None:
                 continue
             if meets_records:
-                slot.refuse(
-                    f"{place} gives all records a tensor that is computed both from {slot.name} and from a trainable "
-                    "tensor outside the private model. Make that one a parameter of the model, or detach it."
+                tracked.refuse(
+                    f"{place} gives all records a tensor that is computed both from {tracked.name} and from a "
+                    "trainable tensor outside the private model. Make that one a parameter of the model, or detach it."
                 )
             # It may still be right, as for the mean of a loss term that is the same for each record.
-            slot.remark(unchecked(f"{place} pools a trainable tensor that has as many rows as the batch"))
+            tracked.remark(unchecked(f"{place} pools a trainable tensor that has as many rows as the batch"))
 
     tensor.register_hook(check)

@@ -54,30 +54,34 @@ class Conventions:
         return batch.size if self.loss_reduction == "mean" else 1
 
 
-_slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()
+_tracked_parameters: "weakref.WeakValueDictionary[int, TrackedParameter]" = weakref.WeakValueDictionary()
 #: Parameters of no wrapped model that have met drawn records, with a way to tell those records' ledger.
 outsiders = WeakIdKeyDictionary()
 
 
-def slot_of(tensor: Tensor | None) -> "Slot | None":
-    """Return the slot of a wrapped model's parameter."""
-    return _slots.get(id(tensor))
+def find_tracked(tensor: Tensor | None) -> "TrackedParameter | None":
+    """Return the `TrackedParameter` of a wrapped model's parameter."""
+    return _tracked_parameters.get(id(tensor))
 
 
-def unclaimed_slots(beside: Sequence["Slot"]) -> list["Slot"]:
-    """Return the slots that no private optimizer takes gradients from, in the same models as `beside`."""
-    models = {slot.conventions for slot in beside}
-    return [slot for slot in set(_slots.values()) if slot.conventions in models and slot.claim() is None]
+def unclaimed_parameters(beside: Sequence["TrackedParameter"]) -> list["TrackedParameter"]:
+    """Return the parameters that no private optimizer takes gradients from, in the same models as `beside`."""
+    models = {tracked.conventions for tracked in beside}
+    return [
+        tracked
+        for tracked in set(_tracked_parameters.values())
+        if tracked.conventions in models and tracked.claim() is None
+    ]
 
 
 def discard_gradients(models: Collection[Conventions]) -> None:
     """Drop whatever has been captured for the models that have these conventions."""
-    for slot in set(_slots.values()):
-        if slot.conventions in models:
-            slot.discard()
+    for tracked in set(_tracked_parameters.values()):
+        if tracked.conventions in models:
+            tracked.discard()
 
 
-class Slot:
+class TrackedParameter:
     """One parameter of a wrapped model. It lives as long as the wrapping does."""
 
     def __init__(self, parameter: Tensor, name: str, conventions: Conventions) -> None:
@@ -97,7 +101,7 @@ class Slot:
 
     def stand_in(self, leaf: Tensor) -> None:
         """Take the gradients of `leaf` for the parameter's."""
-        self._leaves[id(leaf)], _slots[id(leaf)] = leaf, self
+        self._leaves[id(leaf)], _tracked_parameters[id(leaf)] = leaf, self
         self.guard()
 
     def guard(self) -> None:
@@ -112,10 +116,10 @@ class Slot:
 
         @unserializable_hook
         def refuse(grad: Tensor | None) -> None:
-            slot = reference()
-            if grad is not None and slot is not None and slot.diverted is None:
-                slot.refuse(
-                    f"{slot.name} received a gradient that cannot be attributed to records. If its layer uses a "
+            tracked = reference()
+            if grad is not None and tracked is not None and tracked.diverted is None:
+                tracked.refuse(
+                    f"{tracked.name} received a gradient that cannot be attributed to records. If its layer uses a "
                     "custom autograd.Function or TorchScript, add a rule with dpgrad.register_grad_sampler. Otherwise "
                     "it is used on a tensor that did not enter through the model's arguments, or in a penalty. "
                     f"{PENALTY_REMEDY}"
@@ -123,7 +127,7 @@ class Slot:
 
         return refuse
 
-    def release(self) -> None:
+    def detach(self) -> None:
         """Leave the parameter as if it had never been wrapped."""
         for guard in self._guards.values():
             guard.remove()
@@ -132,7 +136,7 @@ class Slot:
         if self.conventions.exposed:
             del vars(self.parameter)["grad_sample"]
         for key in self._leaves:
-            _slots.pop(key, None)
+            _tracked_parameters.pop(key, None)
 
     def refuse(self, message: str) -> NoReturn:
         """Raise, and make sure that the half-finished gradients cannot be stepped on."""
@@ -185,27 +189,29 @@ class Slot:
 
 
 @contextmanager
-def diverting(slots: Sequence[Slot]) -> Iterator[list[list[SampleGrads]]]:
-    """Let autograd reach `slots` inside the block. Yields, for each, what taps send it meanwhile."""
-    before = [slot.diverted for slot in slots]
-    collected: list[list[SampleGrads]] = [[] for _ in slots]
+def diverting(tracked_parameters: Sequence[TrackedParameter]) -> Iterator[list[list[SampleGrads]]]:
+    """Let autograd reach `tracked_parameters` inside the block. Yields, for each, what taps send it meanwhile."""
+    before = [tracked.diverted for tracked in tracked_parameters]
+    collected: list[list[SampleGrads]] = [[] for _ in tracked_parameters]
 
     def put_back() -> None:
-        for slot, earlier in zip(slots, before, strict=True):
-            slot.diverted = earlier
+        for tracked, earlier in zip(tracked_parameters, before, strict=True):
+            tracked.diverted = earlier
 
     with undoing(put_back):
-        for slot, parts in zip(slots, collected, strict=True):
-            slot.diverted = parts
+        for tracked, parts in zip(tracked_parameters, collected, strict=True):
+            tracked.diverted = parts
         yield collected
 
 
 @contextmanager
 def set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
     """Treat `parameters` as unwrapped inside the block."""
-    slots = [slot for parameter in parameters if (slot := _slots.pop(id(parameter), None))]
+    tracked_parameters = [
+        tracked for parameter in parameters if (tracked := _tracked_parameters.pop(id(parameter), None))
+    ]
     try:
-        with diverting(slots):
+        with diverting(tracked_parameters):
             yield
     finally:
-        _slots.update({id(slot.parameter): slot for slot in slots})
+        _tracked_parameters.update({id(tracked.parameter): tracked for tracked in tracked_parameters})

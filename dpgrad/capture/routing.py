@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpgrad.capture.call import Use, is_in_place, substitute
+from dpgrad.capture.call import CapturedCall, is_in_place, substitute
 from dpgrad.capture.lost_guesses import guard_lost_guess
 from dpgrad.capture.parameters import PENALTY_REMEDY, outsiders
 from dpgrad.capture.rules.broadcasts import broadcast, broadcasts, expands, guess_expansion
@@ -47,59 +47,59 @@ def body_of(func: Any) -> Any:
     return body
 
 
-def _uncaptured(use: Use) -> Any:
-    return use.func(*use.args, **use.kwargs)
+def _uncaptured(call: CapturedCall) -> Any:
+    return call.func(*call.args, **call.kwargs)
 
 
-def _condemned(use: Use, reason: str) -> Any:
+def _condemned(call: CapturedCall, reason: str) -> Any:
     """Make the call, and mark its result so that a backward pass through it is refused."""
-    result = _uncaptured(use)
-    for out in tensors_in(use.args[0] if is_in_place(use.func) else result):
+    result = _uncaptured(call)
+    for out in tensors_in(call.args[0] if is_in_place(call.func) else result):
         if out.requires_grad and tag_of(out) is not None:
             write_tag(out, Mixed(reason), where)
     return result
 
 
-def _capture(use: Use, rows: Rows) -> Any:
+def _capture(call: CapturedCall, rows: Rows) -> Any:
     """Capture a call in which all tagged tensors have rows."""
-    if use.func in SEQUENCE_CALLS:
-        return sequence(use)
-    if rows.axis is None and not (is_in_place(use.func) and use.among(use.args[0])):
-        result = _single_record(use, rows)
-    elif use.func in _RULES and use.kwargs.get("out") is None:
-        result = _RULES[use.func](
-            use, *use.args, **{name: value for name, value in use.kwargs.items() if name != "out"}
+    if call.func in SEQUENCE_CALLS:
+        return sequence(call)
+    if rows.axis is None and not (is_in_place(call.func) and call.among(call.args[0])):
+        result = _single_record(call, rows)
+    elif call.func in _RULES and call.kwargs.get("out") is None:
+        result = _RULES[call.func](
+            call, *call.args, **{name: value for name, value in call.kwargs.items() if name != "out"}
         )
         result = NotImplemented if result is None else result
     else:
-        result = broadcast(use)
-    return record_by_record(use) if result is NotImplemented else result
+        result = broadcast(call)
+    return record_by_record(call) if result is NotImplemented else result
 
 
-def _single_record(use: Use, rows: Rows) -> Any:
+def _single_record(call: CapturedCall, rows: Rows) -> Any:
     """Capture a call on one record, whose gradient is the ordinary one."""
-    result = use.run(lambda source: spread(source, rows, 0, 0))
+    result = call.run(lambda source: spread(source, rows, 0, 0))
     lent_only_a_shape = any(out.requires_grad and tag_of(out) is None for out in tensors_in(result))
-    return _uncaptured(use) if lent_only_a_shape and not is_in_place(use.func) else result
+    return _uncaptured(call) if lent_only_a_shape and not is_in_place(call.func) else result
 
 
-def _with_guess(use: Use, batch: Batch) -> Any:
+def _with_guess(call: CapturedCall, batch: Batch) -> Any:
     """Capture a call on constants that seem to have a row for each record, as default position ids do.
 
     A wrong guess is taken back, at the cost of time.
     """
-    if use.func in SEQUENCE_CALLS:
-        constants, axis = tensors_in(use.args[1])[:1] if not isinstance(use.args[3], (list, tuple)) else [], 1
-    elif (use.func in _RULES or broadcasts(use.func)) and not is_in_place(use.func):
-        constants, axis = [tensor for tensor in use.tensors if not tensor.requires_grad and not tensor.is_sparse], 0
+    if call.func in SEQUENCE_CALLS:
+        constants, axis = tensors_in(call.args[1])[:1] if not isinstance(call.args[3], (list, tuple)) else [], 1
+    elif (call.func in _RULES or broadcasts(call.func)) and not is_in_place(call.func):
+        constants, axis = [tensor for tensor in call.tensors if not tensor.requires_grad and not tensor.is_sparse], 0
     else:
         constants, axis = [], 0
     constant = next((tensor for tensor in constants if tensor.shape[axis : axis + 1] == (batch.size,)), None)
-    slots = [slot for source in use.sources.values() for slot in source.slots]
+    tracked_parameters = [tracked for source in call.sources.values() for tracked in source.tracked_parameters]
     if constant is None and constants:
-        for slot in slots:
-            slot.guessable = False
-    if constant is None or not all(slot.guessable for slot in slots):
+        for tracked in tracked_parameters:
+            tracked.guessable = False
+    if constant is None or not all(tracked.guessable for tracked in tracked_parameters):
         return NotImplemented
     rows = leading_rows(batch, axis, guess=True)
     with untraced(), torch._C.DisableTorchFunction():
@@ -107,12 +107,12 @@ def _with_guess(use: Use, batch: Batch) -> Any:
         # If the guess holds for `arange(B)`, each record gets what lies at its place.
         rows = rows.doubted(by_place(where()) if batch.piece and is_by_place(constant, rows, batch) else None)
     set_tag(guessed, rows)
-    args, kwargs = (substitute(lambda t: guessed if t is constant else t, part) for part in (use.args, use.kwargs))
-    result = _capture(Use(use.func, args, kwargs, use.sources), rows)
+    args, kwargs = (substitute(lambda t: guessed if t is constant else t, part) for part in (call.args, call.kwargs))
+    result = _capture(CapturedCall(call.func, args, kwargs, call.sources), rows)
     return result if all(isinstance(tag_of(out), Rows) for out in tensors_in(result)) else NotImplemented
 
 
-def _for_one_record(use: Use, batch: Batch) -> Any:
+def _for_one_record(call: CapturedCall, batch: Batch) -> Any:
     """Give a result the guess that it would have in a larger batch, so that it can pass through a Function."""
     rows = leading_rows(batch, guess=True)
 
@@ -122,16 +122,16 @@ def _for_one_record(use: Use, batch: Batch) -> Any:
             set_tag(out, rows)
         return out
 
-    return substitute(guessed, use.run(lambda source: spread(source, rows, 0, 0)))
+    return substitute(guessed, call.run(lambda source: spread(source, rows, 0, 0)))
 
 
-def _expanded(use: Use, batch: Batch) -> Any:
+def _expanded(call: CapturedCall, batch: Batch) -> Any:
     if batch.size == 1:
-        return _for_one_record(use, batch)
-    result = _uncaptured(use)
-    originals = use.tensors if isinstance(result, (list, tuple)) else use.tensors[:1]
+        return _for_one_record(call, batch)
+    result = _uncaptured(call)
+    originals = call.tensors if isinstance(result, (list, tuple)) else call.tensors[:1]
     outputs = [
-        guess_expansion(use.among(original)[0], out, batch) if use.among(original) else out
+        guess_expansion(call.among(original)[0], out, batch) if call.among(original) else out
         for original, out in zip(originals, tensors_in(result), strict=True)
     ]
     return type(result)(outputs) if isinstance(result, (list, tuple)) else outputs[0]
@@ -142,15 +142,15 @@ def _with_a_history(out: Tensor) -> Tensor:
     return out.requires_grad_().clone() if needs_one else out
 
 
-def _on_constants(use: Use) -> Any:
+def _on_constants(call: CapturedCall) -> Any:
     """Make a call in which no record takes part. Its result is a source in turn."""
-    result = _uncaptured(use)
+    result = _uncaptured(call)
     outputs = tensors_in(result)
-    if use.sources and outputs and not any(out.numel() for out in outputs):
+    if call.sources and outputs and not any(out.numel() for out in outputs):
         # An empty selection of rows must send the parameters no gradient, yet a loss on it must allow `backward`.
-        return substitute(_with_a_history, use.run())
-    if use.func is torch.embedding and use.sources and use.args:
-        note_lookup(result, *use.args[1:], **use.kwargs)
+        return substitute(_with_a_history, call.run())
+    if call.func is torch.embedding and call.sources and call.args:
+        note_lookup(result, *call.args[1:], **call.kwargs)
     return result
 
 
@@ -158,39 +158,39 @@ def _find_sources(tensors: list[Tensor]) -> dict[int, Source]:
     return {id(tensor): source for tensor in tensors if tensor.requires_grad and (source := find_source(tensor))}
 
 
-def _route(use: Use, tags: list[Tag]) -> Any:
+def _route(call: CapturedCall, tags: list[Tag]) -> Any:
     scope = current.scope
     rows = next((tag for tag in tags if isinstance(tag, Rows)), None)
     batch = rows.batch if rows else scope.batch if scope else None
-    if use.func is torch._pad_packed_sequence:
-        return unpack(use)
-    if use.func is torch.embedding_bag and (result := embedding_bag(use, *use.args, **use.kwargs)) is not None:
+    if call.func is torch._pad_packed_sequence:
+        return unpack(call)
+    if call.func is torch.embedding_bag and (result := embedding_bag(call, *call.args, **call.kwargs)) is not None:
         return result
-    if use.sources and expands(use.func) and batch is not None and batch.size:
-        return _expanded(use, batch)
+    if call.sources and expands(call.func) and batch is not None and batch.size:
+        return _expanded(call, batch)
     if not tags:
         # Position ids, or values that the model has read out of torch, would get guessed rows in a larger batch.
-        may_be_rows = use.func is torch.embedding or (use.func in _RULES and scope is not None and scope.escapes)
-        if may_be_rows and use.sources and batch is not None and batch.size == 1:
-            return _for_one_record(use, batch)
-        guessed = _with_guess(use, batch) if use.sources and batch is not None and batch.size > 1 else NotImplemented
+        may_be_rows = call.func is torch.embedding or (call.func in _RULES and scope is not None and scope.escapes)
+        if may_be_rows and call.sources and batch is not None and batch.size == 1:
+            return _for_one_record(call, batch)
+        guessed = _with_guess(call, batch) if call.sources and batch is not None and batch.size > 1 else NotImplemented
         if guessed is not NotImplemented:
             return guessed
-        return _on_constants(use)
-    if use.func in SEQUENCE_CALLS:
-        return sequence(use)
-    if not use.sources or any(isinstance(tag, Mixed) for tag in tags):
-        return _uncaptured(use)
-    name = next(iter(use.sources.values())).slots[0].name
+        return _on_constants(call)
+    if call.func in SEQUENCE_CALLS:
+        return sequence(call)
+    if not call.sources or any(isinstance(tag, Mixed) for tag in tags):
+        return _uncaptured(call)
+    name = next(iter(call.sources.values())).name
     pooled = next((tag for tag in tags if isinstance(tag, Pooled)), None)
     if pooled is not None:
         return _condemned(
-            use, f"{pooled.reason}, and {name} is used after that, for no record in particular. {PENALTY_REMEDY[:-1]}"
+            call, f"{pooled.reason}, and {name} is used after that, for no record in particular. {PENALTY_REMEDY[:-1]}"
         )
     assert rows is not None
     if scope is not None and scope.batch is not None and scope.batch.join(rows.batch) is None:
-        return _condemned(use, f"{where()} applies {name} to records picked by position, or from another batch")
-    return _capture(use, rows)
+        return _condemned(call, f"{where()} applies {name} to records picked by position, or from another batch")
+    return _capture(call, rows)
 
 
 def _without_guesses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -208,12 +208,12 @@ def _without_guesses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tup
     return substitute(untag, args), substitute(untag, kwargs)
 
 
-def _try_guesses(call: Callable[[], Any]) -> tuple[Any, bool]:
+def _try_guesses(attempt: Callable[[], Any]) -> tuple[Any, bool]:
     """Return what `call` returns, and whether the guessed rows of its arguments held."""
     before = {"may_retry": current.may_retry, "misguessed": current.misguessed}
     with undoing(lambda: vars(current).update(before)):
         current.may_retry, current.misguessed = True, False
-        return call(), not current.misguessed
+        return attempt(), not current.misguessed
 
 
 def _is_outside_models(tensor: Tensor) -> bool:
@@ -221,11 +221,11 @@ def _is_outside_models(tensor: Tensor) -> bool:
     return tensor.grad_fn is None or not any(hasattr(node, "tapped_rows") for node in history(tensor.grad_fn))
 
 
-def _note_outsiders(use: Use, tags: list[Tag]) -> None:
+def _note_outsiders(call: CapturedCall, tags: list[Tag]) -> None:
     """Note the tensors that get ordinary gradients from drawn records."""
     batch = next((tag.batch for tag in tags if isinstance(tag, Rows) and not tag.guess and tag.batch.piece), None)
-    for tensor in use.tensors if batch else ():
-        if not tensor.requires_grad or id(tensor) in use.sources or is_tagged(tensor) or not tensor.numel():
+    for tensor in call.tensors if batch else ():
+        if not tensor.requires_grad or id(tensor) in call.sources or is_tagged(tensor) or not tensor.numel():
             continue
         assert batch is not None
         if isinstance(tensor, nn.Parameter):
@@ -236,32 +236,32 @@ def _note_outsiders(use: Use, tags: list[Tag]) -> None:
 
 def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make a torch call so that every source in it gets per-record gradients, or its guard refuses the ordinary one."""
-    use = Use(func, args, kwargs, {})
-    tensors = use.tensors
+    call = CapturedCall(func, args, kwargs, {})
+    tensors = call.tensors
     tagged = [(tensor, tag) for tensor in tensors if (tag := tag_of(tensor)) is not None]
     tags = [tag for _, tag in tagged]
     note_coming_back(tensor for tensor in tensors if not is_tagged(tensor))
     if not torch.is_grad_enabled():
-        return _route(use, tags)
+        return _route(call, tags)
     if tags or func in _RULES or func in SELF_TAGGING or broadcasts(func) or expands(func):
         try:
-            use.sources = _find_sources([tensor for tensor in tensors if not any(tensor is t for t, _ in tagged)])
+            call.sources = _find_sources([tensor for tensor in tensors if not any(tensor is t for t, _ in tagged)])
         except UntraceableError:
             reason = f"{where()} uses a tensor that was computed from the records outside of torch's operators"
-            return _condemned(use, reason)
-        _note_outsiders(use, tags)
+            return _condemned(call, reason)
+        _note_outsiders(call, tags)
     if not any(tensor.requires_grad and not is_private(tag) for tensor, tag in tagged):
-        return _route(use, tags)
+        return _route(call, tags)
     if is_in_place(func):
         # A write cannot be taken back, so it is tried on a copy.
         with torch.no_grad():
             _, held = _try_guesses(lambda: func(args[0].clone(), *args[1:], **kwargs))
         if held:
-            return _route(use, tags)
+            return _route(call, tags)
         if is_tagged(args[0]) and not is_private(tag_of(args[0])):
             set_tag(args[0], None)
     else:
-        result, held = _try_guesses(lambda: _route(use, tags))
+        result, held = _try_guesses(lambda: _route(call, tags))
         if held:
             return result
     return route(func, *_without_guesses(args, kwargs))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._vmap_internals import _vmap
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from dpgrad.capture.parameters import Slot, diverting, slot_of
+from dpgrad.capture.parameters import TrackedParameter, diverting, find_tracked
 from dpgrad.capture.table_walk import Reached, TableWalk, empty_at
 from dpgrad.errors import InvalidArgumentError
 from dpgrad.grad_samplers.embedding import LookupGrads, lookup_grads
@@ -46,30 +46,35 @@ class Source:
     """A tensor that all records share, with the parameters that it comes from."""
 
     tensor: Tensor
-    slots: list[Slot]
+    tracked_parameters: list[TrackedParameter]
     #: None unless the tensor is its one parameter, or a copy of it; then whether it is transposed.
     flipped: bool | None
     #: Whether its history has taps, which cannot be differentiated for many records at once.
     tapped: bool = False
     #: What autograd knows each parameter as, if that is not the parameter itself.
-    stand_ins: dict[Slot, Tensor] = field(default_factory=dict)
+    stand_ins: dict[TrackedParameter, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._node = self.tensor.grad_fn
         self._lookup = None if self.flipped is not None else _lookup(self._node)
 
-    def leaves(self, slots: list[Slot]) -> list[Tensor]:
-        """Return the tensors through which autograd reaches `slots`."""
-        return [self.stand_ins.get(slot, slot.parameter) for slot in slots]
+    @property
+    def name(self) -> str:
+        """The name of its first parameter, for messages."""
+        return self.tracked_parameters[0].name
+
+    def leaves(self, tracked_parameters: list[TrackedParameter]) -> list[Tensor]:
+        """Return the tensors through which autograd reaches `tracked_parameters`."""
+        return [self.stand_ins.get(tracked, tracked.parameter) for tracked in tracked_parameters]
 
     def deliver(self, batch: Batch, grads: SampleGrads, inputs: list[Tensor]) -> None:
         """Hand each parameter its share of the tensor's per-record gradients."""
         if self.flipped is not None:
-            self.slots[0].deliver(batch, transposed(grads) if self.flipped else grads, inputs)
+            self.tracked_parameters[0].deliver(batch, transposed(grads) if self.flipped else grads, inputs)
             return
         if self.tensor.grad_fn is not self._node:
-            self.slots[0].refuse(
-                f"A tensor computed from {self.slots[0].name} was changed in place after it had been used. "
+            self.tracked_parameters[0].refuse(
+                f"A tensor computed from {self.name} was changed in place after it had been used. "
                 "Write that change out of place."
             )
         source = self
@@ -79,13 +84,13 @@ class Source:
             rows = grads.materialize().reshape(batch.size, ids.numel(), width)
             grads = lookup_grads(ids.reshape(1, -1).expand(batch.size, -1), rows, table_size, *options)
             source, inputs = self._at(edge), []
-        for slot, share in source._shares(source._walk(grads), batch.size):
-            slot.deliver(batch, share, inputs)
+        for tracked, share in source._shares(source._walk(grads), batch.size):
+            tracked.deliver(batch, share, inputs)
 
     def note_looked_up(self) -> None:
         """Remember that the tensor is a table, so that its parameters are not copied for each record."""
-        for slot in self.slots:
-            slot.looked_up = True
+        for tracked in self.tracked_parameters:
+            tracked.looked_up = True
 
     @cached_property
     def _edge(self) -> GradientEdge:
@@ -100,7 +105,9 @@ class Source:
         behind = {id(node.variable) for node in history(edge.node) if hasattr(node, "variable")}
         earlier = copy.copy(self)
         earlier._edge = edge
-        earlier.slots = [slot for slot in self.slots if id(self.leaves([slot])[0]) in behind]
+        earlier.tracked_parameters = [
+            tracked for tracked in self.tracked_parameters if id(self.leaves([tracked])[0]) in behind
+        ]
         return earlier
 
     def _walk(self, grads: SampleGrads) -> list[Reached]:
@@ -123,82 +130,93 @@ class Source:
         probe = walk.probe()
         shares = self._shares(walk.ends(probe), 1)
         # A small parameter's gradient is a sum over all rows, and may be nothing but rounding. So tables come first.
-        tables = [slot for slot, share in shares if isinstance(share, (LookupGrads, MovedGrads))]
-        slots = list(dict.fromkeys(tables or [slot for slot, _ in shares]))
-        with diverting(self.slots):
-            expected = self._differentiate(slots, probe.rows.view(empty_at(self._edge).shape))
+        tables = [tracked for tracked, share in shares if isinstance(share, (LookupGrads, MovedGrads))]
+        tracked_parameters = list(dict.fromkeys(tables or [tracked for tracked, _ in shares]))
+        with diverting(self.tracked_parameters):
+            expected = self._differentiate(tracked_parameters, probe.rows.view(empty_at(self._edge).shape))
         return all(
-            whole is not None and walk.agrees([share for owner, share in shares if owner is slot], whole.to_dense())
-            for slot, whole in zip(slots, expected, strict=True)
+            whole is not None and walk.agrees([share for owner, share in shares if owner is tracked], whole.to_dense())
+            for tracked, whole in zip(tracked_parameters, expected, strict=True)
         )
 
-    def _shares(self, reached: list[Reached], records: int) -> list[tuple[Slot, SampleGrads]]:
+    def _shares(self, reached: list[Reached], records: int) -> list[tuple[TrackedParameter, SampleGrads]]:
         """Return the parameters' gradients, from gradients at some places in the tensor's history."""
         return [share for edge, grads in reached for share in self._at(edge)._pull_all(grads, records)]
 
-    def _pull_all(self, grads: SampleGrads, records: int) -> list[tuple[Slot, SampleGrads]]:
+    def _pull_all(self, grads: SampleGrads, records: int) -> list[tuple[TrackedParameter, SampleGrads]]:
         if hasattr(self._edge.node, "variable"):
-            return [(slot, grads) for slot in self.slots]
-        largest = max(sum(slot.parameter.numel() for slot in self.slots), empty_at(self._edge).numel())
-        dense = [slot for slot in self.slots if not _is_too_large(slot, self.slots, records)]
-        shares: list[tuple[Slot, SampleGrads]] = [
-            (slot, ChunkedGrads(partial(self._pull_one, grads, slot), records, largest))
-            for slot in self.slots
-            if slot not in dense
+            return [(tracked, grads) for tracked in self.tracked_parameters]
+        largest = max(
+            sum(tracked.parameter.numel() for tracked in self.tracked_parameters), empty_at(self._edge).numel()
+        )
+        dense = [
+            tracked
+            for tracked in self.tracked_parameters
+            if not _is_too_large(tracked, self.tracked_parameters, records)
+        ]
+        shares: list[tuple[TrackedParameter, SampleGrads]] = [
+            (tracked, ChunkedGrads(partial(self._pull_one, grads, tracked), records, largest))
+            for tracked in self.tracked_parameters
+            if tracked not in dense
         ]
         # Allocated first, because a piece for each chunk would keep the chunks' room on the heap from being reused.
         pulled = [leaf.new_empty(records, *leaf.shape, dtype=wide_type(leaf)) for leaf in self.leaves(dense)]
         for chunk in record_chunks(records, largest) if dense and records else ():
             for whole, part in zip(pulled, self._pull(grads.materialize(chunk), dense), strict=True):
                 whole[chunk] = part
-        return shares + [(slot, DenseGrads(whole)) for slot, whole in zip(dense, pulled, strict=True)]
+        return shares + [(tracked, DenseGrads(whole)) for tracked, whole in zip(dense, pulled, strict=True)]
 
-    def _pull_one(self, grads: SampleGrads, slot: Slot, records: slice) -> Tensor:
-        return self._pull(grads.materialize(records), [slot])[0]
+    def _pull_one(self, grads: SampleGrads, tracked: TrackedParameter, records: slice) -> Tensor:
+        return self._pull(grads.materialize(records), [tracked])[0]
 
-    def _pull(self, grads: Tensor, slots: list[Slot]) -> Sequence[Tensor]:
-        """Return each slot's [n, *shape] gradients from the tensor's."""
+    def _pull(self, grads: Tensor, tracked_parameters: list[TrackedParameter]) -> Sequence[Tensor]:
+        """Return each parameter's [n, *shape] gradients from the tensor's."""
         if not len(grads):
-            return [leaf.new_zeros(0, *leaf.shape) for leaf in self.leaves(slots)]
+            return [leaf.new_zeros(0, *leaf.shape) for leaf in self.leaves(tracked_parameters)]
         if not self.tapped and len(grads) > 1:
             # This is what `is_grads_batched` does, which takes no edge.
-            batched = _vmap(partial(self._differentiate, slots), allow_none_pass_through=True)
+            batched = _vmap(partial(self._differentiate, tracked_parameters), allow_none_pass_through=True)
             try:
-                with diverting(self.slots):
+                with diverting(self.tracked_parameters):
                     found = batched(grads)
                 if all(grad is not None for grad in found):
                     return found
             except RuntimeError:
                 pass  # Some backward functions cannot be batched. A real failure recurs below.
-        return [torch.stack(each) for each in zip(*(self.pull_back(grad, slots) for grad in grads), strict=True)]
+        return [
+            torch.stack(each)
+            for each in zip(*(self.pull_back(grad, tracked_parameters) for grad in grads), strict=True)
+        ]
 
-    def pull_back(self, grad: Tensor, slots: list[Slot]) -> list[Tensor]:
-        """Return each slot's gradient from one gradient of the tensor."""
-        with diverting(self.slots) as collected:
-            found = self._differentiate(slots, grad)
+    def pull_back(self, grad: Tensor, tracked_parameters: list[TrackedParameter]) -> list[Tensor]:
+        """Return each parameter's gradient from one gradient of the tensor."""
+        with diverting(self.tracked_parameters) as collected:
+            found = self._differentiate(tracked_parameters, grad)
         totals = []
-        for slot, leaf, direct in zip(slots, self.leaves(slots), found, strict=True):
+        for tracked, leaf, direct in zip(tracked_parameters, self.leaves(tracked_parameters), found, strict=True):
             total = widen(torch.zeros_like(leaf) if direct is None else direct.to_dense())
-            for part in collected[self.slots.index(slot)]:
+            for part in collected[self.tracked_parameters.index(tracked)]:
                 total = total + part.weighted_sum(torch.ones_like(part.squared_norms()))
             totals.append(total)
         return totals
 
-    def _differentiate(self, slots: list[Slot], grad: Tensor) -> tuple[Any, ...]:
+    def _differentiate(self, tracked_parameters: list[TrackedParameter], grad: Tensor) -> tuple[Any, ...]:
         with torch._C.DisableTorchFunctionSubclass():
             grad = grad.to(empty_at(self._edge).dtype)
         # A checkpoint may recompute inside, and must be captured as it was the first time.
         with torch._C._EnableTorchFunction():
-            return torch.autograd.grad([self._edge], self.leaves(slots), [grad], retain_graph=True, allow_unused=True)
+            return torch.autograd.grad(
+                [self._edge], self.leaves(tracked_parameters), [grad], retain_graph=True, allow_unused=True
+            )
 
 
-def _is_too_large(slot: Slot, together: list[Slot], records: int) -> bool:
-    """Return whether a slot's gradients are better made again in the step, in chunks, than held for all records."""
-    if slot.conventions.sharded:
+def _is_too_large(tracked: TrackedParameter, together: list[TrackedParameter], records: int) -> bool:
+    """Return whether its gradients are better made again in the step, in chunks, than held for all records."""
+    if tracked.conventions.sharded:
         return False
-    if slot.looked_up and records * slot.parameter.numel() > _DENSE_TABLE_LIMIT:
+    if tracked.looked_up and records * tracked.parameter.numel() > _DENSE_TABLE_LIMIT:
         return True
-    # Each such slot takes two passes of its own.
+    # Each such parameter takes two passes of its own.
     return len(together) <= 2 and records * sum(other.parameter.numel() for other in together) > _DENSE_LIMIT
 
 
@@ -264,8 +282,8 @@ def _lookup(node: Any) -> tuple[Any, ...] | None:
 def find_source(tensor: Tensor) -> Source | None:
     """Return the source that `tensor` is, or None if no wrapped parameter alone accounts for its gradient."""
     if tensor.grad_fn is None:
-        slot = slot_of(tensor)
-        return None if slot is None else Source(tensor, [slot], flipped=False, stand_ins={slot: tensor})
+        tracked = find_tracked(tensor)
+        return None if tracked is None else Source(tensor, [tracked], flipped=False, stand_ins={tracked: tensor})
     with suppress(UntraceableError):
         source = _derived_source(tensor, through_empty=True)
         if source is not None and not source.tapped:
@@ -275,13 +293,13 @@ def find_source(tensor: Tensor) -> Source | None:
 
 
 def _derived_source(tensor: Tensor, through_empty: bool) -> Source | None:
-    leaves: dict[Slot, Tensor] = {}
+    leaves: dict[TrackedParameter, Tensor] = {}
     tapped = foreign = False
     for node in history(tensor.grad_fn, through_empty):
         if hasattr(node, "variable"):
-            slot = slot_of(node.variable)
-            foreign |= slot is None or slot in leaves
-            leaves |= {} if slot is None else {slot: node.variable}
+            tracked = find_tracked(node.variable)
+            foreign |= tracked is None or tracked in leaves
+            leaves |= {} if tracked is None else {tracked: node.variable}
         elif hasattr(node, "tapped_rows"):
             if not node.tapped_rows.guess:
                 raise UntraceableError
@@ -303,5 +321,5 @@ def penalty_grads(penalty: Tensor) -> dict[Tensor, Tensor]:
             "This penalty depends on the records, or on tensors that need gradients and are not the private model's. "
             "Add a term that depends on records to each record's loss, and detach the other tensors."
         )
-    grads = source.pull_back(torch.ones_like(penalty), source.slots)
-    return {slot.parameter: grad for slot, grad in zip(source.slots, grads, strict=True)}
+    grads = source.pull_back(torch.ones_like(penalty), source.tracked_parameters)
+    return {tracked.parameter: grad for tracked, grad in zip(source.tracked_parameters, grads, strict=True)}

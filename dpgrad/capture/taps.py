@@ -22,13 +22,13 @@ Rule = Callable[..., Iterable[SampleGrads]]
 
 def _is_wanted(accumulator: Any, source: Source) -> bool:
     """Return whether this backward pass is for the parameters, and not only for an input."""
-    if source.slots[0].diverted is not None:
+    if source.tracked_parameters[0].diverted is not None:
         return True
     try:
         return bool(torch._C._will_engine_execute_node(accumulator))  # type: ignore[attr-defined]
     except RuntimeError:
         raise DpgradError(
-            f"torch.autograd.grad() was asked for {source.slots[0].name}, whose gradient is only released with noise. "
+            f"torch.autograd.grad() was asked for {source.name}, whose gradient is only released with noise. "
             "Call loss.backward() and optimizer.step(), then read p.grad."
         ) from None
 
@@ -57,26 +57,31 @@ class _Tap(torch.autograd.Function):
         sources, batch = ctx.sources, ctx.tapped_rows.batch
         if torch.is_grad_enabled():
             raise DpgradError(
-                f"create_graph=True differentiates through {sources[0].slots[0].name} twice, as a gradient penalty "
+                f"create_graph=True differentiates through {sources[0].name} twice, as a gradient penalty "
                 "does, and dpgrad has per-record gradients of the first order only. Use a finite-difference penalty, "
                 "spectral normalisation or weight clipping instead."
             )
         accumulators = iter(ctx.next_functions[1:])
-        wanted = [any([_is_wanted(next(accumulators)[0], source) for _ in source.slots]) for source in sources]  # noqa: C419
+        wanted = [
+            any([_is_wanted(next(accumulators)[0], source) for _ in source.tracked_parameters])  # noqa: C419
+            for source in sources
+        ]
         if grad is None or not any(wanted):
             return grad, *nothing
-        slots = [slot for source in compress(sources, wanted) for slot in source.slots]
+        tracked_parameters = [tracked for source in compress(sources, wanted) for tracked in source.tracked_parameters]
         if batch.fills is not None:
             # An empty selection adds nothing to the gradients of the batch that it was made from.
-            for slot in () if batch.fills.is_empty_selection else slots:
-                slot.deliver(batch.fills, DenseGrads(torch.zeros(0, *slot.parameter.shape, device=grad.device)), [])
+            for tracked in () if batch.fills.is_empty_selection else tracked_parameters:
+                tracked.deliver(
+                    batch.fills, DenseGrads(torch.zeros(0, *tracked.parameter.shape, device=grad.device)), []
+                )
             return grad, *nothing
         saved = ctx.saved_tensors
         with torch._C.DisableTorchFunctionSubclass(), untraced():
             saved, plain = [tensor.detach() for tensor in saved], grad.detach().to_dense()
-        if remark := remark_on(plain, slots[0].conventions, batch):
-            for slot in slots:
-                slot.remark(remark)
+        if remark := remark_on(plain, tracked_parameters[0].conventions, batch):
+            for tracked in tracked_parameters:
+                tracked.remark(remark)
         with torch._C._DisableAutocast():
             for source, grads in compress(zip(sources, ctx.rule(plain, *saved), strict=True), wanted):
                 source.deliver(batch, grads, saved)
@@ -88,7 +93,7 @@ def tap(out: Tensor, rows: Rows, sources: Sequence[Source], rule: Rule, *saved: 
     if not sources:
         return out
     with untraced():
-        parameters = [leaf for source in sources for leaf in source.leaves(source.slots)]
+        parameters = [leaf for source in sources for leaf in source.leaves(source.tracked_parameters)]
         return _Tap.apply(out, rows, sources, rule, [tensor.detach() for tensor in saved], *parameters)
 
 

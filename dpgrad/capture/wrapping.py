@@ -15,7 +15,7 @@ from dpgrad.capture.empty_batch import run_empty
 from dpgrad.capture.escape_probe import Probe
 from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
 from dpgrad.capture.intercept import Traced, intercepted
-from dpgrad.capture.parameters import Conventions, Slot, set_aside, slot_of
+from dpgrad.capture.parameters import Conventions, TrackedParameter, find_tracked, set_aside
 from dpgrad.capture.results import hand_out
 from dpgrad.capture.rules.registered import call_with_sampler, has_sampler
 from dpgrad.capture.settings import Settings
@@ -50,7 +50,7 @@ class _Call:
     def __init__(self, module: nn.Module, path: str, model: _Model) -> None:
         self._module, self.path, self.model = weakref.ref(module), path, model
         self.label = describe_layer(path, module)
-        self.slots: list[Slot] = []
+        self.tracked_parameters: list[TrackedParameter] = []
         self._shared_arguments: set[Path] = set()
 
     @property
@@ -65,7 +65,9 @@ class _Call:
     def refresh(self) -> Iterator[tuple[nn.Module, str]]:
         """Take in new parameters and submodules, and guard unfrozen ones. Yields every module with its prefix."""
         prefix = f"{self.path}." if self.path else ""
-        self.slots = [self._slot(p, prefix + name) for name, p in self.module._parameters.items() if p is not None]
+        self.tracked_parameters = [
+            self._track(p, prefix + name) for name, p in self.module._parameters.items() if p is not None
+        ]
         yield self.module, prefix
         for name, child in self.module._modules.items():
             if child is not None and not isinstance(child, torch.jit.ScriptModule):
@@ -74,19 +76,23 @@ class _Call:
                     call = _install(child, prefix + name, self.model)
                 yield from call.refresh()
             elif child is not None:
-                self.slots += [self._slot(p, f"{prefix}{name}.{own}") for own, p in child.named_parameters()]
+                self.tracked_parameters += [
+                    self._track(p, f"{prefix}{name}.{own}") for own, p in child.named_parameters()
+                ]
 
-    def _slot(self, parameter: Tensor, name: str) -> Slot:
-        slot = slot_of(parameter)
-        if slot is None and self.model.conventions.sharded and not is_sharded(parameter):
+    def _track(self, parameter: Tensor, name: str) -> TrackedParameter:
+        tracked = find_tracked(parameter)
+        if tracked is None and self.model.conventions.sharded and not is_sharded(parameter):
             # Gathered outside a unit's forward, as by `unshard()`.
-            slot = next((old for old in self.slots if old.name == name and is_sharded(old.parameter)), None)
-            if slot is not None:
-                slot.stand_in(parameter)
-        slot = slot or Slot(parameter, name, self.model.conventions)
-        slot.conventions = self.model.conventions
-        slot.guard()
-        return slot
+            tracked = next(
+                (old for old in self.tracked_parameters if old.name == name and is_sharded(old.parameter)), None
+            )
+            if tracked is not None:
+                tracked.stand_in(parameter)
+        tracked = tracked or TrackedParameter(parameter, name, self.model.conventions)
+        tracked.conventions = self.model.conventions
+        tracked.guard()
+        return tracked
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -182,7 +188,7 @@ def _install(module: nn.Module, path: str, model: _Model) -> _Call:
     call = _Call(module, path, model)
     earlier = module._compiled_call_impl
     if isinstance(earlier, _Call):
-        call.slots = earlier.slots
+        call.tracked_parameters = earlier.tracked_parameters
     module._compiled_call_impl = call
     return call
 
@@ -201,8 +207,8 @@ def unwrap(module: nn.Module) -> None:
     """Undo `wrap`."""
     guarded.discard(module)
     for layer in module.modules():
-        for slot in filter(None, map(slot_of, layer.parameters(recurse=False))):
-            slot.release()
+        for tracked in filter(None, map(find_tracked, layer.parameters(recurse=False))):
+            tracked.detach()
         _remove_calls(layer)
         with torch._C.DisableTorchFunction():
             # Activations that a layer has kept have no noise.

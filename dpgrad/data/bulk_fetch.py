@@ -107,7 +107,7 @@ def _name(function: Any) -> str:
 
 
 def in_bulk(dataset: Dataset[Any], collate: Callable[..., Any]) -> tuple[Dataset[Any], Callable[..., Any]]:
-    """Return a dataset and a collate function that make the same batches as these, for `Layout` to read."""
+    """Return a dataset and a collate function that make the same batches as these, for `BatchLayout` to read."""
     inner: Any = dataset
     while type(inner) is Subset:
         inner = inner.dataset

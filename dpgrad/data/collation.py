@@ -17,17 +17,17 @@ _DEEPEST = 8
 
 
 @dataclass
-class Layout:
+class BatchLayout:
     """How a batch, or something in it, changes with the number of records."""
 
     kind: Kind = Kind.FIXED
     #: The axis of a tensor or an array that grows.
     axis: int = 0
     #: For a container, the layouts of what it holds.
-    inner: dict[Any, "Layout"] = field(default_factory=dict)
+    inner: dict[Any, "BatchLayout"] = field(default_factory=dict)
 
     @classmethod
-    def between(cls, two: Any, three: Any) -> "Layout":
+    def between(cls, two: Any, three: Any) -> "BatchLayout":
         """Return the layout that explains batches of two and of three records."""
         two, three = (batch.value if isinstance(batch, Checked) else batch for batch in (two, three))
         layout = cls._between(two, three, ())
@@ -37,7 +37,7 @@ class Layout:
         return layout
 
     @classmethod
-    def _between(cls, two: Any, three: Any, outer: tuple[int, ...]) -> "Layout":
+    def _between(cls, two: Any, three: Any, outer: tuple[int, ...]) -> "BatchLayout":
         if isinstance(two, PackedSequence):
             return cls(Kind.PACKED)
         if is_nested(two):
@@ -52,7 +52,7 @@ class Layout:
         return cls(inner={key: cls._between(small[key], large[key], outer) for key in small if key in large})
 
     @classmethod
-    def _between_shapes(cls, two: tuple[int, ...], three: tuple[int, ...]) -> "Layout":
+    def _between_shapes(cls, two: tuple[int, ...], three: tuple[int, ...]) -> "BatchLayout":
         if len(two) != len(three):
             return cls(Kind.UNKNOWN)
         sizes = list(zip(two, three, strict=True))
@@ -117,7 +117,7 @@ class Layout:
         return value, batch, tagger.opaque
 
 
-_UNKNOWN = Layout(Kind.UNKNOWN)
+_UNKNOWN = BatchLayout(Kind.UNKNOWN)
 
 
 def _contents(value: Any) -> dict[Any, Any]:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from dpgrad._base.checks import finite_number, positive_integer
 from dpgrad.data.bulk_fetch import in_bulk
-from dpgrad.data.collation import PROBE_SIZES, Layout
+from dpgrad.data.collation import PROBE_SIZES, BatchLayout
 from dpgrad.data.fixed_batches import epoch_of
 from dpgrad.data.loader_pass import LoaderPass
 from dpgrad.data.progress import Progress
@@ -180,7 +180,7 @@ class DPDataLoader(DataLoader[Any]):
         fetched = iter(self._fetcher)
         if progress.layout is None:
             with torch.random.fork_rng(devices=[]):
-                progress.layout = Layout.between(next(fetched), next(fetched))
+                progress.layout = BatchLayout.between(next(fetched), next(fetched))
         for (draw, number, indices), value in zip(plan, fetched, strict=True):
             if progress.seeks != seeks:
                 raise DpgradError(

@@ -11,7 +11,7 @@ import torch
 
 from dpgrad.accountants import Budget, Ledger
 from dpgrad.data import matching
-from dpgrad.data.collation import Layout
+from dpgrad.data.collation import BatchLayout
 from dpgrad.data.loader_pass import SKIPPED, LoaderPass, tick
 from dpgrad.distributed.ranks import Ranks
 from dpgrad.errors import DpgradError, PrivacyWarning
@@ -60,7 +60,7 @@ class Progress:
     """What a loader shares with its copies that split batches."""
 
     def __init__(self) -> None:
-        self.layout: Layout | None = None
+        self.layout: BatchLayout | None = None
         #: Set if an engine made the loader.
         self.account: Account | None = None
         #: How often a checkpoint has moved the position.

@@ -8,7 +8,7 @@ from torch import Tensor
 from dpgrad.distributed.ranks import ALONE, Ranks
 
 
-class Layout(NamedTuple):
+class ShardLayout(NamedTuple):
     """Who holds the rest of a tensor."""
 
     #: The ranks with its other shards.
@@ -22,13 +22,13 @@ def is_sharded(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and hasattr(type(tensor), "device_mesh")
 
 
-def layout_of(tensor: Any) -> Layout | None:
+def layout_of(tensor: Any) -> ShardLayout | None:
     """Return how `tensor` is split, if it is."""
     if not is_sharded(tensor):
         return None
     mesh = tensor.device_mesh
     *replicas, shards = (Ranks.of(mesh.get_group(axis), torch.device(mesh.device_type)) for axis in range(mesh.ndim))
-    return Layout(shards, replicas[0] if replicas else ALONE)
+    return ShardLayout(shards, replicas[0] if replicas else ALONE)
 
 
 def local(tensor: Any) -> Tensor:

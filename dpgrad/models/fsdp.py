@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dpgrad.capture.parameters import slot_of
+from dpgrad.capture.parameters import find_tracked
 from dpgrad.distributed.ranks import Ranks, world_size
 from dpgrad.distributed.shards import is_sharded
 from dpgrad.errors import DpgradError
@@ -32,9 +32,9 @@ class _LinkStandIns:
     def __call__(self, unit: nn.Module, args: Any) -> None:
         with torch._C.DisableTorchFunction():
             for parameters, name, sharded in self._places:
-                gathered, slot = parameters.get(name), slot_of(sharded)
-                if gathered is not None and slot is not None and not is_sharded(gathered):
-                    slot.stand_in(gathered)
+                gathered, tracked = parameters.get(name), find_tracked(sharded)
+                if gathered is not None and tracked is not None and not is_sharded(gathered):
+                    tracked.stand_in(gathered)
 
 
 def put_away(module: nn.Module) -> None:

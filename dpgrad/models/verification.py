@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dpgrad._base.containers import children, find_tensors, map_tensors, replaced
 from dpgrad.capture.inputs import declare_batch
-from dpgrad.capture.parameters import Conventions, slot_of
+from dpgrad.capture.parameters import Conventions, find_tracked
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.repeatable import NoChance, leaving_no_trace
 from dpgrad.capture.validation import ModuleValidator
@@ -80,8 +80,8 @@ def _relative(error: Tensor, reference: Tensor, floor: Tensor) -> float:
 def _captured(named: dict[str, Tensor]) -> dict[str, tuple[SampleGrads, int]]:
     found = {}
     for name, p in named.items():
-        slot = slot_of(p)
-        if slot and isinstance(p.grad, PendingGrad) and (taken := slot.take(p.grad)):
+        tracked = find_tracked(p)
+        if tracked and isinstance(p.grad, PendingGrad) and (taken := tracked.take(p.grad)):
             found[name] = taken
     return found
 

@@ -59,7 +59,7 @@ class Wrapped:
         elif ranks.lockstep:
             fsdp.take_over(self.model, ranks)
 
-    def release(self) -> None:
+    def detach(self) -> None:
         """Undo `capture`."""
         if self.replicas is not None:
             ddp.hand_back(self.replicas)

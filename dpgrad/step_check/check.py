@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
 from dpgrad._base.checks import finite_number
-from dpgrad.capture.parameters import Conventions, slot_of
+from dpgrad.capture.parameters import Conventions, find_tracked
 from dpgrad.capture.validation import ModuleValidator
 from dpgrad.distributed.shards import is_sharded
 from dpgrad.errors import DpgradError, InvalidArgumentError
@@ -269,9 +269,9 @@ def _describe(fault: _Outcome, loss_reduction: str) -> str:
 
 def _declared(model: nn.Module) -> tuple[Conventions, float | None]:
     """Return the conventions and the clipping norm that a model was made private with, or else the defaults."""
-    for slot in filter(None, map(slot_of, model.parameters())):
-        if slot.parameter.requires_grad:
-            return slot.conventions, getattr(slot.claim(), "max_grad_norm", None)
+    for tracked in filter(None, map(find_tracked, model.parameters())):
+        if tracked.parameter.requires_grad:
+            return tracked.conventions, getattr(tracked.claim(), "max_grad_norm", None)
     return Conventions(True, "mean"), None
 
 

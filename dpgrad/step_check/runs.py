@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpgrad.capture.parameters import DIFFERENT_BATCHES, Conventions, slot_of
+from dpgrad.capture.parameters import DIFFERENT_BATCHES, Conventions, find_tracked
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.repeatable import SameChance, cuda_devices
 from dpgrad.capture.wrapping import wrapped_as
@@ -160,14 +160,14 @@ class Runner:
     def _captured(self, records: int) -> Gradients:
         taken, batch = {}, None
         for parameter in self._trainable:
-            slot, pending = slot_of(parameter), parameter.grad
-            if slot is None or pending is None:
+            tracked, pending = find_tracked(parameter), parameter.grad
+            if tracked is None or pending is None:
                 continue
             if not isinstance(pending, PendingGrad):
-                raise DpgradError(f"`step` sets {slot.name}.grad itself, which cannot be attributed to records.")
-            if problem := pending.problem(slot.name):
+                raise DpgradError(f"`step` sets {tracked.name}.grad itself, which cannot be attributed to records.")
+            if problem := pending.problem(tracked.name):
                 raise DpgradError(problem)
-            if pending.batch is not None and (found := slot.take(pending)):
+            if pending.batch is not None and (found := tracked.take(pending)):
                 if batch is not None and batch.join(pending.batch) is None:
                     raise DpgradError(DIFFERENT_BATCHES.format(batch.size, pending.batch.size))
                 taken[parameter], batch = found, pending.batch

@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from dpgrad.capture.parameters import slot_of
+from dpgrad.capture.parameters import find_tracked
 from dpgrad.capture.repeatable import cuda_devices
 from dpgrad.capture.user_hooks import defer_hooks
 from dpgrad.capture.wrapping import wrapped_as
@@ -176,8 +176,8 @@ def _saved_training(model: nn.Module) -> _Saved:
     for parameter in model.parameters():
         saved.attribute(parameter, "grad")
         saved.attribute(parameter, "data")
-        if (slot := slot_of(parameter)) is not None:
-            saved.call(slot.stand_in, parameter)
+        if (tracked := find_tracked(parameter)) is not None:
+            saved.call(tracked.stand_in, parameter)
     return saved
 
 

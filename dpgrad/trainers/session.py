@@ -70,7 +70,7 @@ def no_ledger_error(path: Any) -> DpgradError:
     )
 
 
-class PrivateRun:
+class TrainerSession:
     """Keeps `module` private from now until `finish`, going on from `resumed`. Call `plan` before the first step."""
 
     def __init__(

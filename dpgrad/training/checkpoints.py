@@ -31,7 +31,7 @@ def _split_like(saved: Any, like: Any) -> Any:
 
 
 @dataclass
-class Training(RunState):
+class CheckpointContents(RunState):
     """Everything that a checkpoint covers. The file holds whole tensors, however the model is split."""
 
     module: nn.Module
@@ -102,7 +102,7 @@ def _write(path: File, state: dict[str, Any]) -> None:
         ) from error
 
 
-def _contents(training: Training, extra: Mapping[str, Any]) -> dict[str, Any]:
+def _contents(training: CheckpointContents, extra: Mapping[str, Any]) -> dict[str, Any]:
     state = training.state()
     if taken := sorted(extra.keys() & state.keys()):
         raise InvalidArgumentError(f"checkpoint_dict uses the reserved keys {taken}. Rename them.")
@@ -111,7 +111,7 @@ def _contents(training: Training, extra: Mapping[str, Any]) -> dict[str, Any]:
     return state
 
 
-def save(path: File, training: Training, extra: Mapping[str, Any]) -> None:
+def save(path: File, training: CheckpointContents, extra: Mapping[str, Any]) -> None:
     """Write a checkpoint. A path holds either its old contents or all of the new ones, even after a crash."""
     holders = training.holders
 
@@ -145,7 +145,7 @@ def _read(path: File, mapped: bool) -> dict[str, Any]:
         ) from error
 
 
-def load(path: File, training: Training) -> dict[str, Any]:
+def load(path: File, training: CheckpointContents) -> dict[str, Any]:
     """Restore a checkpoint and return its contents. If this raises, nothing has changed."""
     # Mapped, a file stays on disk but for the shards that this rank takes.
     state = _read(path, mapped=training.holders.size > 1)

@@ -12,7 +12,13 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from dpgrad._base.checks import finite_number
-from dpgrad.capture.parameters import DIFFERENT_BATCHES, Conventions, Slot, slot_of, unclaimed_slots
+from dpgrad.capture.parameters import (
+    DIFFERENT_BATCHES,
+    Conventions,
+    TrackedParameter,
+    find_tracked,
+    unclaimed_parameters,
+)
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.sources import penalty_grads
 from dpgrad.capture.user_hooks import run_deferred
@@ -58,12 +64,12 @@ class _LogicalStep:
     penalty: dict[Tensor, Tensor] = field(default_factory=dict)
 
 
-def _models(slots: dict[Tensor, Slot | None]) -> list[Conventions]:
-    """Return what stands for each wrapped model that has one of `slots`."""
-    return list({slot.conventions: None for slot in slots.values() if slot is not None})
+def _models(tracked_parameters: dict[Tensor, TrackedParameter | None]) -> list[Conventions]:
+    """Return what stands for each wrapped model that has one of `tracked_parameters`."""
+    return list({tracked.conventions: None for tracked in tracked_parameters.values() if tracked is not None})
 
 
-def _remark(pending: dict[Slot, PendingGrad], seen: Batch | None, drawn: Batch | None) -> str | None:
+def _remark(pending: dict[TrackedParameter, PendingGrad], seen: Batch | None, drawn: Batch | None) -> str | None:
     """Return what the report must say about gradients of the batch `seen`, which were taken for those of `drawn`."""
     if drawn is None or not drawn.size:
         return None
@@ -182,7 +188,7 @@ class DPOptimizer(Optimizer):
             raise
 
     def _zero_grad(self, set_to_none: bool) -> None:
-        self._discard(self._slots())
+        self._discard(self._tracked_parameters())
         self._penalty_is_stale = True
         self.original_optimizer.zero_grad(set_to_none)
 
@@ -232,13 +238,13 @@ class DPOptimizer(Optimizer):
         """Leave nothing of a step that `error` has ended for the next one to find."""
         interrupted = isinstance(error, KeyboardInterrupt)
         if interrupted:
-            batches = [p.grad.batch for p in self._slots() if isinstance(p.grad, PendingGrad)]
+            batches = [p.grad.batch for p in self._tracked_parameters() if isinstance(p.grad, PendingGrad)]
             for draw in (self._current, *(batch.piece.draw for batch in batches if batch and batch.piece)):
                 if draw is not None:
                     draw.given_up = True
             self._abandon()
         self._logical, self._penalty, self._current = None, {}, None
-        self._discard(self._slots())
+        self._discard(self._tracked_parameters())
         if interrupted:
             # The wrapped optimizer may have been setting up a parameter's state, and would take it for complete.
             state = self.original_optimizer.state
@@ -248,7 +254,7 @@ class DPOptimizer(Optimizer):
     def _attach(self, supervisor: LedgerKeeper, randomness: Randomness, ranks: Ranks) -> None:
         self._supervisor, self._randomness, self._ranks = supervisor, randomness, ranks
         progress = supervisor.open_account(randomness)
-        for model in _models(self._slots()):
+        for model in _models(self._tracked_parameters()):
             set_home(model, progress)
             watch_for_steps(model, progress)
 
@@ -270,40 +276,42 @@ class DPOptimizer(Optimizer):
         draw = None if self._logical is None else self._logical.draw
         return draw is not None and not (draw.abandoned or draw.given_up)
 
-    def _slots(self) -> dict[Tensor, Slot | None]:
-        slots = {p: slot_of(p) for group in self.param_groups for p in group["params"]}
+    def _tracked_parameters(self) -> dict[Tensor, TrackedParameter | None]:
+        tracked_parameters = {p: find_tracked(p) for group in self.param_groups for p in group["params"]}
         claim = weakref.ref(self)
-        for slot in filter(None, slots.values()):
-            slot.claim = claim
-        return slots
+        for tracked in filter(None, tracked_parameters.values()):
+            tracked.claim = claim
+        return tracked_parameters
 
-    def _discard(self, slots: dict[Tensor, Slot | None]) -> None:
-        own = [slot for slot in slots.values() if slot is not None]
-        for slot in (*own, *unclaimed_slots(own)):
-            slot.discard()
+    def _discard(self, tracked_parameters: dict[Tensor, TrackedParameter | None]) -> None:
+        own = [tracked for tracked in tracked_parameters.values() if tracked is not None]
+        for tracked in (*own, *unclaimed_parameters(own)):
+            tracked.discard()
 
-    def _pending(self, slots: dict[Tensor, Slot | None]) -> tuple[dict[Slot, PendingGrad], Batch | None]:
+    def _pending(
+        self, tracked_parameters: dict[Tensor, TrackedParameter | None]
+    ) -> tuple[dict[TrackedParameter, PendingGrad], Batch | None]:
         """Return the gradients that the backward pass left, and their batch."""
         found, batch = {}, None
-        for p, slot in slots.items():
+        for p, tracked in tracked_parameters.items():
             grad = p.grad
-            if slot is None:
+            if tracked is None:
                 if p.requires_grad or grad is not None:
                     raise DpgradError(
                         f"The optimizer has a parameter of shape {tuple(p.shape)} that is not in a private model. "
                         "Make it part of the module that is passed to make_private, or freeze it."
                     )
             elif isinstance(grad, PendingGrad):
-                if fault := grad.problem(slot.name):
+                if fault := grad.problem(tracked.name):
                     raise DpgradError(fault)
                 if grad.batch is not None:
-                    found[slot], joined = grad, grad.batch if batch is None else batch.join(grad.batch)
+                    found[tracked], joined = grad, grad.batch if batch is None else batch.join(grad.batch)
                     if joined is None:
                         raise DpgradError(DIFFERENT_BATCHES.format(batch and batch.size, grad.batch.size))
                     batch = joined
             elif grad is not None and (p not in self._applied or self._applied[p]() is not grad):
                 raise DpgradError(
-                    f"{slot.name}.grad was set by something other than the private backward pass, and cannot be "
+                    f"{tracked.name}.grad was set by something other than the private backward pass, and cannot be "
                     "attributed to records. Leave p.grad alone, and pass a penalty to optimizer.add_penalty(). "
                     "Give tools that step on made-up gradients, such as torch.distributed.checkpoint, "
                     "optimizer.original_optimizer."
@@ -313,11 +321,11 @@ class DPOptimizer(Optimizer):
     def _rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for group in self.param_groups]
 
-    def _identify(self, slots: dict[Tensor, Slot | None], seen: Batch | None) -> Origin:
+    def _identify(self, tracked_parameters: dict[Tensor, TrackedParameter | None], seen: Batch | None) -> Origin:
         """Return where gradients of the batch `seen` came from, and which engines must be charged for them."""
         if self._supervisor is not None:
             return identify(seen, self._supervisor.loader._progress, self._created)
-        home = home_of(_models(slots), self._adopted)
+        home = home_of(_models(tracked_parameters), self._adopted)
         if world_size() > 1:
             raise DpgradError(SEVERAL_RANKS if home is None else _NOT_THE_RANKS_OPTIMIZER)
         origin = identify(seen, home, self._created)
@@ -364,12 +372,12 @@ class DPOptimizer(Optimizer):
         """Add the batch to its logical step, and release that if it is now whole."""
         if self._supervisor is not None and self._ranks is ALONE and world_size() > 1:
             raise DpgradError(SEVERAL_RANKS)
-        slots = self._slots()
-        models = _models(slots)
+        tracked_parameters = self._tracked_parameters()
+        models = _models(tracked_parameters)
         differentiated = got_gradients(models)
         note_step(models)
-        pending, seen = self._pending(slots)
-        origin = self._identify(slots, seen)
+        pending, seen = self._pending(tracked_parameters)
+        origin = self._identify(tracked_parameters, seen)
         piece = origin.piece
         self._current = None if piece is None else piece.draw
         # After an interrupt, the rest of the draw has no sum to join.
@@ -387,20 +395,20 @@ class DPOptimizer(Optimizer):
                 self._release(logical, origin, back_off)
             elif back_off is not None:
                 discount_piece()
-        self._discard(slots)
+        self._discard(tracked_parameters)
         self._current = None
 
-    def _add(self, logical: _LogicalStep, pending: dict[Slot, PendingGrad]) -> Tensor | None:
+    def _add(self, logical: _LogicalStep, pending: dict[TrackedParameter, PendingGrad]) -> Tensor | None:
         """Clip the batch's gradients into `logical`. Return the flag that tells a GradScaler to back off, if any."""
         trainable, grads = set(logical.clipped.parameters), {}
         unscale, back_off = take_scale(list(pending.values()), vars(self).get("grad_scale"))
         scale = cache(lambda factor: factor * unscale)  # Gradients are packed together if they share this object.
-        for slot, grad in pending.items():
-            if slot.parameter not in trainable:
-                raise DpgradError(f"{slot.name} was frozen or unfrozen within a step. Do that between steps.")
-            if taken := slot.take(grad):
-                grads[slot.parameter] = taken[0], scale(taken[1])
-            slot.discard()
+        for tracked, grad in pending.items():
+            if tracked.parameter not in trainable:
+                raise DpgradError(f"{tracked.name} was frozen or unfrozen within a step. Do that between steps.")
+            if taken := tracked.take(grad):
+                grads[tracked.parameter] = taken[0], scale(taken[1])
+            tracked.discard()
         finite = logical.clipped.add(grads)
         if finite is not None and (finite.is_cpu or self._steps % _FINITE_CHECK_PERIOD == 0) and not finite.all():
             message = "A record's gradient was not finite, so it added nothing. With a GradScaler, lower init_scale."

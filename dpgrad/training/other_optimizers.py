@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from dpgrad.capture.parameters import outsiders, slot_of
+from dpgrad.capture.parameters import find_tracked, outsiders
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.errors import PrivacyWarning
 
@@ -34,13 +34,13 @@ def _allow_updates(optimizer: Optimizer) -> None:
 
 def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for p in (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad):
-        slot, grad = slot_of(p), p.grad
-        if slot is None:
+        tracked, grad = find_tracked(p), p.grad
+        if tracked is None:
             if grad is not None and (report := outsiders.pop(p, None)):
                 report(_TRAINED_OPENLY)
-        elif grad.batch is not None if isinstance(grad, PendingGrad) else grad is None and slot.claim() is None:
+        elif grad.batch is not None if isinstance(grad, PendingGrad) else grad is None and tracked.claim() is None:
             _allow_updates(optimizer)
-            warnings.warn(_NOTHING_TO_APPLY.format(slot.name), PrivacyWarning, stacklevel=3)
+            warnings.warn(_NOTHING_TO_APPLY.format(tracked.name), PrivacyWarning, stacklevel=3)
             return
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
-from dpgrad.capture.parameters import Conventions, slot_of
+from dpgrad.capture.parameters import Conventions, find_tracked
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.data.progress import Progress
 from dpgrad.tracing.tags import Batch
@@ -62,8 +62,8 @@ _watches: WeakKeyDictionary[Conventions, _Watch] = WeakKeyDictionary()
 
 def _observe(grad: PendingGrad) -> None:
     parameter = grad.parameter()
-    slot = None if parameter is None else slot_of(parameter)
-    watch = None if slot is None else _watches.get(slot.conventions)
+    tracked = None if parameter is None else find_tracked(parameter)
+    watch = None if tracked is None else _watches.get(tracked.conventions)
     if watch is not None and grad.batch is not None:
         grad.on_read = watch.note_read
         watch.note_gradients(grad.batch)

@@ -12,7 +12,7 @@ from torch.utils import _python_dispatch
 from torch.utils.checkpoint import checkpoint
 
 import dpgrad
-from dpgrad.capture.parameters import slot_of
+from dpgrad.capture.parameters import find_tracked
 from tests.oracle import assert_same, clipped_mean, one_record_grads, privatize
 from tests.toy_models import Lambda, reals
 
@@ -93,7 +93,10 @@ def test_step_after_an_interrupt_at_any_line_is_right():
         if len(interrupter.done) == seen:
             break
         assert switches() == before, interrupts
-        assert all(now is old and slot_of(old).diverted is None for now, old in zip(model.parameters(), parameters))  # noqa: B905
+        assert all(
+            now is old and find_tracked(old).diverted is None
+            for now, old in zip(model.parameters(), parameters)  # noqa: B905
+        )
         optimizer.zero_grad()
         loss(model, *next(iter(loader))).backward()
         optimizer.step()

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from dpgrad import DpgradError, PrivacyWarning
 from dpgrad._base.containers import find_tensors
-from dpgrad.data.collation import PROBE_SIZES, Layout
+from dpgrad.data.collation import PROBE_SIZES, BatchLayout
 from tests.data.test_loader import private
 from tests.oracle import assert_same, clipped_mean, squared_error
 from tests.toy_models import Lambda
@@ -101,7 +101,7 @@ def test_records_that_the_loop_stacks_and_standardises_are_refused(name):
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_empty_draw_holds_no_record(name):
     (collate, unpack), rows = CONTAINERS[name], records(1)
-    value, batch, _ = Layout.between(collate(rows * 2), collate(rows * 3)).tagged(collate(rows * 2), 0)
+    value, batch, _ = BatchLayout.between(collate(rows * 2), collate(rows * 3)).tagged(collate(rows * 2), 0)
     assert (len(unpack(value)), batch.size, batch.left) == (0, 0, None)
 
 
@@ -151,7 +151,7 @@ def test_values_that_cannot_be_tagged_are_noted(extra, left, has_text):
     def collate(rows):
         return torch.stack(inputs(rows)), extra(rows)
 
-    layout = Layout.between(*(collate(rows[:1] * size) for size in PROBE_SIZES))
+    layout = BatchLayout.between(*(collate(rows[:1] * size) for size in PROBE_SIZES))
     _, batch, opaque = layout.tagged(collate(rows), len(rows))
     assert opaque
     assert batch.has_text == has_text
@@ -176,7 +176,7 @@ def test_records_of_different_shapes_can_be_padded_or_joined_in_the_loop():
 @pytest.mark.parametrize("kind", [list, tuple])
 def test_empty_list_of_tensors_can_be_stacked_and_is_otherwise_like_any_other(kind):
     rows = [torch.ones(3, 4)]
-    empty = Layout.between(kind(rows * 2), kind(rows * 3)).tagged(kind(rows * 2), 0)[0]
+    empty = BatchLayout.between(kind(rows * 2), kind(rows * 3)).tagged(kind(rows * 2), 0)[0]
     assert isinstance(empty, kind) and not empty
     assert empty == kind() == pickle.loads(pickle.dumps(empty))
     assert type(empty)(x.cuda() for x in empty) == []

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpgrad.capture.call import Use, is_in_place, rows_of
+from dpgrad.capture.call import CapturedCall, is_in_place, rows_of
 from dpgrad.capture.sources import Source
 from dpgrad.capture.taps import spread
 from dpgrad.tracing.storage import set_tag, tag_of
@@ -44,7 +44,7 @@ def row_leader(tensors: Sequence[Tensor]) -> Tensor | None:
     return next((tensor for tensor in tagged if rows_of(tensor)), None)
 
 
-def _spread_all(use: Use, like: Tensor, rows: Rows) -> Any:
+def _spread_all(call: CapturedCall, like: Tensor, rows: Rows) -> Any:
     assert rows.axis is not None
     from_end, length = like.ndim - rows.axis, like.shape[rows.axis]
 
@@ -55,27 +55,27 @@ def _spread_all(use: Use, like: Tensor, rows: Rows) -> Any:
             return value.to(like.device, like.dtype)
         return value
 
-    return use.run(replace)
+    return call.run(replace)
 
 
-def broadcast(use: Use) -> Any:
+def broadcast(call: CapturedCall) -> Any:
     """Capture an elementwise call, a concatenation or an assignment. Return NotImplemented for any other call."""
-    name = _name(use.func)
-    if is_in_place(use.func) and use.among(use.args[0]):
+    name = _name(call.func)
+    if is_in_place(call.func) and call.among(call.args[0]):
         return NotImplemented
     if name == "setitem":
-        region = use.args[0][use.args[1]]
+        region = call.args[0][call.args[1]]
         rows = rows_of(region)
-        return _spread_all(use, region, rows) if rows and use.among(use.args[2]) else NotImplemented
-    like = row_leader(use.tensors)
+        return _spread_all(call, region, rows) if rows and call.among(call.args[2]) else NotImplemented
+    like = row_leader(call.tensors)
     rows = rows_of(like)
     if like is None or rows is None or rows.axis is None or rows.axis >= like.ndim - _BROADCASTING.get(name, like.ndim):
         return NotImplemented
     from_end, length = like.ndim - rows.axis, like.shape[rows.axis]
-    sizes = {(1, *source.tensor.shape)[-min(from_end, source.tensor.ndim + 1)] for source in use.sources.values()}
+    sizes = {(1, *source.tensor.shape)[-min(from_end, source.tensor.ndim + 1)] for source in call.sources.values()}
     if not sizes <= ({length} if name in _JOINING else {1, length}):
         return NotImplemented
-    return _spread_all(use, like, rows)
+    return _spread_all(call, like, rows)
 
 
 def broadcasts(func: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpgrad.capture.call import Use
+from dpgrad.capture.call import CapturedCall
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.embedding import lookup_grads
 from dpgrad.grad_samplers.sample_grads import SampleGrads, widen
@@ -40,10 +40,17 @@ def _bag_rows(entry_tags: list[Tag | None], offsets: Tag | None, bag_of: Tensor,
 
 
 def embedding_bag(
-    use: Use, weight: Tensor, indices: Tensor, offsets: Tensor, scale_grad_by_freq: bool = False, mode: int = 0,
-    sparse: bool = False, per_sample_weights: Tensor | None = None, include_last_offset: bool = False,
+    call: CapturedCall,
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
     padding_idx: int | None = None,
-) -> Any:  # fmt: skip
+) -> Any:
     """Capture and tag `torch.embedding_bag`. Return None if its bags cannot be traced to records."""
     padding = -1 if padding_idx is None else padding_idx % len(weight)
     factors = [] if per_sample_weights is None else [per_sample_weights]
@@ -54,10 +61,10 @@ def embedding_bag(
             - 1
         )
         rows = _bag_rows([tag_of(tensor) for tensor in (indices, *factors)], tag_of(offsets), bag_of, bags)
-        if rows is None or not use.shared(weight):
+        if rows is None or not call.shared(weight):
             return None
         out, *details = torch._embedding_bag(
-            use.detach(weight), indices, offsets, scale_grad_by_freq, mode, False, per_sample_weights,
+            call.detach(weight), indices, offsets, scale_grad_by_freq, mode, False, per_sample_weights,
             include_last_offset, padding,
         )  # fmt: skip
         entries = rows_with_owners(rows.batch, 0, rows.row_owners(bags)[bag_of.cpu()]) or Rows(rows.batch, None)
@@ -77,4 +84,4 @@ def embedding_bag(
         ids = by_record(ids.long() + 1, entries) - 1
         return [lookup_grads(ids, by_record(grads, entries), table_size, padding, scale_grad_by_freq)]
 
-    return tap(out, rows, use.among(weight), rule, indices, details[2], *factors), *details
+    return tap(out, rows, call.among(weight), rule, indices, details[2], *factors), *details

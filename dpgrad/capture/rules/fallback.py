@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpgrad.capture.call import Use, is_in_place, substitute
+from dpgrad.capture.call import CapturedCall, is_in_place, substitute
 from dpgrad.capture.sources import Source
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, widen
@@ -42,21 +42,21 @@ def _filled(value: Any, saved: list[Tensor]) -> Any:
     return saved[value] if isinstance(value, _Saved) else value
 
 
-def _tap_output(use: Use, place: int, out: Tensor, stand_ins: dict[Source, Tensor]) -> Tensor:
+def _tap_output(call: CapturedCall, place: int, out: Tensor, stand_ins: dict[Source, Tensor]) -> Tensor:
     rows = tag_of(out)
     if not out.requires_grad or not isinstance(rows, Rows):
         return out
     edge, leaves = torch.autograd.graph.get_gradient_edge(out), list(stand_ins.values())
     given = {
         id(tensor): (tensor, tag)
-        for tensor in use.tensors
+        for tensor in call.tensors
         if isinstance(tag := tag_of(tensor), Rows) and not tag.guess and tensor.is_floating_point()
     }
-    tags, func = [tag for _, tag in given.values()], use.func
+    tags, func = [tag for _, tag in given.values()], call.func
     # Each of the records' tensors is replaced by its number, so that the rule keeps none alive.
     template = substitute(
-        lambda t: _Saved(list(given).index(id(t))) if id(t) in given else stand_ins.get(use.sources.get(id(t)), t),  # type: ignore[arg-type]
-        (use.args, tuple(use.kwargs.items())),
+        lambda t: _Saved(list(given).index(id(t))) if id(t) in given else stand_ins.get(call.sources.get(id(t)), t),  # type: ignore[arg-type]
+        (call.args, tuple(call.kwargs.items())),
     )
 
     def alone(record: int, saved: tuple[Tensor, ...]) -> Tensor:
@@ -89,33 +89,33 @@ def _tap_output(use: Use, place: int, out: Tensor, stand_ins: dict[Source, Tenso
     return tap(out, rows, list(stand_ins), rule, *copies)
 
 
-def _through_a_copy(use: Use) -> Tensor | None:
+def _through_a_copy(call: CapturedCall) -> Tensor | None:
     """Capture an in-place call, whose result cannot be tapped where it lies."""
 
     def on_copy(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         copy = target.clone()
-        use.func(copy, *args, **kwargs)
+        call.func(copy, *args, **kwargs)
         return copy
 
-    target = use.args[0].copy_(record_by_record(Use(on_copy, use.args, use.kwargs, use.sources)))
-    return None if use.func is Tensor.__setitem__ else target
+    target = call.args[0].copy_(record_by_record(CapturedCall(on_copy, call.args, call.kwargs, call.sources)))
+    return None if call.func is Tensor.__setitem__ else target
 
 
-def record_by_record(use: Use) -> Any:
+def record_by_record(call: CapturedCall) -> Any:
     """Capture any call. Its backward costs as much as one ordinary backward for each record.
 
     Where the result has no rows, the sources stay attached, and their guards refuse any gradient through it.
     """
-    if is_in_place(use.func) and isinstance(use.args[0], Tensor):
-        return use.func(*use.args, **use.kwargs) if use.among(use.args[0]) else _through_a_copy(use)
+    if is_in_place(call.func) and isinstance(call.args[0], Tensor):
+        return call.func(*call.args, **call.kwargs) if call.among(call.args[0]) else _through_a_copy(call)
     with untraced():
         stand_ins = {
-            source: _StandIn.apply(source.tensor.detach(), *source.leaves(source.slots))
-            for source in use.sources.values()
+            source: _StandIn.apply(source.tensor.detach(), *source.leaves(source.tracked_parameters))
+            for source in call.sources.values()
         }
-    result = use.run(stand_ins.__getitem__)
+    result = call.run(stand_ins.__getitem__)
     if any(out.requires_grad and out.numel() and not isinstance(tag_of(out), Rows) for out in tensors_in(result)):
         # Often the records lent only a shape or a type, as in `weight.type_as(x)`.
-        return use.func(*use.args, **use.kwargs)
+        return call.func(*call.args, **call.kwargs)
     places = count()
-    return substitute(lambda out: _tap_output(use, next(places), out, stand_ins), result)
+    return substitute(lambda out: _tap_output(call, next(places), out, stand_ins), result)

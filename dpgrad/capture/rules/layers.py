@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpgrad.capture.call import Use, rows_of
+from dpgrad.capture.call import CapturedCall, rows_of
 from dpgrad.capture.taps import spread, tap
 from dpgrad.grad_samplers.conv import conv_weight_grads
 from dpgrad.grad_samplers.embedding import LookupGrads, lookup_grads
@@ -20,36 +20,38 @@ from dpgrad.tracing.tracer import untraced
 
 
 def tap_affine(
-    use: Use, out: Tensor, rows: Rows, x: Tensor, weight: Tensor, bias: Any, *, flipped: bool = False
+    call: CapturedCall, out: Tensor, rows: Rows, x: Tensor, weight: Tensor, bias: Any, *, flipped: bool = False
 ) -> Tensor:
     """Tap `out`, which is `x @ weight.T + bias`, or `x @ weight + bias` if `flipped`."""
-    weights, biases = use.among(weight), use.among(bias)
+    weights, biases = call.among(weight), call.among(bias)
 
     def rule(grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
         grad = by_record(grad, rows)
         for source in weights:
             factors = (grad, by_record(saved[0], rows))
-            yield matrix_grads(*factors[:: -1 if flipped else 1], factored=source.slots[0].looked_up)
+            yield matrix_grads(*factors[:: -1 if flipped else 1], factored=source.tracked_parameters[0].looked_up)
         for source in biases:
             yield summed_to(grad, source.tensor.shape)
 
     return tap(out, rows, weights + biases, rule, *[x for _ in weights])
 
 
-def _is_affine(use: Use, x: Tensor, weight: Tensor, bias: Any) -> Rows | None:
+def _is_affine(call: CapturedCall, x: Tensor, weight: Tensor, bias: Any) -> Rows | None:
     rows = rows_of(x)
-    fits = weight.ndim == 2 and getattr(bias, "ndim", 1) <= 1 and use.shared(weight, bias)
+    fits = weight.ndim == 2 and getattr(bias, "ndim", 1) <= 1 and call.shared(weight, bias)
     return rows if rows and fits and rows.axis != x.ndim - 1 else None
 
 
-def _linear(use: Use, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    rows = _is_affine(use, input, weight, bias)
-    return tap_affine(use, use.run_keeping(rows), rows, input, weight, bias) if rows else None
+def _linear(call: CapturedCall, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    rows = _is_affine(call, input, weight, bias)
+    return tap_affine(call, call.run_keeping(rows), rows, input, weight, bias) if rows else None
 
 
-def _addmm(use: Use, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor | None:
-    rows = _is_affine(use, mat1, mat2, input) if beta == alpha == 1 else None
-    return tap_affine(use, use.run_keeping(rows), rows, mat1, mat2, input, flipped=True) if rows else None
+def _addmm(
+    call: CapturedCall, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor | None:
+    rows = _is_affine(call, mat1, mat2, input) if beta == alpha == 1 else None
+    return tap_affine(call, call.run_keeping(rows), rows, mat1, mat2, input, flipped=True) if rows else None
 
 
 def _by_channel(grads: Tensor, channel: int, shape: torch.Size) -> DenseGrads:
@@ -58,11 +60,11 @@ def _by_channel(grads: Tensor, channel: int, shape: torch.Size) -> DenseGrads:
     return DenseGrads(grads.sum(axes, dtype=wide_type(grads)).view(grads.shape[0], *shape))
 
 
-def _convolution(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor | None:
+def _convolution(call: CapturedCall, x: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor | None:
     rows = rows_of(x)
-    if rows is None or rows.axis != 0 or x.ndim != weight.ndim or not use.shared(weight, bias):
+    if rows is None or rows.axis != 0 or x.ndim != weight.ndim or not call.shared(weight, bias):
         return None
-    weights, biases = use.among(weight), use.among(bias)
+    weights, biases = call.among(weight), call.among(bias)
 
     def rule(grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
         def adjacent(tensor: Tensor) -> Tensor:
@@ -75,35 +77,41 @@ def _convolution(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None, **geo
         for source in biases:
             yield _by_channel(by_record(grad, rows), 1, source.tensor.shape)
 
-    return tap(use.run_keeping(rows), rows, weights + biases, rule, *[x for _ in weights])
+    return tap(call.run_keeping(rows), rows, weights + biases, rule, *[x for _ in weights])
 
 
 def _conv(
-    use: Use, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
+    call: CapturedCall,
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
     groups: int = 1,
-) -> Tensor | None:  # fmt: skip
+) -> Tensor | None:
     return _convolution(
-        use, input, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups, transposed=False
+        call, input, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups, transposed=False
     )
 
 
 def _conv_transpose(
-    use: Use, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0,
+    call: CapturedCall, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0,
     output_padding: Any = 0, groups: int = 1, dilation: Any = 1,
 ) -> Tensor | None:  # fmt: skip
     return _convolution(
-        use, input, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups, transposed=True
+        call, input, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups, transposed=True
     )
 
 
 def _embedding(
-    use: Use, weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False,
+    call: CapturedCall, weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor | None:  # fmt: skip
     rows = rows_of(indices)
-    if rows is None or not use.among(weight):
+    if rows is None or not call.among(weight):
         return None
-    (source,) = use.among(weight)
+    (source,) = call.among(weight)
     source.note_looked_up()
 
     def rule(grad: Tensor, ids: Tensor) -> list[SampleGrads]:
@@ -111,17 +119,17 @@ def _embedding(
         ids = by_record(ids.long() + 1, rows) - 1
         return [lookup_grads(ids, by_record(grad, rows), len(source.tensor), padding_idx, scale_grad_by_freq)]
 
-    return tap(use.run(), rows, [source], rule, indices)
+    return tap(call.run(), rows, [source], rule, indices)
 
 
-def _look_up(use: Use, table: Tensor, index: Any) -> Tensor | None:
+def _look_up(call: CapturedCall, table: Tensor, index: Any) -> Tensor | None:
     """Capture `table[index]`, also if it is written `table[index, :]` or `table[index, ...]`."""
     index, *others = index if type(index) is tuple and index else (index,)
     whole_rows = all(other is Ellipsis or (type(other) is slice and other == slice(None)) for other in others)
     rows = rows_of(index)
-    if rows is None or index.dtype not in (torch.int32, torch.int64) or not whole_rows or not use.among(table):
+    if rows is None or index.dtype not in (torch.int32, torch.int64) or not whole_rows or not call.among(table):
         return None
-    (source,) = use.among(table)
+    (source,) = call.among(table)
     source.note_looked_up()
     table_size, row_shape = len(table), table.shape[1:]
 
@@ -130,20 +138,20 @@ def _look_up(use: Use, table: Tensor, index: Any) -> Tensor | None:
         grads = by_record(grad, rows).reshape(*ids.shape, row_shape.numel())
         return [LookupGrads(ids, grads, table_size, row_shape)]
 
-    return tap(use.run(), rows, [source], rule, index)
+    return tap(call.run(), rows, [source], rule, index)
 
 
-def _index_select(use: Use, input: Tensor, dim: Any, index: Tensor) -> Tensor | None:
-    return _look_up(use, input, index) if dim in (0, -input.ndim) and index.ndim == 1 else None
+def _index_select(call: CapturedCall, input: Tensor, dim: Any, index: Tensor) -> Tensor | None:
+    return _look_up(call, input, index) if dim in (0, -input.ndim) and index.ndim == 1 else None
 
 
 def _scale_and_shift(
-    use: Use, x: Tensor, weight: Any, bias: Any, channel: int | None, features: Callable[[Tensor], Tensor]
+    call: CapturedCall, x: Tensor, weight: Any, bias: Any, channel: int | None, features: Callable[[Tensor], Tensor]
 ) -> Tensor | None:
     """Tap a call that is `features(x) * weight + bias`, along `channel` or else along the last axes."""
     rows = rows_of(x)
-    weights, biases = use.among(weight), use.among(bias)
-    if rows is None or not use.shared(weight, bias) or len(use.sources) > len(weights + biases):
+    weights, biases = call.among(weight), call.among(bias)
+    if rows is None or not call.shared(weight, bias) or len(call.sources) > len(weights + biases):
         return None
     assert rows.axis is not None
     if rows.axis == channel or (channel is None and rows.axis >= x.ndim - (weights + biases)[0].tensor.ndim):
@@ -159,30 +167,32 @@ def _scale_and_shift(
         for source in biases:
             yield total(grad, source.tensor.shape)
 
-    return tap(use.run(), rows, weights + biases, rule, *[x for _ in weights])
+    return tap(call.run(), rows, weights + biases, rule, *[x for _ in weights])
 
 
 def _layer_norm(
-    use: Use, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5,
+    call: CapturedCall, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor | None:  # fmt: skip
-    return _scale_and_shift(use, input, weight, bias, None, lambda x: F.layer_norm(x, normalized_shape, eps=eps))
+    return _scale_and_shift(call, input, weight, bias, None, lambda x: F.layer_norm(x, normalized_shape, eps=eps))
 
 
-def _rms_norm(use: Use, input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor | None:
-    return _scale_and_shift(use, input, weight, None, None, lambda x: F.rms_norm(x, normalized_shape, eps=eps))
+def _rms_norm(
+    call: CapturedCall, input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None
+) -> Tensor | None:
+    return _scale_and_shift(call, input, weight, None, None, lambda x: F.rms_norm(x, normalized_shape, eps=eps))
 
 
 def _group_norm(
-    use: Use, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5,
+    call: CapturedCall, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor | None:  # fmt: skip
     rows = rows_of(input)
     if rows is None or rows.axis != 0:
         return None
-    sources = use.among(weight, bias)
+    sources = call.among(weight, bias)
     if len(sources) < 2 or not input.is_contiguous() or weight.element_size() < 4:
-        return _scale_and_shift(use, input, weight, bias, 1, lambda x: F.group_norm(x, num_groups, eps=eps))
+        return _scale_and_shift(call, input, weight, bias, 1, lambda x: F.group_norm(x, num_groups, eps=eps))
     # With the rows folded into the channels, torch's own backward kernel yields each row's gradients.
     with untraced():
         folded = input.view(1, -1, *input.shape[2:])
@@ -195,10 +205,10 @@ def _group_norm(
 
 
 def _batch_norm(
-    normalize: Any, use: Use, input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any,
+    normalize: Any, call: CapturedCall, input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any,
     own_statistics: bool, momentum: float, eps: float, cudnn_enabled: bool,
 ) -> Tensor | None:  # fmt: skip
-    if not use.shared(running_mean, running_var):
+    if not call.shared(running_mean, running_var):
         return None
     with untraced():
         statistics = [None if own_statistics else value.clone() for value in (running_mean, running_var)]
@@ -207,11 +217,11 @@ def _batch_norm(
         mean, variance = (None if value is None else value.to(x.dtype) for value in statistics)
         return normalize(x, None, None, mean, variance, own_statistics, 0.0, eps, cudnn_enabled)
 
-    return _scale_and_shift(use, input, weight, bias, 1, features)
+    return _scale_and_shift(call, input, weight, bias, 1, features)
 
 
-def _prelu(use: Use, input: Tensor, weight: Tensor) -> Tensor | None:
-    return _scale_and_shift(use, input, weight, None, 1 if weight.numel() > 1 else None, lambda x: x.clamp(max=0))
+def _prelu(call: CapturedCall, input: Tensor, weight: Tensor) -> Tensor | None:
+    return _scale_and_shift(call, input, weight, None, 1 if weight.numel() > 1 else None, lambda x: x.clamp(max=0))
 
 
 LAYERS: dict[Any, Callable[..., Tensor | None]] = {

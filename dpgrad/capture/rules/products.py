@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpgrad.capture.call import Use, rows_of
+from dpgrad.capture.call import CapturedCall, rows_of
 from dpgrad.capture.rules.broadcasts import row_leader
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.contraction import contract
@@ -47,20 +47,20 @@ def _outer(term: str, first: Operand, second: Operand, factored: bool) -> Sample
     return None
 
 
-def _tap_product(use: Use, equation: str, operands: Sequence[Tensor], bias: Any = None) -> Tensor | None:
+def _tap_product(call: CapturedCall, equation: str, operands: Sequence[Tensor], bias: Any = None) -> Tensor | None:
     terms, result, record = _spell_out(equation, operands)
     leader = row_leader(operands)
     rows = rows_of(leader)
-    if rows is None or any(len(set(term)) < len(term) for term in terms) or not use.shared(bias):
+    if rows is None or any(len(set(term)) < len(term) for term in terms) or not call.shared(bias):
         return None
     letter = next(term[rows.axis or 0] for term, operand in zip(terms, operands, strict=True) if operand is leader)
-    places = [place for place, operand in enumerate(operands) if use.among(operand)]
+    places = [place for place, operand in enumerate(operands) if call.among(operand)]
     long = [
         letter in term and operand.shape[term.index(letter)] > 1 for term, operand in zip(terms, operands, strict=True)
     ]
     if letter not in result or any(long[place] for place in places):
         return None
-    sources, biases = use.among(*operands), use.among(bias)
+    sources, biases = call.among(*operands), call.among(bias)
     # Copied, so that the rule keeps no operand alive.
     shapes = [operand.shape for operand in operands]
 
@@ -76,7 +76,7 @@ def _tap_product(use: Use, equation: str, operands: Sequence[Tensor], bias: Any 
         for place, source in zip(places, sources, strict=True):
             others, term, shape = [upstream, *given[:place], *given[place + 1 :]], terms[place], shapes[place]
             if len(others) == 2 and len(term) == 2 and min(shape) > 1:
-                outer = _outer(term, others[0], others[1], source.slots[0].looked_up)
+                outer = _outer(term, others[0], others[1], source.tracked_parameters[0].looked_up)
                 if outer is not None and outer.materialize(slice(0)).shape[1:] == shape:
                     yield outer
                     continue
@@ -88,28 +88,28 @@ def _tap_product(use: Use, equation: str, operands: Sequence[Tensor], bias: Any 
         for _ in biases:
             yield DenseGrads(contract(f"{upstream[0]}->{record}{result[-1]}", upstream[1]))
 
-    return tap(use.run(), rows, sources + biases, rule, *operands)
+    return tap(call.run(), rows, sources + biases, rule, *operands)
 
 
-def _einsum(use: Use, equation: Any, *operands: Any) -> Tensor | None:
+def _einsum(call: CapturedCall, equation: Any, *operands: Any) -> Tensor | None:
     if len(operands) == 1 and isinstance(operands[0], (list, tuple)):
         operands = tuple(operands[0])
-    return _tap_product(use, equation, operands) if isinstance(equation, str) else None
+    return _tap_product(call, equation, operands) if isinstance(equation, str) else None
 
 
-def _matmul(use: Use, *args: Tensor, **named: Tensor) -> Tensor | None:
+def _matmul(call: CapturedCall, *args: Tensor, **named: Tensor) -> Tensor | None:
     if named:
         return None
-    left, right = args[:: -1 if use.func is Tensor.__rmatmul__ else 1]
+    left, right = args[:: -1 if call.func is Tensor.__rmatmul__ else 1]
     i, k = "i" * (left.ndim > 1), "k" * (right.ndim > 1)
-    return _tap_product(use, f"...{i}j,...j{k}->...{i}{k}", (left, right))
+    return _tap_product(call, f"...{i}j,...j{k}->...{i}{k}", (left, right))
 
 
-def _bilinear(use: Use, input1: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Tensor | None:
-    return _tap_product(use, "...i,...j,kij->...k", (input1, input2, weight), bias)
+def _bilinear(call: CapturedCall, input1: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Tensor | None:
+    return _tap_product(call, "...i,...j,kij->...k", (input1, input2, weight), bias)
 
 
-def _tensordot(use: Use, a: Tensor, b: Tensor, dims: Any = 2) -> Tensor | None:
+def _tensordot(call: CapturedCall, a: Tensor, b: Tensor, dims: Any = 2) -> Tensor | None:
     if isinstance(dims, Tensor):
         return None
     pairs = zip(range(-dims, 0), range(dims), strict=True) if isinstance(dims, int) else zip(*dims, strict=True)
@@ -117,11 +117,11 @@ def _tensordot(use: Use, a: Tensor, b: Tensor, dims: Any = 2) -> Tensor | None:
     for first, second in pairs:
         right[second] = left[first]
     result = [letter for letter in left + right if (letter in left) != (letter in right)]
-    return _tap_product(use, f"{''.join(left)},{''.join(right)}->{''.join(result)}", (a, b))
+    return _tap_product(call, f"{''.join(left)},{''.join(right)}->{''.join(result)}", (a, b))
 
 
-def _inner(use: Use, input: Tensor, other: Tensor) -> Tensor | None:
-    return _tensordot(use, input, other, ([-1], [-1])) if input.ndim and other.ndim else None
+def _inner(call: CapturedCall, input: Tensor, other: Tensor) -> Tensor | None:
+    return _tensordot(call, input, other, ([-1], [-1])) if input.ndim and other.ndim else None
 
 
 PRODUCTS: dict[Any, Callable[..., Tensor | None]] = {

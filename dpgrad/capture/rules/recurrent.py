@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpgrad.capture.call import Use
+from dpgrad.capture.call import CapturedCall
 from dpgrad.capture.rules.layers import tap_affine
 from dpgrad.capture.rules.lstm import LSTMLoop
 from dpgrad.capture.taps import spread
@@ -52,13 +52,13 @@ def cell(func: Any, x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = 
 class _Recurrence:
     """A weight that multiplies something new at every time step, with one tap for all steps."""
 
-    def __init__(self, use: Use, rows: Rows, like: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight = use.detach(weight).T
+    def __init__(self, call: CapturedCall, rows: Rows, like: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight = call.detach(weight).T
         self._inputs = like.new_zeros(*like.shape[:2], weight.shape[1])
-        start = (like.new_zeros(()) if bias is None else use.detach(bias).to(like.dtype)).expand(
+        start = (like.new_zeros(()) if bias is None else call.detach(bias).to(like.dtype)).expand(
             *like.shape[:2], len(weight)
         )
-        self._starts = tap_affine(use, start, rows, self._inputs, weight, bias).unbind()
+        self._starts = tap_affine(call, start, rows, self._inputs, weight, bias).unbind()
 
     def __call__(self, step: int, x: Tensor) -> Tensor:
         self._inputs.data[step] = x.detach()  # The tap saved this buffer, and must not take filling it for a change.
@@ -66,30 +66,37 @@ class _Recurrence:
 
 
 def _plain_lstm(
-    use: Use, rows: Rows, x: Tensor, state: list[Tensor], weights: Sequence[Any], reverse: bool
+    call: CapturedCall, rows: Rows, x: Tensor, state: list[Tensor], weights: Sequence[Any], reverse: bool
 ) -> tuple[Tensor, list[Tensor]]:
     w_ih, w_hh, b_ih, b_hh = weights
     x = x.flip(0) if reverse else x.contiguous()
     earlier = x.new_empty(*x.shape[:2], w_hh.shape[1])
-    from_input = F.linear(x, use.detach(w_ih), None if b_ih is None else use.detach(b_ih) + use.detach(b_hh))
+    from_input = F.linear(x, call.detach(w_ih), None if b_ih is None else call.detach(b_ih) + call.detach(b_hh))
     # The two terms of a gate are added, so they have the same gradient.
-    from_input = tap_affine(use, tap_affine(use, from_input, rows, x, w_ih, b_ih), rows, earlier, w_hh, b_hh)
-    outputs, last_cell = LSTMLoop.apply(from_input, *state, use.detach(w_hh), earlier.data)
+    from_input = tap_affine(call, tap_affine(call, from_input, rows, x, w_ih, b_ih), rows, earlier, w_hh, b_hh)
+    outputs, last_cell = LSTMLoop.apply(from_input, *state, call.detach(w_hh), earlier.data)
     return outputs.flip(0) if reverse else outputs, [outputs[-1], last_cell]
 
 
 def _one_direction(
-    use: Use, gates: Gates, rows: Rows, x: Tensor, state: list[Tensor], weights: Sequence[Tensor], biased: bool,
-    running: Tensor | None, reverse: bool,
-) -> tuple[Tensor, list[Tensor]]:  # fmt: skip
+    call: CapturedCall,
+    gates: Gates,
+    rows: Rows,
+    x: Tensor,
+    state: list[Tensor],
+    weights: Sequence[Tensor],
+    biased: bool,
+    running: Tensor | None,
+    reverse: bool,
+) -> tuple[Tensor, list[Tensor]]:
     """Run one layer over [T, B, I] `x`. Where [T, B, 1] `running` is False, the state stays as it is."""
     b_ih, b_hh = weights[2:4] if biased else (None, None)
     plain = gates is _lstm and running is None and len(weights) % 2 == 0
-    if plain and not use.detach(weights[1]).requires_grad and not torch.is_autocast_enabled(x.device.type):
-        return _plain_lstm(use, rows, x, state, (*weights[:2], b_ih, b_hh), reverse)
-    from_input = tap_affine(use, F.linear(x, use.detach(weights[0]), use.detach(b_ih)), rows, x, weights[0], b_ih)
-    recur = _Recurrence(use, rows, from_input, weights[1], b_hh)
-    project = _Recurrence(use, rows, from_input, weights[-1], None) if len(weights) % 2 else None
+    if plain and not call.detach(weights[1]).requires_grad and not torch.is_autocast_enabled(x.device.type):
+        return _plain_lstm(call, rows, x, state, (*weights[:2], b_ih, b_hh), reverse)
+    from_input = tap_affine(call, F.linear(x, call.detach(weights[0]), call.detach(b_ih)), rows, x, weights[0], b_ih)
+    recur = _Recurrence(call, rows, from_input, weights[1], b_hh)
+    project = _Recurrence(call, rows, from_input, weights[-1], None) if len(weights) % 2 else None
     outputs = list(from_input.unbind())
     for step in reversed(range(len(x))) if reverse else range(len(x)):
         new = gates(outputs[step], recur(step, state[0]), state)
@@ -101,7 +108,7 @@ def _one_direction(
 
 
 def _unroll(
-    use: Use, rows: Rows, x: Tensor, state: list[Tensor], running: Tensor | None, options: Sequence[Any]
+    call: CapturedCall, rows: Rows, x: Tensor, state: list[Tensor], running: Tensor | None, options: Sequence[Any]
 ) -> list[Tensor]:
     weights, biased, layers, dropout, training, bidirectional = options
     directions, finals = 1 + bidirectional, []
@@ -112,7 +119,7 @@ def _unroll(
         outputs = []
         for index in range(layer * directions, (layer + 1) * directions):
             output, final = _one_direction(
-                use, _GATES[use.func.__name__], rows, x, [part[index] for part in state],
+                call, _GATES[call.func.__name__], rows, x, [part[index] for part in state],
                 weights[index * each : (index + 1) * each], biased, running, reverse=index % directions == 1,
             )  # fmt: skip
             outputs.append(output)
@@ -155,37 +162,37 @@ def _swapped(tag: Tag | None) -> Tag | None:
     return tag.on(1 - tag.axis) if isinstance(tag, Rows) and tag.axis in (0, 1) else tag
 
 
-def sequence(use: Use) -> Any:
+def sequence(call: CapturedCall) -> Any:
     """Capture and tag one of `SEQUENCE_CALLS`."""
-    x = use.args[0]
-    packed = isinstance(use.args[3], (list, tuple))
-    state, options = tensors_in(use.args[1 + packed]), use.args[2 + packed : 8 + packed]
-    batch_first = not packed and use.args[8]
+    x = call.args[0]
+    packed = isinstance(call.args[3], (list, tuple))
+    state, options = tensors_in(call.args[1 + packed]), call.args[2 + packed : 8 + packed]
+    batch_first = not packed and call.args[8]
     with untraced():
-        running = _running(use.args[1]) if packed else None
+        running = _running(call.args[1]) if packed else None
         own = tag_of(x)
         own = _sequence_rows(own, running) if running is not None else _swapped(own) if batch_first else own
         rows = _common_rows([own, *map(tag_of, state)])
         current.misguessed |= isinstance(rows, Mixed)
-        if not use.shared(*options[0]):
+        if not call.shared(*options[0]):
             rows = Mixed(f"the recurrent weights in {where()} depend on the records")
-        if not isinstance(rows, Rows) or not use.sources:
-            results = list(use.func(*use.args))
+        if not isinstance(rows, Rows) or not call.sources:
+            results = list(call.func(*call.args))
         elif rows.axis is None:
-            results = list(use.run(lambda source: spread(source, rows, 0, 0)))
+            results = list(call.run(lambda source: spread(source, rows, 0, 0)))
         else:
             x, *state = (
-                spread(use.among(tensor)[0], rows, 3 if place == 0 and batch_first else 2, state[0].shape[1])
-                if use.among(tensor) else tensor
+                spread(call.among(tensor)[0], rows, 3 if place == 0 and batch_first else 2, state[0].shape[1])
+                if call.among(tensor) else tensor
                 for place, tensor in enumerate((x, *state))
             )  # fmt: skip
             if running is None:
-                results = _unroll(use, rows, x.transpose(0, 1) if batch_first else x, state, None, options)
+                results = _unroll(call, rows, x.transpose(0, 1) if batch_first else x, state, None, options)
                 results[0] = results[0].transpose(0, 1) if batch_first else results[0]
             else:
                 mask = running.to(x.device)
                 padded = x.new_zeros(*mask.shape, x.shape[1]).index_put((mask,), x)
-                results = _unroll(use, rows, padded, state, mask[..., None], options)
+                results = _unroll(call, rows, padded, state, mask[..., None], options)
                 results[0] = results[0][mask]
         output_rows = _swapped(rows) if batch_first else rows
         if running is not None and isinstance(rows, Rows) and rows.axis is not None:
@@ -199,11 +206,11 @@ def sequence(use: Use) -> Any:
     return tuple(results)
 
 
-def unpack(use: Use) -> tuple[Tensor, Tensor]:
+def unpack(call: CapturedCall) -> tuple[Tensor, Tensor]:
     """Tag `torch._pad_packed_sequence`, which cuts its input into time steps."""
-    data, batch_sizes, batch_first = use.args[:3]
+    data, batch_sizes, batch_first = call.args[:3]
     with untraced():
-        padded, lengths = use.func(*use.args)
+        padded, lengths = call.func(*call.args)
         rows = _sequence_rows(tag_of(data), _running(batch_sizes))
     set_tag(padded, _swapped(rows) if batch_first else rows)
     set_tag(lengths, _swapped(rows))

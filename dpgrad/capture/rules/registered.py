@@ -128,7 +128,7 @@ def call_with_sampler(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     out = _call_detached(layer, list(own), args, kwargs)
     if not isinstance(out, Tensor):
         raise DpgradError(f"{name} has a registered sampler, so it must return one tensor, not {type(out).__name__}.")
-    default_axis = int(not sources[0].slots[0].conventions.batch_first)
+    default_axis = int(not sources[0].tracked_parameters[0].conventions.batch_first)
     values = [None if place in tensors else value for place, value in enumerate(values)]
     places = list(tensors)
 
@@ -147,8 +147,8 @@ def call_with_sampler(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
             shape = (len(backprops), *source.tensor.shape)
             grads = found.get(source.tensor) if rows.batch.size else grad.new_zeros(shape)
             if grads is None or grads.shape != shape:
-                source.slots[0].refuse(
-                    f"The sampler of {name} must return a tensor of shape {shape} for {source.slots[0].name}, "
+                source.tracked_parameters[0].refuse(
+                    f"The sampler of {name} must return a tensor of shape {shape} for {source.name}, "
                     f"and returned {None if grads is None else tuple(grads.shape)}."
                 )
             yield DenseGrads(by_record(widen(grads), rows if rows.axis is None else rows.on(0)).sum(1))

@@ -17,7 +17,7 @@ from dpgrad.data.collate_check.columns import Columns, are_integers, in_a_corner
 from dpgrad.data.collate_check.replays import Replays
 from dpgrad.data.collate_check.state import Snapshot
 from dpgrad.data.collate_check.trials import Trials
-from dpgrad.data.collation import PROBE_SIZES, Layout
+from dpgrad.data.collation import PROBE_SIZES, BatchLayout
 
 # How many records are collated again in an ordinary batch, and in a thorough check.
 _SPOTS = 2
@@ -31,7 +31,7 @@ class CheckedCollate:
 
     def __init__(self, collate: Callable[[list[Any]], Any], name: str) -> None:
         self._collate, self._name = collate, name
-        self._layout: Layout | None = None
+        self._layout: BatchLayout | None = None
         self._state: Snapshot | None = None
         self._calls = 0
         self._has_findings = False
@@ -90,7 +90,7 @@ class CheckedCollate:
         return _Check(trials, real, self._name, self._random_parts).findings(spots)
 
 
-def _learn_layout(trials: Trials) -> Layout | None:
+def _learn_layout(trials: Trials) -> BatchLayout | None:
     """Return the layout of the batches, from the first record that the function does not fail on or leave out."""
     layout = None
     for record in trials.records[:_THOROUGH_SPOTS]:
@@ -98,7 +98,7 @@ def _learn_layout(trials: Trials) -> Layout | None:
             two, three = (trials.call([record] * size) for size in PROBE_SIZES)
         except Exception:
             continue
-        layout = Layout.between(two, three)
+        layout = BatchLayout.between(two, three)
         if not layout.is_fixed():
             break
     return layout

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_packed_sequence
 
 from dpgrad._base.containers import SCALARS, children
 from dpgrad.data.batch_parts import Kind, Part, Path, count_records, is_array, is_collection
-from dpgrad.data.collation import Layout
+from dpgrad.data.collation import BatchLayout
 
 # Arithmetic on a whole batch may round differently. By the size of a float, in bytes:
 _TOLERANCE = {2: 1e-2, 4: 1e-5}
@@ -20,7 +20,7 @@ _FINEST_TOLERANCE = 1e-10
 class Columns:
     """The batch `value` that `records` were collated to, as a sequence of rows for each of its parts."""
 
-    def __init__(self, layout: Layout, value: Any, records: list[Any]) -> None:
+    def __init__(self, layout: BatchLayout, value: Any, records: list[Any]) -> None:
         parts = layout.parts(value)
         self.records = records
         self.size = count_records(parts, len(records))

@@ -11,7 +11,7 @@ from dpgrad._base.containers import SCALARS, children, copied
 from dpgrad.data.batch_parts import Path, is_array, is_nested
 from dpgrad.data.collate_check.columns import Columns, same
 from dpgrad.data.collate_check.state import Snapshot
-from dpgrad.data.collation import Layout
+from dpgrad.data.collation import BatchLayout
 
 # How often a batch must come out the same, before a refusal rests on it.
 _REPEATS = 4
@@ -23,7 +23,7 @@ class Trials:
     `unrepeatable` remembers, from batch to batch, the parts that have come out differently for the same records.
     """
 
-    layout: Layout | None = None
+    layout: BatchLayout | None = None
     copies_results = False
     #: The tables that the records refer to, by `id`. They are not copied.
     shared: Container[int] = ()

@@ -12,7 +12,7 @@ from dpgrad.mechanisms.clipping import AdaptiveClipping
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import is_private
 from dpgrad.trainers.draws import Draws
-from dpgrad.trainers.session import PrivateRun, Settings, engine_or_default, missing_extra_error, no_ledger_error
+from dpgrad.trainers.session import Settings, TrainerSession, engine_or_default, missing_extra_error, no_ledger_error
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -84,7 +84,7 @@ class PrivacyCallback(Callback):
             noise_generator=noise_generator,
         )
         self.engine = engine_or_default(engine)
-        self._run: PrivateRun | None = None
+        self._run: TrainerSession | None = None
         self._resumed: dict[str, Any] | None = None
 
     @property
@@ -118,7 +118,7 @@ class PrivacyCallback(Callback):
                 "limit_train_batches above 0."
             )
         assert trainer.model is not None
-        self._run = run = PrivateRun(self.engine, self._settings, trainer.model, optimizer, draws, self._resumed)
+        self._run = run = TrainerSession(self.engine, self._settings, trainer.model, optimizer, draws, self._resumed)
         # Called through DistributedDataParallel, all of training_step would be taken for the model's forward.
         trainer.strategy.model = pl_module
         trainer.optimizers = [run.optimizer]

@@ -11,7 +11,7 @@ from lightning.pytorch.loops.optimization.automatic import ClosureResult, _Autom
 from dpgrad.errors import DpgradError
 from dpgrad.trainers.draws import untraced_copy
 from dpgrad.trainers.lightning.logs import DrawResults, joined
-from dpgrad.trainers.session import PrivateRun
+from dpgrad.trainers.session import TrainerSession
 
 
 class OptimizerView(LightningOptimizer):
@@ -28,7 +28,7 @@ class OptimizerView(LightningOptimizer):
 class DrawOptimization(_AutomaticOptimization):
     """Runs all but the last piece inside the optimizer's closure, out of sight of every counter and step hook."""
 
-    def __init__(self, trainer: Trainer, run: PrivateRun, results: DrawResults) -> None:
+    def __init__(self, trainer: Trainer, run: TrainerSession, results: DrawResults) -> None:
         super().__init__(trainer)
         self.optim_progress = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress
         self._run, self._results = run, results

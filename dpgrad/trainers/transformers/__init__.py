@@ -15,7 +15,7 @@ from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.mechanisms.clipping import AdaptiveClipping
 from dpgrad.mechanisms.sampling import records_of
 from dpgrad.trainers.draws import Draws, untraced_copy
-from dpgrad.trainers.session import PrivateRun, Settings, engine_or_default, missing_extra_error, no_ledger_error
+from dpgrad.trainers.session import Settings, TrainerSession, engine_or_default, missing_extra_error, no_ledger_error
 
 try:
     from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
@@ -109,7 +109,7 @@ class PrivateTrainer(Trainer):
         )
         self.engine = engine_or_default(engine)
         self._draws: Draws | None = None
-        self._private_run: PrivateRun | None = None
+        self._private_run: TrainerSession | None = None
         self._resumed: dict[str, Any] | None = None
         self._in_private_training = False
         super().__init__(model, args, *others, **options)
@@ -264,12 +264,12 @@ class PrivateTrainer(Trainer):
                 f"{self._resumed['global_step']}. Resume from a checkpoint whose files were saved together."
             )
         resumed = None if self._resumed is None else self._resumed["run"]
-        run = PrivateRun(self.engine, self._privacy, self.model_wrapped, holder.optimizer, self._draws, resumed)
+        run = TrainerSession(self.engine, self._privacy, self.model_wrapped, holder.optimizer, self._draws, resumed)
         self._private_run, holder.optimizer = run, run.optimizer
         self.callback_handler.optimizer = run.optimizer  # Accelerate's wrapper would keep a new σ to itself.
         run.plan(max(self.state.max_steps - step, 0))
 
-    def _running(self) -> PrivateRun:
+    def _running(self) -> TrainerSession:
         if self._private_run is None:
             raise DpgradError("Private steps and their checkpoints exist only within train(). Call that instead.")
         return self._private_run
