@@ -1,0 +1,226 @@
+"""The private torch names that dpgrad uses, each under a plain name. No other module may use one directly.
+
+torch may change these in any release. tests/test_torch_private.py has a test of the behaviour that dpgrad relies on for
+each, so run it first when trying a new version of torch.
+
+Nearly all are aliases or `attrgetter`s, not Python functions. Many run for every operator, where a function would cost
+a call and add one more place at which Ctrl-C can strike.
+
+Three kinds of private name have to stay where they are used. The same file tests them:
+
+- what a subclass overrides: `Module._apply`, `_BatchNorm._check_input_dim` and `Optimizer._step_supports_amp_scaling`;
+- the ATen operators that are keys of the rule tables in tracing/. If torch renames one, it has no rule and is refused;
+- the names of autograd's nodes, such as "TBackward0". If torch renames one, a slower, general method takes over.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch._vmap_internals import _vmap
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.utils import _python_dispatch
+
+# --- Torch functions ---
+# torch documents how to define `__torch_function__`, but not how to switch it off or to inspect the stack of modes.
+
+#: A block in which no `__torch_function__` is called, of a mode or of a tensor subclass.
+disable_torch_function = torch._C.DisableTorchFunction
+#: A block in which modes still see torch functions, but tensor subclasses do not. Where the block only hands a call on,
+#: the public `torch.overrides.redispatch_function` is the candidate to replace it, but torch 2.11 does not have that.
+disable_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
+#: A block that turns torch functions back on inside either of those.
+enable_torch_function = torch._C._EnableTorchFunction
+#: Return whether `disable_torch_function` is in force. `disable_subclass_torch_function` does not count.
+is_torch_function_disabled = torch._C._is_torch_function_all_disabled
+#: Get and set which of the three blocks is in force, to repair the state if an interrupt has kept one from ending.
+get_torch_function_state = torch._C._get_torch_function_state  # type: ignore[attr-defined]
+set_torch_function_state = torch._C._set_torch_function_state  # type: ignore[attr-defined]
+#: The `__torch_function__` of a subclass that wants none. The inherited one would wrap every result in the subclass.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+#: Return how many torch function modes are on in this thread.
+count_function_modes = torch._C._len_torch_function_stack
+#: Take the innermost torch function mode off the stack, without calling its `__exit__`.
+pop_function_mode = torch._C._pop_torch_function_stack
+
+# --- The dispatcher ---
+# Only a dispatch mode sees each ATen operator. torch documents such modes, but keeps them in a private module.
+
+#: The base class of dispatch modes.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+#: A block in which no `__torch_dispatch__` is called, of a mode or of a tensor subclass.
+disable_torch_dispatch = torch._C._DisableTorchDispatch
+#: Return whether torch has suspended `__torch_dispatch__`, as while it reads the list in `torch.tensor([a, b])`.
+is_torch_dispatch_disabled = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Python)
+#: Return how many dispatch modes are on in this thread.
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+#: Take the innermost dispatch mode off the stack, without calling its `__exit__`.
+pop_dispatch_mode = partial(torch._C._pop_torch_dispatch_stack, None)
+#: An operator overload's schema: its name, its arguments, and which of those it writes to.
+schema_of: Callable[[Any], Any] = attrgetter("_schema")
+
+_MODE_FLAGS = [
+    name for name, value in vars(_python_dispatch).items() if name.startswith("_is_in_") and isinstance(value, bool)
+]
+#: Return the global flags that a dispatch mode sets on entry. torch.compile does nothing while they are set.
+get_dispatch_mode_flags: Callable[[], tuple[bool, ...]] = partial(attrgetter(*_MODE_FLAGS), _python_dispatch)
+
+
+def set_dispatch_mode_flags(flags: tuple[bool, ...]) -> None:
+    """Put back what `get_dispatch_mode_flags` returned, if an interrupt has kept a mode's `__exit__` from doing so."""
+    vars(_python_dispatch).update(zip(_MODE_FLAGS, flags, strict=True))
+    with _python_dispatch.BaseTorchDispatchMode():
+        pass  # Leaving a mode hands the flags on to torch's C++ side.
+
+
+def is_composite(operator: Any) -> bool:
+    """Return whether an operator overload is written in terms of other operators.
+
+    The overload's own `has_kernel_for_dispatch_key` also counts decompositions in Python, which eager mode never runs.
+    """
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+
+
+# --- Assignment to `.data` ---
+# `target.data = source` calls no `__torch_function__` or `__torch_dispatch__` of `source`. Its only trace is one
+# operator, which asks whether the two tensors are compatible.
+
+#: Ask that question. It must be asked inside `skip_data_assignment_kernel` from within the kernel below.
+can_assign_data = torch._has_compatible_shallow_copy_type
+# Every tensor whose class defines `__torch_dispatch__` has this dispatch key.
+_SUBCLASS_KEY = torch._C.DispatchKey.PythonTLSSnapshot
+#: A block in which `can_assign_data` gives torch's own answer.
+skip_data_assignment_kernel = partial(torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(_SUBCLASS_KEY))
+
+
+def register_data_assignment_kernel(kernel: Callable[[Tensor, Tensor], bool]) -> torch.library.Library:
+    """Have `kernel(target, source)` answer `can_assign_data` if either tensor's class defines `__torch_dispatch__`.
+
+    The kernel stays registered for as long as the returned library lives.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_has_compatible_shallow_copy_type", kernel, _SUBCLASS_KEY.name)
+    return library
+
+
+# --- Tensors and storages ---
+
+#: How often a tensor or a view of it has been written to in place. The public interface can only increment this.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+#: The tensor that a view was taken from, or None for a tensor that is not a view.
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+#: The hooks that `register_hook` has put on a tensor, by handle id, or None. A handle can only remove its own hook.
+backward_hooks_of: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_backward_hooks")
+#: `make_subclass(cls, tensor, requires_grad=False)` returns an alias that is a leaf. `as_subclass` returns a view.
+make_subclass = Tensor._make_subclass
+#: Exchange all that two tensors are in C++. `torch.utils.swap_tensors` also swaps their classes and attributes, and
+#: refuses a tensor that has a weak reference.
+swap_tensor_contents = torch._C._swap_tensor_impl
+#: The address of a storage's C++ object. `data_ptr()` does not tell empty storages apart, and changes on a resize.
+storage_address: Callable[[UntypedStorage], int] = attrgetter("_cdata")
+#: Return how many tensors and Python storage objects use the storage at a `storage_address`.
+storage_use_count = torch._C._storage_Use_Count
+
+# --- Autograd ---
+
+#: Turn gradients on or off. `torch.set_grad_enabled` and `no_grad` call this, so it is what a torch function mode sees.
+set_grad_enabled = torch._C._set_grad_enabled
+#: Return whether forward-mode gradients are on. Nothing else shows that a custom `autograd.Function` is running.
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+#: Return whether the running backward pass will reach a node. It raises for a leaf that `autograd.grad` was asked for.
+will_execute_node = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+#: A node's number. Each thread numbers its nodes in the order in which it makes them.
+sequence_number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
+#: Return the number that this thread's next node will get.
+next_sequence_number = torch.autograd._get_sequence_nr
+#: The `shape`, `dtype` and `device` of each gradient that a node takes: one for each output of its forward operator.
+grad_metadata_of: Callable[[Any], Sequence[Any]] = attrgetter("_input_metadata")
+#: The `vmap` behind `autograd.grad(is_grads_batched=True)`. That option itself does not accept a `GradientEdge`.
+autograd_vmap = _vmap
+
+
+def in_backward() -> bool:
+    """Return whether this thread is running a backward pass, which includes a checkpoint's recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """Return the argument or result called `name` that a built-in autograd node has saved for its backward pass.
+
+    A negative integer comes back as its unsigned 64-bit value. Only a custom Function has public `saved_tensors`.
+    """
+    return getattr(node, f"_saved_{name}")
+
+
+# --- Modules ---
+# `named_parameters()` and its kin are slower, leave out duplicates and None, and give nothing that can be written to.
+
+#: A module's own parameters, buffers and children by name: the very dicts in which it keeps them.
+parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
+submodules_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+#: The attributes that hold all that a module has registered. Two modules that share them have one `state_dict`.
+MODULE_REGISTRIES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+#: A module's hooks, by handle id. Nothing public lists them.
+forward_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
+forward_pre_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
+#: The name of the method that runs a module's hooks and its `forward`.
+CALL_IMPL = "_call_impl"
+#: The name of an attribute that, if set, `module(...)` calls instead. Unlike a hook it surrounds the whole call, and
+#: torch leaves it out of pickles and copies.
+CALL_OVERRIDE = "_compiled_call_impl"
+#: The method through which a module's `to()`, `cuda()`, `double()` and the like all convert its tensors.
+converter_of: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_apply")
+#: The base classes of all batch norms and of all instance norms, including the lazy ones and other libraries'.
+BatchNormBase = _BatchNorm
+InstanceNormBase = _InstanceNorm
+
+
+def compiled_module_in(wrapper: object) -> nn.Module | None:
+    """Return the module that `torch.compile` made `wrapper` from, or None if it is no such wrapper.
+
+    A check of the wrapper's class would have to import dynamo, which is slow.
+    """
+    return getattr(wrapper, "_modules", {}).get("_orig_mod")
+
+
+# --- Operators that dpgrad calls or recognises ---
+
+#: `embedding_bag` that always returns which row won each maximum. The public one may skip that for a detached table.
+embedding_bag_with_details = torch._embedding_bag
+#: The torch function that `pad_packed_sequence` calls, and so the one that a mode sees.
+pad_packed = torch._pad_packed_sequence
+#: A reshape without a copy that autograd does not treat as a view, so a later write to it is an ordinary one.
+unsafe_view = torch.ops.aten._unsafe_view
+
+# A dispatch mode sees these names in place of the public calls. They are spelled as in the schema, less a final "_".
+#: `unsafe_view`, with which `matmul` and `reshape` end.
+UNSAFE_VIEW = "_unsafe_view"
+#: `item()`, `float(x)`, `bool(x)` and every other way to read a tensor as one Python number.
+READ_SCALAR = "_local_scalar_dense"
+#: `to()` and its kin, if they copy.
+TO_COPY = "_to_copy"
+#: The inner operator of `x[index] = values`, which backward formulas call directly.
+INDEX_PUT_IMPL = "_index_put_impl"
+#: `pack_padded_sequence`. Its second result is the batch sizes.
+PACK_PADDED = "_pack_padded_sequence"
+
+#: How the names of the torch functions begin that optimizers and `clip_grad_norm_` apply to lists of tensors.
+FOREACH_PREFIX = "_foreach_"
+#: The name of the torch function that `GradScaler.unscale_` calls, with (gradients, overflow flag, 1 / scale).
+UNSCALE_GRADS = "_amp_foreach_non_finite_check_and_unscale_"
+
+# --- Mixed precision, DistributedDataParallel and distributions ---
+
+#: A block with autocast off on every device. `torch.autocast(enabled=False)` covers one type of device, and is slower.
+disable_autocast = torch._C._DisableAutocast
+#: The tensor in which a `GradScaler` counts the steps since its scale changed. `state_dict()` has only a copy.
+growth_tracker_of: Callable[[Any], Tensor] = attrgetter("_growth_tracker")
+#: The parameters that a `DistributedDataParallel` was given as `delay_all_reduce_named_params`.
+delayed_parameters_of: Callable[[Any], list[Tensor]] = attrgetter("_delay_all_reduce_params")
+#: The attribute behind a `Distribution`'s `batch_shape`, which has no setter.
+BATCH_SHAPE = "_batch_shape"
