@@ -12,7 +12,7 @@ _LAZY = {
     "PrivacyEngine": "engine",
     "DPOptimizer": "training.optimizer",
     "DPDataLoader": "data.loader",
-    "BatchMemoryManager": "data.loader",
+    "BatchMemoryManager": "training.memory_manager",
     "DifferentiallyPrivateDistributedDataParallel": "models.ddp",
     "AdaptiveClipping": "mechanisms.clipping",
     "GradSampleModule": "models.grad_sample_module",

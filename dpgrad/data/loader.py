@@ -13,14 +13,16 @@ from torch.utils.data import DataLoader, Dataset
 from dpgrad._base.checks import finite_number, positive_integer
 from dpgrad.data.bulk_fetch import in_bulk
 from dpgrad.data.collation import PROBE_SIZES, BatchLayout
+from dpgrad.data.draws import Draw, Piece
 from dpgrad.data.fixed_batches import epoch_of
 from dpgrad.data.loader_pass import LoaderPass
 from dpgrad.data.progress import Progress
+from dpgrad.data.records import records_of
 from dpgrad.data.repeats import REPEATED, has_repeats
 from dpgrad.distributed.ranks import ALONE, Ranks
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.mechanisms.randomness import Randomness, create_randomness
-from dpgrad.mechanisms.sampling import Draw, Piece, PoissonSampler, records_of
+from dpgrad.mechanisms.sampling import PoissonSampler
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.unwinding import unwinding
 
@@ -208,26 +210,3 @@ class DPDataLoader(DataLoader[Any]):
         if not same_epoch:
             self._randomness.spawn()
         self._progress.restart(position if same_epoch else None)
-
-
-class BatchMemoryManager:
-    """A context whose loader yields each draw in pieces of at most `max_physical_batch_size` records.
-
-    Call `optimizer.step()` after every piece. It clips and adds up, and releases after a draw's last piece.
-    """
-
-    def __init__(self, *, data_loader: DataLoader[Any], max_physical_batch_size: int, optimizer: Any) -> None:
-        if not isinstance(data_loader, DPDataLoader) or not hasattr(optimizer, "_abandon"):
-            raise InvalidArgumentError(
-                "BatchMemoryManager takes the loader and the optimizer that make_private returned."
-            )
-        self._loader, self._optimizer = data_loader._split(max_physical_batch_size), optimizer
-
-    def __enter__(self) -> DPDataLoader:
-        return self._loader
-
-    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
-        if kind is KeyboardInterrupt:
-            self._optimizer._abandon()
-        else:
-            self._optimizer._drop_partial_sum()

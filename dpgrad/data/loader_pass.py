@@ -12,7 +12,7 @@ from threading import get_ident
 from traceback import walk_stack
 from typing import TYPE_CHECKING
 
-from dpgrad.mechanisms.sampling import Draw
+from dpgrad.data.draws import Draw
 from dpgrad.tracing.tags import Batch
 
 if TYPE_CHECKING:

@@ -12,11 +12,11 @@ import torch
 from dpgrad.accountants import Budget, Ledger
 from dpgrad.data import matching
 from dpgrad.data.collation import BatchLayout
+from dpgrad.data.draws import Draw
 from dpgrad.data.loader_pass import SKIPPED, LoaderPass, tick
 from dpgrad.distributed.ranks import Ranks
 from dpgrad.errors import DpgradError, PrivacyWarning
 from dpgrad.mechanisms.randomness import Randomness
-from dpgrad.mechanisms.sampling import Draw
 from dpgrad.tracing.tags import Batch
 
 # A finished pass is forgotten after about this many more batches, so that evaluations do not pile up.

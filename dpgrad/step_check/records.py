@@ -18,8 +18,8 @@ from dpgrad._base.containers import children, replaced
 from dpgrad.capture.repeatable import seed_everything
 from dpgrad.data.bulk_fetch import fetch_and_collate, fetches_records
 from dpgrad.data.loader import DPDataLoader
+from dpgrad.data.records import records_of
 from dpgrad.errors import InvalidArgumentError
-from dpgrad.mechanisms.sampling import records_of
 
 # The search for extremes ends after this many records, or this many numbers.
 _MOST_RECORDS, _MOST_NUMBERS = 512, 1 << 24

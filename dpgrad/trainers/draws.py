@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from dpgrad.data.loader import DPDataLoader
+from dpgrad.data.records import records_of
 from dpgrad.errors import DpgradError
-from dpgrad.mechanisms.sampling import records_of
 from dpgrad.tracing.tags import Batch
 
 

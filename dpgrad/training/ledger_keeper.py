@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from dpgrad.accountants import Budget, Ledger
 from dpgrad.capture.parameters import Conventions
+from dpgrad.data.draws import Draw, Piece
 from dpgrad.data.loader import DPDataLoader
 from dpgrad.data.loader_pass import DROPPED, STOPPED_AT_LENGTH
 from dpgrad.data.progress import Account, Progress
@@ -15,7 +16,6 @@ from dpgrad.distributed.ranks import require_equal
 from dpgrad.errors import DpgradError
 from dpgrad.mechanisms.clipping import ClippedSum
 from dpgrad.mechanisms.randomness import Randomness
-from dpgrad.mechanisms.sampling import Draw, Piece
 from dpgrad.tracing.tags import Batch
 from dpgrad.training.unused_gradients import report_unused
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from dpgrad._base.checks import finite_number
+from dpgrad.capture.other_optimizers import watch_other_optimizers
 from dpgrad.capture.parameters import (
     DIFFERENT_BATCHES,
     Conventions,
@@ -22,6 +23,7 @@ from dpgrad.capture.parameters import (
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.sources import penalty_grads
 from dpgrad.capture.user_hooks import run_deferred
+from dpgrad.data.draws import Draw
 from dpgrad.data.loader_pass import DROPPED, SKIPPED, tick
 from dpgrad.data.progress import Progress
 from dpgrad.distributed.ranks import ALONE, SEVERAL_RANKS, Ranks, world_size
@@ -30,14 +32,12 @@ from dpgrad.errors import DpgradError, InvalidArgumentError, PrivacyWarning
 from dpgrad.mechanisms.clipping import AdaptiveClipping, ClippedSum, ClipRule
 from dpgrad.mechanisms.randomness import Randomness, create_randomness
 from dpgrad.mechanisms.release import add_noise, narrowed
-from dpgrad.mechanisms.sampling import Draw
 from dpgrad.tracing.doubts import unchecked
 from dpgrad.tracing.state_writes import refuse_private_state
 from dpgrad.tracing.tags import Batch
 from dpgrad.tracing.unwinding import undoing, unwinding
 from dpgrad.training.grad_scaler import OverflowWatch, discount_piece, take_scale
 from dpgrad.training.ledger_keeper import LedgerKeeper, Origin, charge, home_of, identify, set_home
-from dpgrad.training.other_optimizers import watch_other_optimizers
 from dpgrad.training.unused_gradients import got_gradients, note_step, watch_for_steps
 
 _FINITE_CHECK_PERIOD = 64  # Looking at the norms stalls a GPU.

@@ -6,9 +6,9 @@ import numpy as np
 
 from dpgrad.accountants import Ledger
 from dpgrad.accountants.durable import DurableLedger
+from dpgrad.data.records import underlying_rows
 from dpgrad.distributed.ranks import Ranks, digest, require_equal
 from dpgrad.mechanisms.randomness import Randomness
-from dpgrad.mechanisms.sampling import underlying_rows
 from dpgrad.training.ledger_keeper import LedgerKeeper
 from dpgrad.training.optimizer import DPOptimizer
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from dpgrad.data.records import records_of
 from dpgrad.engine import PrivacyEngine
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.mechanisms.clipping import AdaptiveClipping
-from dpgrad.mechanisms.sampling import records_of
 from dpgrad.trainers.draws import Draws, untraced_copy
 from dpgrad.trainers.session import Settings, TrainerSession, engine_or_default, missing_extra_error, no_ledger_error
 
