@@ -29,6 +29,12 @@ def mlp():
     return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).double()
 
 
+def mixed_precision_model():
+    encoder = nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True)
+    parts = {"c": nn.Conv1d(4, 4, 3, padding=1), "n": nn.GroupNorm(2, 4), "e": encoder, "w": (8, 3), "s": ()}
+    return Lambda(lambda m, x: m.e(m.n(m.c(x))).mean(1) @ m.w * m.s.exp(), **parts)
+
+
 def reals(*shape):
     return torch.randn(*shape, dtype=torch.float64)
 

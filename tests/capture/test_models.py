@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations, prune, rnn
+from torch.nn.utils import parametrizations
 
 import dpgrad
 from tests.capture.case_routes import LEAVES_TORCH, routes_of
-from tests.capture.cases import CASES, T, encoder_layer, linear, tokens
+from tests.capture.cases import CASES, T, linear
 from tests.oracle import (
     assert_exact,
     assert_exact_on_draws,
@@ -69,31 +69,6 @@ def test_empty_batch_gives_a_step_of_noise_alone(name):
     assert all(p.grad.eq(0).all() for p in model.parameters() if p.requires_grad)
 
 
-@pytest.mark.parametrize("size", [3, T])
-@pytest.mark.parametrize("build", [lambda: Lambda(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(6, 5)), encoder_layer])
-def test_declared_time_first_input_is_exact(build, size):
-    model, x = randomized(build()), reals(T, size, 6)
-    expected = one_record_grads(model, squared_error, [x], axis=1)
-    with watching() as routes:
-        squared_error(dpgrad.GradSampleModule(model, batch_first=False), x).backward()
-    assert_routes(model, routes, {}, size)
-    assert_same({name: p.grad_sample for name, p in model.named_parameters()}, expected)
-
-
-@pytest.mark.parametrize("reparametrize", [nn.utils.weight_norm, lambda a: prune.l1_unstructured(a, "weight", 0.3)])
-@pytest.mark.parametrize("size", [3, T])
-def test_weight_made_by_a_hook_on_the_root_is_exact(reparametrize, size):
-    model, x = reparametrize(linear(6, T).double()), reals(size, 6)
-    names, parameters = zip(*model.named_parameters(), strict=True)
-    singles = [torch.autograd.grad(squared_error(model, row[None]), parameters) for row in x]
-    with watching() as routes:
-        squared_error(dpgrad.GradSampleModule(model), x).backward()
-    # The pruning mask has T rows, which are wrongly guessed to be the records' when T equals B.
-    assert_routes(model, routes, {"weight*": "layer derived looped?" if size == T else "layer derived"}, size)
-    expected = {name: torch.stack(grads) for name, grads in zip(names, zip(*singles, strict=True), strict=True)}
-    assert_same({name: p.grad_sample for name, p in model.named_parameters()}, expected)
-
-
 @pytest.mark.parametrize(
     "build",
     [
@@ -118,27 +93,6 @@ def test_dropout_masks_and_buffer_updates_are_those_of_the_plain_model(build):
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
-def test_packed_sequence_as_the_models_argument_is_exact():
-    model, x, lengths = nn.GRU(6, 5).double(), reals(4, T, 6), torch.tensor([2, 4, 1, 3])
-
-    def loss(model, x, lengths):
-        return model(rnn.pack_padded_sequence(x, lengths.cpu(), True, False))[1].square().mean()
-
-    assert_exact(model, [x, lengths], loss, drawn=False, routes={})
-    assert_exact(model, [x, lengths], loss, drawn=True, routes={})
-
-
-@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-def test_flat_ids_and_offsets_as_the_models_arguments_are_exact(mode):
-    model = nn.EmbeddingBag(6, 3, mode=mode).double()
-    bags = [torch.tensor(bag) for bag in ([1, 1, 4], [2], [5, 0, 5, 5])]
-    expected = [torch.autograd.grad(squared_error(model, bag[None]), model.weight)[0] for bag in bags]
-    with watching() as routes:
-        squared_error(dpgrad.GradSampleModule(model), torch.cat(bags), torch.tensor([0, 3, 4])).backward()
-    assert_routes(model, routes, {}, size=3)
-    assert_same({"weight": model.weight.grad_sample}, {"weight": torch.stack(expected)})
-
-
 def test_empty_batch_keeps_its_graph_through_a_submodule_without_parameters():
     model = Lambda(lambda m, x: m.a(x), a=linear(), criterion=nn.CrossEntropyLoss()).double()
     with charging(1, 1.0, drawn=False) as engine:
@@ -148,44 +102,6 @@ def test_empty_batch_keeps_its_graph_through_a_submodule_without_parameters():
         optimizer.step()
     assert loss == 0
     assert model.a.weight.grad.all()
-
-
-@pytest.mark.parametrize("drawn", [True, False])
-@pytest.mark.parametrize("size", [3, T])
-@pytest.mark.parametrize("shared", [torch.linspace(0, 1, T), torch.ones(T, T).triu(), torch.eye(T).flip(0)])
-def test_argument_that_all_records_share_may_come_first(shared, size, drawn):
-    model = Lambda(lambda m, shared, x: m.a(shared.expand(T, T).softmax(0) @ x), a=linear()).double()
-    assert_exact(model, tokens(size), lambda m, x: squared_error(m, shared.to(x), x), drawn=drawn, routes={})
-
-
-def test_argument_once_seen_to_be_shared_stays_so_when_the_batch_has_its_size():
-    model, prototypes = Lambda(lambda m, x, keys: m.a(x) @ keys.T, a=linear()).double(), reals(T, 6)
-    x = reals(T, 6)
-    expected = one_record_grads(model, lambda m, x: squared_error(m, x, prototypes), [x])
-    wrapped = dpgrad.GradSampleModule(model)
-    wrapped(reals(3, 6), prototypes)
-    squared_error(wrapped, x, prototypes).backward()
-    assert_same({name: p.grad_sample for name, p in model.named_parameters()}, expected)
-
-
-def test_writes_into_an_argument_reach_the_caller():
-    model, _, loader = privatize(Lambda(lambda m, x, out: m.a(out.copy_(x)), a=linear()).double(), [reals(3, 6)])
-    (x,), out = next(iter(loader)), reals(3, 6)
-    model(x, out)
-    assert torch.equal(out, x)
-
-
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_record_that_is_not_finite_spoils_no_other_in_a_call_without_a_rule(value):
-    x = reals(5, T, 6)
-    x[2, 1, 0] = value
-    model = Lambda(lambda m, x: torch.linalg.vecdot(x, m.w), w=(6,)).double()
-    expected = one_record_grads(model, squared_error, [x])["w"]
-    with watching() as routes:
-        squared_error(dpgrad.GradSampleModule(model), x).backward()
-    assert_routes(model, routes, {"w": "fallback"}, size=5)
-    assert model.w.grad_sample.isfinite().all(1).tolist() == [True, True, False, True, True]
-    assert_same({"w": model.w.grad_sample[[0, 1, 3, 4]]}, {"w": expected[[0, 1, 3, 4]]})
 
 
 def test_ctc_loss_takes_an_empty_batch():

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from dpgrad import DpgradError, PrivacyWarning
 from dpgrad._base.containers import find_tensors
 from dpgrad.data.collation import PROBE_SIZES, BatchLayout
-from tests.data.test_loader import private
+from tests.data.private_loaders import private
 from tests.oracle import assert_same, clipped_mean, squared_error
 from tests.toy_models import Lambda
 

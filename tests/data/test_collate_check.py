@@ -18,7 +18,7 @@ from dpgrad._base.containers import find_tensors
 from dpgrad.data.bulk_fetch import in_bulk
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Mixed
-from tests.data.test_loader import private
+from tests.data.private_loaders import private
 
 pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
 

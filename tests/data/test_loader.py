@@ -13,6 +13,7 @@ from torch.utils import data
 
 import dpgrad
 from dpgrad import DPDataLoader, DpgradError, PrivacyEngine
+from tests.data.private_loaders import private
 from tests.oracle import assert_same, clipped_mean, squared_error
 from tests.toy_models import Lambda
 
@@ -21,13 +22,6 @@ pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
 
 def seeded(loader):
     return DPDataLoader.from_data_loader(loader, generator=torch.Generator().manual_seed(0))
-
-
-def private(model, loader, engine=None, **options):
-    return (engine or PrivacyEngine()).make_private(
-        module=model, optimizer=torch.optim.SGD(model.parameters(), 0.0), data_loader=loader, max_grad_norm=1.0,
-        noise_generator=torch.Generator().manual_seed(0), **{"noise_multiplier": 0.0} | options,
-    )  # fmt: skip
 
 
 @pytest.mark.parametrize("sampler", [data.SubsetRandomSampler(range(0, 40, 2)), list(range(0, 40, 2))])
