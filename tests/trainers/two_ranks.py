@@ -13,8 +13,8 @@ import torchmetrics
 from torch.nn.parallel import DistributedDataParallel
 
 import dpgrad
-from tests.trainers import test_lightning as pl_cases
-from tests.trainers import test_transformers as hf_cases
+from tests.trainers import lightning_runs as pl_cases
+from tests.trainers import transformers_runs as hf_cases
 from tests.trainers.plain_loop import DELTA, assert_poisson_ledger, assert_same_weights
 
 
