@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpgrad.accountants.accountant import Accountant
-from dpgrad.accountants.checks import MAX_COUNT, check_delta, check_noise, check_positive, check_rate
+from dpgrad.accountants.accountant import Accountant, epsilon_of, require_support
+from dpgrad.accountants.checks import MAX_COUNT, check_delta, check_positive
+from dpgrad.accountants.events import Event, PoissonGaussian, require_poisson_gaussian
 from dpgrad.accountants.history import MAX_KINDS, Row, coarsen
 from dpgrad.errors import BudgetExceededError
 
@@ -78,7 +79,13 @@ class Budget:
 
     def check(self, accountant: Accountant, *, noise_multiplier: float, sample_rate: float) -> None:
         """Raise `BudgetExceededError` if one more such step would exceed the budget. The accountant is only read."""
-        sigma, rate = check_noise(noise_multiplier), check_rate(sample_rate)
+        self.check_event(accountant, PoissonGaussian(noise_multiplier, sample_rate))
+
+    def check_event(self, accountant: Accountant, event: Event) -> None:
+        """Raise `BudgetExceededError` if one more `event` would exceed the budget. The accountant is only read."""
+        require_support(accountant, event)
+        require_poisson_gaussian(event, "Budget")
+        sigma, rate = event.sigma, event.q
         if self._permit and self._permit.covers(accountant, sigma, rate):
             return
         self._permit = self._new_permit(accountant, sigma, rate) if sigma else None
@@ -132,7 +139,7 @@ class Budget:
 
     def _query(self, accountant: Accountant, rows: list[Row]) -> float:
         """Return the accountant's ε for `rows`, and learn from it what is affordable."""
-        epsilon = accountant._epsilon_of(rows, self._delta)
+        epsilon = epsilon_of(accountant, rows, self._delta)
         if epsilon == 0:
             self._affordable = math.inf
         elif epsilon <= self._max_epsilon:  # a refusal may be due to one low σ, which says little about the rest

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable
 from fractions import Fraction
 
+from dpgrad.accountants.accountant import epsilon_of
 from dpgrad.accountants.checks import MAX_COUNT, check_count, check_delta, check_noise, check_positive, check_rate
 from dpgrad.accountants.history import Row, check_history
 from dpgrad.accountants.registry import create_accountant
@@ -117,7 +118,7 @@ class _Target:
         self.epsilon, self.delta = check_positive("target_epsilon", epsilon), check_delta(delta, "target_delta")
         self._accountant = create_accountant(accountant)
         self._history = check_history(history)
-        self._spent = self._accountant._epsilon_of(self._history, self.delta)
+        self._spent = epsilon_of(self._accountant, self._history, self.delta)
         if self._spent > self.epsilon:
             raise InvalidArgumentError(
                 f"Earlier steps have spent ε = {self._spent:.6g} at δ = {self.delta:g}, which is more than the "
@@ -138,7 +139,7 @@ class _Target:
         while True:
             x = min(max(x, low), high)
             x = math.floor(x) if whole else x
-            epsilon = self._accountant._epsilon_of([*self._history, row(x)], self.delta)
+            epsilon = epsilon_of(self._accountant, [*self._history, row(x)], self.delta)
             # The next query moves by at least the tolerance, which closes the bracket once the secant has converged.
             if epsilon <= self.epsilon:
                 fits, low = x, x + 1 if whole else min(x * (1 + _NOISE_TOLERANCE / 2), most)

@@ -36,6 +36,11 @@ def check_history(history: Any) -> list[Row]:
     return _merge_neighbours(row for row in rows if row[2])
 
 
+def total_steps(rows: Iterable[Row]) -> int:
+    """Return the number of steps in `rows`."""
+    return sum(steps for _, _, steps in rows)
+
+
 def continues(later: Sequence[Row], earlier: Sequence[Row]) -> bool:
     """Return whether the history `later` begins with all the steps of `earlier`."""
     if not earlier or len(later) < len(earlier):

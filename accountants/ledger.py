@@ -8,14 +8,17 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import dpgrad
-from dpgrad.accountants.accountant import Accountant, check_version
+from dpgrad.accountants.accountant import Accountant, copy_history, current_state, require_support
 from dpgrad.accountants.checks import check_count, check_noise, check_number, check_rate
+from dpgrad.accountants.events import RECORD, Adjacency, Event, PoissonGaussian, require_poisson_gaussian
 from dpgrad.accountants.files import read_start, write_atomically
 from dpgrad.accountants.integrity import checksum, contradiction
+from dpgrad.accountants.migrations import Migration, upgrade
 from dpgrad.accountants.registry import create_accountant
 from dpgrad.errors import InvalidArgumentError
 
 _FORMAT, _VERSION = "dpgrad-ledger", 1
+_MIGRATIONS: dict[int, Migration] = {}
 MAX_FILE_BYTES = 32 << 20  # The longest history that an accountant stores takes about 1 MiB.
 _SAMPLINGS = ("poisson", "unamplified")
 _NOISE_SOURCES = ("os-seeded", "user-generator", "secure")
@@ -82,6 +85,88 @@ class Ledger:
         """The assumptions that were broken, oldest first."""
         return list(self._broken)
 
+    @property
+    def unit(self) -> str:
+        """What the guarantee protects: "record", the only privacy unit that a ledger's file can state."""
+        return RECORD
+
+    @property
+    def adjacency(self) -> Adjacency:
+        """The adjacency for which all steps so far hold: add-or-remove, or zero-out once a step is unamplified."""
+        if any(setting.sampling == "unamplified" for setting in self._settings.values()):
+            return Adjacency.ZERO_OUT
+        return Adjacency.ADD_OR_REMOVE
+
+    @property
+    def events(self) -> tuple[tuple[Event, int], ...]:
+        """The accountant's (event, count) pairs, oldest first."""
+        return self.accountant.events
+
+    def record_event(
+        self,
+        event: Event,
+        *,
+        unit: str,
+        adjacency: Adjacency,
+        max_grad_norm: float,
+        sampling: str,
+        dataset_size: int | None,
+        batch_size: int | None,
+        clipping: str,
+        noise_source: str,
+    ) -> None:
+        """Charge one released step to the accountant. After Ctrl-C, it is recorded either whole or not at all.
+
+        Args:
+            event: What the step released. It must include the cost of everything that the step released.
+            unit: The privacy unit that `event` is stated for. It must be the ledger's.
+            adjacency: The adjacency that `event` is stated for. It must be the ledger's once this step is in it, or
+                add-or-remove, which implies zero-out.
+            max_grad_norm: As in `record`.
+            sampling: As in `record`.
+            dataset_size: As in `record`.
+            batch_size: As in `record`.
+            clipping: As in `record`.
+            noise_source: As in `record`.
+
+        Raises:
+            DpgradError: If the accountant does not support the event, the ledger's file could not hold it, the unit
+                or the adjacency does not fit, or an argument is bad. Nothing is recorded.
+        """
+        require_support(self.accountant, event)
+        require_poisson_gaussian(event, "A ledger's file format")
+        self._require_unit(unit)
+        self._require_adjacency(adjacency, sampling)
+        # Through `record`, so that code that overrides or wraps it sees every step.
+        self.record(
+            noise_multiplier=event.sigma,
+            sample_rate=event.q,
+            max_grad_norm=max_grad_norm,
+            sampling=sampling,
+            dataset_size=dataset_size,
+            batch_size=batch_size,
+            clipping=clipping,
+            noise_source=noise_source,
+        )
+
+    def _require_unit(self, unit: str) -> None:
+        if unit != self.unit:
+            raise InvalidArgumentError(
+                f"The step's privacy unit is {unit!r:.60} and the ledger's is {self.unit!r}. Guarantees for different "
+                "units do not compose, so the step was not recorded. State its event for the ledger's unit."
+            )
+
+    def _require_adjacency(self, adjacency: Adjacency, sampling: str) -> None:
+        if adjacency is Adjacency.ADD_OR_REMOVE:
+            return
+        # A ledger's file has no field for the adjacency. It is zero-out exactly if a step is unamplified.
+        own = Adjacency.ZERO_OUT if sampling == "unamplified" else self.adjacency
+        if adjacency is not own:
+            raise InvalidArgumentError(
+                f"The step's adjacency is {adjacency!r:.60} and the ledger's is {own!r}. Guarantees for different "
+                "adjacencies do not compose, so the step was not recorded. State its event for the ledger's adjacency."
+            )
+
     def record(
         self,
         *,
@@ -112,13 +197,27 @@ class Ledger:
                 "batch_size": None if batch_size is None else (batch_size,) * 2,
             }
         )
+        require_support(self.accountant, PoissonGaussian(noise_multiplier, sample_rate))
         self._charge(setting)
 
     def _charge(self, setting: Setting) -> None:
         """Add the steps of `setting`, which has one σ and one q."""
-        sigma, rate = setting.noise_multiplier[0], setting.sample_rate[0]
-        self.accountant.step(noise_multiplier=sigma, sample_rate=rate, steps=setting.steps)
-        _add(self._settings, setting)
+        event = PoissonGaussian(setting.noise_multiplier[0], setting.sample_rate[0])
+        earlier = self._settings.get(setting.key)
+        joined = earlier.joined(setting) if earlier else setting
+        steps_before = self.accountant.steps
+        try:
+            self.accountant.compose(event, setting.steps)
+            self._describe(joined)
+        except BaseException:
+            # After Ctrl-C, the steps may be in the accountant and not yet in the settings.
+            if self.accountant.steps != steps_before:
+                self._describe(joined)
+            raise
+
+    def _describe(self, setting: Setting) -> None:
+        """Store `setting` and the versions of the software. Doing so twice changes nothing."""
+        self._settings[setting.key] = setting
         # Importing torch here would slow every budget query; if it trains, it is loaded already.
         torch_version = getattr(sys.modules.get("torch"), "__version__", None)
         software = f"dpgrad {dpgrad.__version__}" + (f" with torch {torch_version}" if torch_version else "")
@@ -155,8 +254,7 @@ class Ledger:
         self._copy_from(Ledger.from_state_dict(state_dict))
 
     def _copy_from(self, other: "Ledger") -> None:
-        # Not through `history`, which would check each row of a long schedule again.
-        self.accountant._rows, self.accountant._steps = other.accountant.history, other.accountant.steps
+        copy_history(other.accountant, self.accountant)
         self._settings, self._broken = dict(other._settings), dict(other._broken)
         self._trained_with = list(other._trained_with)
 
@@ -170,14 +268,14 @@ class Ledger:
                 "This is not a dpgrad ledger. Pass one that Ledger.save or Ledger.state_dict wrote, "
                 "or an Opacus accountant's state."
             )
-        check_version("ledger", state_dict.get("version"), _VERSION)
+        state = upgrade("ledger", state_dict, newest=_VERSION, steps=_MIGRATIONS)
         try:
-            ledger = cls(_read_accountant(state_dict.get("accountant")))
-            for entry in _list_at(state_dict, "settings"):
+            ledger = cls(_read_accountant(state.get("accountant")))
+            for entry in _list_at(state, "settings"):
                 _add(ledger._settings, _check_setting(entry))
-            for text in _list_at(state_dict, "broken"):
+            for text in _list_at(state, "broken"):
                 ledger.note_broken(text)
-            ledger._trained_with = [_check_text("A version", text) for text in _list_at(state_dict, "trained_with")]
+            ledger._trained_with = [_check_text("A version", text) for text in _list_at(state, "trained_with")]
             if found := contradiction(ledger._settings.values(), ledger.accountant.history):
                 raise InvalidArgumentError(found)
             if "checksum" in state_dict and state_dict["checksum"] != checksum(state_dict):
@@ -245,10 +343,9 @@ def _add(settings: dict[tuple[Any, ...], Setting], setting: Setting) -> None:
 
 
 def _read_accountant(state: Any) -> Accountant:
-    reader = create_accountant("rdp")
-    reader.load_state_dict(state)
+    state = current_state(state)
     accountant = create_accountant(state["mechanism"])
-    accountant.history = reader.history
+    accountant.history = state["history"]
     return accountant
 
 
