@@ -1,15 +1,13 @@
-"""What each rank runs. Every scenario asserts for itself, and the launching test reads the outcomes."""
+"""What each rank runs. Every scenario asserts for itself, and `test_ranks.py` reports the outcomes."""
 
 import contextlib
 import copy
 import datetime
 import functools
-import json
 import math
 import os
 import signal
 import sys
-import traceback
 import types
 import warnings
 from pathlib import Path
@@ -31,6 +29,7 @@ import dpgrad
 from dpgrad import DpgradError, PrivacyEngine, PrivacyWarning
 from dpgrad.distributed import buckets
 from dpgrad.distributed.shards import local
+from tests.distributed.launching import run_on_this_rank
 from tests.oracle import assert_same, clipped_mean, one_record_grads, record_norms
 from tests.toy_models import Lambda, classify, mlp, table
 
@@ -403,17 +402,11 @@ def hugging_face_model_matches_one_record_autograd(wrap, folder):
     assert_same(run.grads(), clipped_mean(grads, bound))
 
 
-def run_all(folder):
-    outcomes = {}
-    for number, (name, (function, wrap)) in enumerate(SCENARIOS.items()):
-        (own := folder / str(number)).mkdir(exist_ok=True)
-        try:
-            function(wrap, own)
-            outcomes[name] = None
-        except BaseException:
-            outcomes[name] = traceback.format_exc()
-        (folder / f"rank{dist.get_rank()}.json").write_text(json.dumps(outcomes))
-        dist.barrier()
+def run_scenario(name, folder):
+    function, wrap = SCENARIOS[name]
+    own_folder = folder / name
+    own_folder.mkdir(exist_ok=True)
+    function(wrap, own_folder)
 
 
 def die(folder, wrap):
@@ -431,6 +424,9 @@ if __name__ == "__main__":
     store = os.environ.get("STORE")
     given = {"init_method": store, "rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120), **given if store else {})
-    action = functools.partial(die, wrap=WRAPPERS[sys.argv[2]]) if sys.argv[2:] else run_all
-    action(Path(sys.argv[1]))
+    folder = Path(sys.argv[1])
+    if store:  # Only the test of a killed rank starts the ranks without torchrun.
+        die(folder, WRAPPERS[sys.argv[2]])
+    else:
+        run_on_this_rank({name: functools.partial(run_scenario, name, folder) for name in sys.argv[2:]}, folder)
     dist.destroy_process_group()

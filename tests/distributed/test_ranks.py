@@ -1,20 +1,19 @@
 """Real processes, over gloo on loopback. `scenarios.py` has what they run."""
 
-import json
-import os
+import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.distributed.launching import LOOPBACK, ROOT, SharedLaunch, launch, selected_scenarios
 from tests.distributed.scenarios import SCENARIOS, WRAPPERS, seeded_run
 
-ROOT = Path(__file__).parent.parent.parent
-LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 PROGRAM = ["-m", "tests.distributed.scenarios"]
+# These scenarios load `given.pt`, train on, and save `<wrapper>.pt`.
+CONTINUING = {f"run_from_another_number_of_ranks_goes_on [{wrapper}]": wrapper for wrapper in WRAPPERS}
 
 
 def alone(noise, path=None):
@@ -24,35 +23,46 @@ def alone(noise, path=None):
     return run
 
 
-def launch(ranks, program, folder):
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    return subprocess.run(
-        [sys.executable, *launcher, *program], cwd=folder, env=LOOPBACK, capture_output=True, text=True
-    )
+@pytest.fixture(scope="module")
+def launches(request, tmp_path_factory):
+    """{ranks: launch}. Two ranks continue a run that one process began, and three ranks continue theirs."""
+    selected = selected_scenarios(request)
+    continuing = not selected.isdisjoint(CONTINUING)
+    if continuing:
+        selected.update(CONTINUING)
+    names = [name for name in SCENARIOS if name in selected]
+
+    def give_run_of_one_process(folder):
+        run = alone(0.0).train(1)
+        run.engine.save_checkpoint(path=folder / "given.pt", **run.parts)
+
+    def give_run_of_two_ranks(folder):
+        if continuing:
+            two.failures()
+            # Without the checkpoint, only the scenarios that load it fail.
+            if (two.folder / "fsdp.pt").exists():
+                shutil.copy(two.folder / "fsdp.pt", folder / "given.pt")
+
+    two = SharedLaunch(tmp_path_factory, "tests.distributed.scenarios", 2, names, give_run_of_one_process)
+    three = SharedLaunch(tmp_path_factory, "tests.distributed.scenarios", 3, names, give_run_of_two_ranks)
+    return {2: two, 3: three}
 
 
-def torchrun(ranks, folder):
-    done = launch(ranks, [*PROGRAM, folder], ROOT)
-    outcomes = [json.loads(path.read_text()) for path in sorted(folder.glob("rank*.json"))]
-    failures = {name: f"{name}\n{trace}" for each in outcomes for name, trace in each.items() if trace}
-    assert not failures, "\n".join(failures.values())
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert [list(each) for each in outcomes] == [list(SCENARIOS)] * ranks
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_rank_passes(launches, ranks, scenario):
+    launches[ranks].assert_passed(scenario)
 
 
-def test_two_and_three_ranks_pass_every_scenario_and_continue_each_others_runs(tmp_path):
-    run = alone(0.0).train(1)
-    run.engine.save_checkpoint(path=tmp_path / "given.pt", **run.parts)
-    for ranks, steps in [(2, 3), (3, 5)]:
-        torchrun(ranks, tmp_path)
-        run = alone(0.0).train(steps)
-        for name in WRAPPERS:
-            resumed = alone(0.0, tmp_path / f"{name}.pt")
-            torch.testing.assert_close(resumed.whole(), run.whole())
-            torch.testing.assert_close(resumed.optimizer.state_dict()["state"], run.optimizer.state_dict()["state"])
-            assert resumed.engine.ledger.state_dict() == run.engine.ledger.state_dict()
-        (tmp_path / "fsdp.pt").replace(tmp_path / "given.pt")
+@pytest.mark.parametrize("scenario", CONTINUING)
+@pytest.mark.parametrize(("ranks", "steps"), [(2, 3), (3, 5)])
+def test_continued_run_equals_that_of_one_process(launches, ranks, steps, scenario):
+    launches[ranks].assert_passed(scenario)
+    run = alone(0.0).train(steps)
+    resumed = alone(0.0, launches[ranks].folder / f"{CONTINUING[scenario]}.pt")
+    torch.testing.assert_close(resumed.whole(), run.whole())
+    torch.testing.assert_close(resumed.optimizer.state_dict()["state"], run.optimizer.state_dict()["state"])
+    assert resumed.engine.ledger.state_dict() == run.engine.ledger.state_dict()
 
 
 @pytest.mark.parametrize(("wrapper", "ranks"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("fsdp", 3)])

@@ -13,6 +13,7 @@ import torchmetrics
 from torch.nn.parallel import DistributedDataParallel
 
 import dpgrad
+from tests.distributed.launching import run_on_this_rank
 from tests.trainers import lightning_runs as pl_cases
 from tests.trainers import transformers_runs as hf_cases
 from tests.trainers.plain_loop import DELTA, assert_poisson_ledger, assert_same_weights
@@ -85,11 +86,11 @@ def transformers():
         assert 9 < train(limited(), max_steps=50).engine.get_epsilon(DELTA) <= 10
 
 
+SCENARIOS = {"lightning": lightning, "transformers": transformers}
+
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
     warnings.simplefilter("error", dpgrad.PrivacyWarning)
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
-    lightning()
-    transformers()
-    Path(f"rank{dist.get_rank()}.done").touch()
+    run_on_this_rank({name: SCENARIOS[name] for name in sys.argv[2:]}, Path(sys.argv[1]))
     dist.destroy_process_group()
