@@ -86,6 +86,7 @@ def timed(call: Callable[[], float]) -> tuple[float, float]:
 
 
 def compare(slow_peers: bool) -> None:
+    """Print each library's time and result for each task. Only with `slow_peers` do the peers get the schedule."""
     libraries = {"dpgrad": Dpgrad()}
     for name, kind in (("dp_accounting", DpAccounting), ("opacus", Opacus)):
         if importlib.util.find_spec(name):
@@ -93,38 +94,52 @@ def compare(slow_peers: bool) -> None:
     tasks = [(label, "epsilon", history) for label, history in QUERIES.items()]
     tasks += [(f"calibrate σ to ε = {target}", "noise", target) for target in (1, 3)]
     tasks.append(("query: 200 different σ", "epsilon", SCHEDULE))
-    print("| task |", " | ".join(libraries), "| speed-up over the faster peer |\n" + "|--" * (len(libraries) + 2) + "|")
+    print("| task |", " | ".join(libraries), "| speed-up over the faster peer |")
+    print("|--" * (len(libraries) + 2) + "|")
     for label, method, argument in tasks:
-        chosen = list(libraries.values())[: None if slow_peers or argument is not SCHEDULE else 1]
-        results = [timed(partial(getattr(library, method), argument)) for library in chosen]
-        cells = [f"{seconds:.3g} s ({value:.4f})" for value, seconds in results] + [""] * (len(libraries) - len(chosen))
-        ratio = f"{min(seconds for _, seconds in results[1:]) / results[0][1]:.0f}" if results[1:] else ""
-        print(f"| {label} |", " | ".join(cells), f"| {ratio} |", flush=True)
+        cells = []
+        times = []
+        for name, library in libraries.items():
+            if name != "dpgrad" and argument is SCHEDULE and not slow_peers:
+                cells.append("")
+                continue
+            value, seconds = timed(partial(getattr(library, method), argument))
+            cells.append(f"{seconds:.3g} s ({value:.4f})")
+            times.append(seconds)
+        dpgrad_time, *peer_times = times
+        speed_up = f"{min(peer_times) / dpgrad_time:.0f}" if peer_times else ""
+        print(f"| {label} |", " | ".join(cells), f"| {speed_up} |", flush=True)
 
 
-def guard() -> None:
+def time_budget_checks() -> None:
+    """Print what a hard budget costs a step, over runs that go on until it stops them."""
     schedules = {
         "constant σ": lambda step: 1.1,
         "σ falls every epoch": lambda step: 2 * 0.985 ** (step // 235),
         "σ falls every step": lambda step: 2 * 0.99993**step,
     }
     for label, schedule in schedules.items():
-        accountant, budget, start = PLDAccountant(), Budget(2.2, DELTA), time.process_time()
+        accountant = PLDAccountant()
+        budget = Budget(2.2, DELTA)
+        start = time.process_time()
         try:
             while True:
                 budget.check(accountant, noise_multiplier=schedule(accountant.steps), sample_rate=RATE)
                 accountant.step(noise_multiplier=schedule(accountant.steps), sample_rate=RATE)
         except BudgetExceededError:
-            each = 1e3 * (time.process_time() - start) / accountant.steps
-            print(f"budget, {label}: {each:.3f} ms a step over {accountant.steps:,} steps")
+            step_ms = 1e3 * (time.process_time() - start) / accountant.steps
+            print(f"budget, {label}: {step_ms:.3f} ms a step over {accountant.steps:,} steps")
 
 
 def sweep(cases: int) -> None:
     """Compare the upper bound with the lower one on random runs, log-uniform in each parameter."""
     random = np.random.default_rng(0)
-    gaps, times = [], []
+    lowest = [0.4, 1e-5, 1, 1e-12]  # σ, q, steps and δ
+    highest = [20, 1, 1e6, 1e-3]
+    gaps = []
+    times = []
     for _ in range(cases):
-        sigma, rate, steps, delta = np.exp(random.uniform(np.log([0.4, 1e-5, 1, 1e-12]), np.log([20, 1, 1e6, 1e-3])))
+        sigma, rate, steps, delta = np.exp(random.uniform(np.log(lowest), np.log(highest)))
         accountant = PLDAccountant()
         accountant.step(noise_multiplier=sigma, sample_rate=rate, steps=math.floor(steps))
         start = time.process_time()
@@ -143,7 +158,7 @@ def main() -> None:
     args = parser.parse_args()
     with warnings.catch_warnings(action="ignore"):  # the peers' own
         compare(args.slow_peers)
-    guard()
+    time_budget_checks()
     if args.sweep:
         sweep(args.sweep)
 

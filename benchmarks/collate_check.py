@@ -28,6 +28,7 @@ def pad(rows: list[Any]) -> Any:
 
 
 def workloads(size: int) -> dict[str, tuple[list[Any], Callable[[list[Any]], Any]]]:
+    """Return {name: (`size` rows, the collate function for them)}."""
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[UNK]"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -59,7 +60,8 @@ def main() -> None:
             checked = CheckedCollate(collate, name)
             # Two of the batches that are timed get the thorough check.
             milliseconds(checked, rows, 33)
-            plain, with_check = milliseconds(collate, rows, BATCHES // 4), milliseconds(checked, rows, BATCHES)
+            plain = milliseconds(collate, rows, BATCHES // 4)
+            with_check = milliseconds(checked, rows, BATCHES)
             print(f"{name:25} batch {size:3}: {plain:6.2f} ms, checked {with_check:6.2f} ms, {with_check / plain:.2f}x")
 
 

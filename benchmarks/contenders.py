@@ -80,7 +80,7 @@ class Opacus(Contender):
             # Opacus refuses nn.LSTM, and offers a layer of its own with the same weights.
             work.model = ModuleValidator.fix(work.model).to(work.inputs.device)
         super().__init__(work, bound)
-        self.model, self.optimizer, *self.rest = self._make_private(
+        self.model, self.optimizer, *self.other_results = self._make_private(
             PrivacyEngine(accountant="rdp"), grad_sample_mode=self.mode, criterion=_RecordLosses(work.loss)
         )
 
@@ -94,7 +94,7 @@ class OpacusGhost(Opacus):
     mode = "ghost"
 
     def step(self, inputs: Tensor, targets: Tensor) -> None:
-        criterion = self.rest[0]
+        criterion, _loader = self.other_results  # In this mode, make_private also returns the loss to use.
         criterion(self.model(inputs), targets).backward()
         self.optimizer.step()
 

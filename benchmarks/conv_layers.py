@@ -16,6 +16,8 @@ KINDS = ("plain", "plain", "deep", "pointwise", "depthwise", "grouped", "strided
 
 @dataclass(frozen=True)
 class Layer:
+    """A convolution with the size of its batch. `size` is the spatial shape of one record's input."""
+
     records: int
     c_in: int
     c_out: int
@@ -45,8 +47,10 @@ class Layer:
 
     @property
     def weight(self) -> tuple[int, ...]:
-        first, second = (self.c_in, self.c_out) if self.transposed else (self.c_out, self.c_in)
-        return (first, second // self.groups, *[self.kernel] * len(self.size))
+        kernel = [self.kernel] * len(self.size)
+        if self.transposed:
+            return (self.c_in, self.c_out // self.groups, *kernel)
+        return (self.c_out, self.c_in // self.groups, *kernel)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -54,28 +58,45 @@ class Layer:
 
     @property
     def shape(self) -> ConvShape:
-        inputs, outputs = (self.c_in, *self.size), (self.c_out, *self.output)
+        inputs = (self.c_in, *self.size)
+        outputs = (self.c_out, *self.output)
         return conv_shape(inputs, outputs, self.weight, 1, transposed=self.transposed, **self.options)
 
     def tensors(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
         """Return a random input and output gradient."""
         inputs = torch.randn(self.records, self.c_in, *self.size, device=device, dtype=dtype)
-        return inputs, torch.randn(self.records, self.c_out, *self.output, device=device, dtype=dtype)
+        grad_output = torch.randn(self.records, self.c_out, *self.output, device=device, dtype=dtype)
+        return inputs, grad_output
 
     def ordinary(self, inputs: Tensor, grad_output: Tensor) -> Tensor:
         """Return torch's weight gradient for the whole batch."""
-        stride, padding, dilation, extra = ([n] * len(self.size) for n in (self.stride, self.padding, self.dilation, 0))
-        return torch.ops.aten.convolution_backward(
-            grad_output, inputs, inputs.new_empty(self.weight), None, stride, padding, dilation,
-            self.transposed, extra, self.groups, (False, True, False),
-        )[1]  # fmt: skip
+        ndim = len(self.size)
+        _, weight_grad, _ = torch.ops.aten.convolution_backward(
+            grad_output,
+            inputs,
+            inputs.new_empty(self.weight),
+            None,  # the bias's shape
+            [self.stride] * ndim,
+            [self.padding] * ndim,
+            [self.dilation] * ndim,
+            self.transposed,
+            [0] * ndim,  # output padding
+            self.groups,
+            (False, True, False),  # which gradients to compute: the input's, the weight's, the bias's
+        )
+        return weight_grad
 
     def clipped_sum(self, inputs: Tensor, grad_output: Tensor, route: str | None) -> Tensor:
         """Return the sum of the per-record gradients, each scaled to norm 1."""
         grads = conv_weight_grads(
-            inputs, grad_output, self.weight, records=self.records, transposed=self.transposed, route=route,
+            inputs,
+            grad_output,
+            self.weight,
+            records=self.records,
+            transposed=self.transposed,
+            route=route,
             **self.options,
-        )  # fmt: skip
+        )
         return grads.weighted_sum(grads.squared_norms().rsqrt())
 
 
@@ -100,21 +121,32 @@ def _draw(kind: str, rng: random.Random) -> Layer:
         2: (4, 7, 8, 10, 14, 16, 20, 28, 32, 56, 64),
         3: (4, 6, 8, 12, 16, 24, 32),
     }
-    size = (rng.choice(sides[ndim][: 3 if kind == "deep" else None]),) * ndim
-    c_in = rng.choice((96, 128, 192, 256, 384, 512) if kind == "deep" else (8, 16, 20, 24, 32, 48, 64, 96, 128, 256))
+    if kind == "deep":  # Late layers have small images and many channels.
+        side = rng.choice(sides[ndim][:3])
+        c_in = rng.choice((96, 128, 192, 256, 384, 512))
+    else:
+        side = rng.choice(sides[ndim])
+        c_in = rng.choice((8, 16, 20, 24, 32, 48, 64, 96, 128, 256))
+    size = (side,) * ndim
     c_out = rng.choice((c_in, c_in, 2 * c_in, c_in // 2))
-    kernel = rng.choice({1: (3, 3, 5, 7, 9), 2: (3, 3, 3, 5), 3: (3,)}[ndim])
+    kernels = {1: (3, 3, 5, 7, 9), 2: (3, 3, 3, 5), 3: (3,)}
+    kernel = rng.choice(kernels[ndim])
     records = rng.choice((4, 8, 16, 32, 32, 64, 128, 256))
     if kind == "pointwise":
-        return Layer(records, c_in, rng.choice((c_in // 4, c_in, 4 * c_in)), size, 1, rng.choice((1, 1, 1, 2)))
+        c_out = rng.choice((c_in // 4, c_in, 4 * c_in))
+        return Layer(records, c_in, c_out, size, kernel=1, stride=rng.choice((1, 1, 1, 2)))
     if kind == "depthwise":
-        return Layer(records, c_in, c_in, size, rng.choice((kernel, kernel, 7)), rng.choice((1, 1, 2)), groups=c_in)
+        kernel = rng.choice((kernel, kernel, 7))
+        return Layer(records, c_in, c_in, size, kernel, stride=rng.choice((1, 1, 2)), groups=c_in)
     if kind == "grouped":
         return Layer(records, 2 * c_in, 2 * c_in, size, kernel, groups=rng.choice((2, 4, 8)))
     if kind in ("strided", "transposed"):
-        return Layer(records, c_in, c_out, size, rng.choice((2, 3, 4)), 2, transposed=kind == "transposed")
+        kernel = rng.choice((2, 3, 4))
+        return Layer(records, c_in, c_out, size, kernel, stride=2, transposed=kind == "transposed")
     if kind == "dilated":
         return Layer(records, c_in, c_out, size, kernel, dilation=rng.choice((2, 4)))
     if kind == "stem":
-        return Layer(records, rng.choice((1, 3, 4)), c_in, size, rng.choice((kernel, 7)), rng.choice((1, 2)))
+        colours = rng.choice((1, 3, 4))
+        kernel = rng.choice((kernel, 7))
+        return Layer(records, colours, c_in, size, kernel, stride=rng.choice((1, 2)))
     return Layer(records, c_in, c_out, size, kernel)

@@ -1,7 +1,7 @@
 """Time every convolution route on the CPU, and score the cost model's choice.
 
 python -m benchmarks.conv_routes                                # layers that the model was not fitted on
-python -m benchmarks.conv_routes --seed 0 --layers 400 --fit    # new prices for conv_cost.py
+python -m benchmarks.conv_routes --seed 0 --layers 400 --fit    # new prices for grad_samplers/conv/cost.py
 """
 
 import argparse
@@ -22,16 +22,20 @@ from dpgrad.grad_samplers.conv.cost import CPU_PRICES, cheapest_route, cpu_work
 from dpgrad.grad_samplers.conv.ghost import plan_gram
 from dpgrad.grad_samplers.conv.unfold import can_split
 
-Times = dict[str, float]
+Times = dict[str, float]  # milliseconds, by route or "ordinary"
 
 
 def contenders(layer: Layer) -> list[str]:
     """Return the routes worth timing. The rest would take gigabytes, or 20 times the arithmetic."""
     shape = layer.shape
-    gram = shape.groups * (plan_gram(shape).products + shape.filters * shape.positions**2)
-    routes = ["ghost"] if gram < 20 * shape.weight_size * shape.positions and shape.positions <= 1024 else []
+    ghost_products = shape.groups * (plan_gram(shape).products + shape.filters * shape.positions**2)
+    routes = []
+    if ghost_products < 20 * shape.weight_size * shape.positions and shape.positions <= 1024:
+        routes.append("ghost")
     if layer.records * shape.weight_size < 5e7 or not routes:
-        routes += ["unfold", "groups", *["split"] * can_split(shape.geometry)]
+        routes += ["unfold", "groups"]
+        if can_split(shape.geometry):
+            routes.append("split")
     return sorted({*routes, chosen_route(layer)}, key=ROUTES.index)
 
 
@@ -56,12 +60,13 @@ def time_layer(layer: Layer, repeats: int, clock: Callable[[], float]) -> Times:
 
 
 def summarise(layers: list[Layer], results: list[Times]) -> None:
-    def taken(layer: Layer, times: Times) -> float:
-        return times[chosen_route(layer)]
-
-    pairs = list(zip(layers, results, strict=True))
-    regrets = [taken(layer, times) / min(times.get(route, np.inf) for route in ROUTES) for layer, times in pairs]
-    ratios = [taken(layer, times) / times["ordinary"] for layer, times in pairs]
+    regrets = []  # the chosen route's time over the best route's
+    ratios = []  # the chosen route's time over that of the ordinary weight gradient
+    for layer, times in zip(layers, results, strict=True):
+        chosen = times[chosen_route(layer)]
+        best = min(times.get(route, np.inf) for route in ROUTES)
+        regrets.append(chosen / best)
+        ratios.append(chosen / times["ordinary"])
     print(f"\nWithin 15% of the best route: {sum(regret <= 1.15 for regret in regrets)} of {len(layers)} layers")
     print(f"Chosen / best route: geometric mean {geometric_mean(regrets):.2f}, worst {max(regrets):.2f}")
     print(f"Chosen / ordinary weight gradient: geometric mean {geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
@@ -69,13 +74,16 @@ def summarise(layers: list[Layer], results: list[Times]) -> None:
 
 def fit_prices(layers: list[Layer], results: list[Times]) -> dict[str, float]:
     """Return the non-negative prices of least squared relative error, with close races counting most."""
-    rows, targets = [], []
+    rows = []
+    targets = []
     for layer, times in zip(layers, results, strict=True):
         timed = [route for route in ROUTES if route in times]
         best = min(times[route] for route in timed)
         for route in timed:
-            work, weight = cpu_work(route, layer.shape, layer.records, torch.float32), (best / times[route]) ** 0.5
-            rows.append([weight * work[kind] / (1e6 * times[route]) for kind in CPU_PRICES])
+            work = cpu_work(route, layer.shape, layer.records, torch.float32)
+            weight = (best / times[route]) ** 0.5
+            nanoseconds = 1e6 * times[route]
+            rows.append([weight * work[kind] / nanoseconds for kind in CPU_PRICES])
             targets.append(weight)
     scale = np.linalg.norm(rows, axis=0).clip(min=1e-30)
     prices = nnls(np.array(rows) / scale, targets)[0] / scale
@@ -94,11 +102,13 @@ def main(argv: list[str] | None = None) -> None:
     torch.set_num_threads(args.threads)
     clock = time.process_time if args.threads == 1 else time.perf_counter
 
-    layers, results = draw_layers(args.layers, args.seed), []
+    layers = draw_layers(args.layers, args.seed)
+    results = []
     columns = ("ordinary", *ROUTES)
     print(f"{'milliseconds':44}{''.join(f'{name:>9}' for name in columns)}  chosen")
     for layer in layers:
-        results.append(times := time_layer(layer, args.repeats, clock))
+        times = time_layer(layer, args.repeats, clock)
+        results.append(times)
         cells = "".join(f"{times[name]:9.2f}" if name in times else " " * 9 for name in columns)
         print(f"{layer!s:44}{cells}  {chosen_route(layer)}", flush=True)
     summarise(layers, results)

@@ -33,7 +33,8 @@ def main(argv: list[str] | None = None) -> None:
     if args.epochs < 1:
         parser.error("--epochs must be positive")
     try:
-        train, test = (as_dataset(load_split(args.data, prefix)) for prefix in ("train", "t10k"))
+        train = as_dataset(load_split(args.data, "train"))
+        test = as_dataset(load_split(args.data, "t10k"))
     except DpgradError as error:
         parser.error(str(error))
 
@@ -55,7 +56,8 @@ def main(argv: list[str] | None = None) -> None:
             optimizer.zero_grad()
             F.cross_entropy(model(images), labels).backward()
             optimizer.step()
-        score, epsilon = accuracy(model, test), engine.get_epsilon(DELTA)
+        score = accuracy(model, test)
+        epsilon = engine.get_epsilon(DELTA)
         elapsed = time.perf_counter() - start
         print(
             f"epoch {epoch}: test accuracy {score:.2%}, ε = {epsilon:.3f} at δ = {DELTA}, {elapsed:.0f} s", flush=True

@@ -37,7 +37,7 @@ LAYERS = (
 TOLERANCE = 1e-2  # wide enough for TF32 and bf16, and far below the error of a wrong contender
 MIB = 1 << 20
 
-Cell = dict[str, Any]
+Cell = dict[str, Any]  # "ms" and "MiB", or "status" and "error" for a contender that was not timed
 
 
 def clip_and_sum(grads: Tensor) -> Tensor:
@@ -64,9 +64,13 @@ def with_opacus(layer: Layer, module: nn.Module, inputs: Tensor, grad_output: Te
 
 def contenders(layer: Layer, tensors: tuple[Tensor, Tensor], kernels: bool) -> dict[str, Callable[[], Tensor]]:
     routes = [route for route in ROUTES if route != "ghost" or layer.shape.positions <= 1024]
+    if kernels:
+        routes += KERNEL_ROUTES
     runs = {"ordinary": partial(layer.ordinary, *tensors), "dpgrad": partial(layer.clipped_sum, *tensors, None)}
-    runs |= {route: partial(layer.clipped_sum, *tensors, route) for route in (*routes, *KERNEL_ROUTES * kernels)}
-    runs |= {"unfold + einsum": partial(whole_unfold, layer, *tensors), "vmap": partial(with_vmap, layer, *tensors)}
+    for route in routes:
+        runs[route] = partial(layer.clipped_sum, *tensors, route)
+    runs["unfold + einsum"] = partial(whole_unfold, layer, *tensors)
+    runs["vmap"] = partial(with_vmap, layer, *tensors)
     if find_spec("opacus") and not layer.transposed:  # it has no sampler of its own for those
         kind = getattr(nn, f"Conv{len(layer.size)}d")
         module = kind(layer.c_in, layer.c_out, layer.kernel, bias=False, device="meta", **layer.options)
@@ -76,7 +80,8 @@ def contenders(layer: Layer, tensors: tuple[Tensor, Tensor], kernels: bool) -> d
 
 def measure(run: Callable[[], object], device: str, seconds: float) -> Cell:
     """Return the median milliseconds over about `seconds` and, on CUDA, the growth of allocated memory."""
-    cuda, times = device == "cuda", []
+    cuda = device == "cuda"
+    times = []
     run()
     if cuda:
         torch.cuda.synchronize()
@@ -95,7 +100,8 @@ def measure(run: Callable[[], object], device: str, seconds: float) -> Cell:
             calls *= 4
         else:
             times.append(elapsed / calls)
-    return {"ms": 1e3 * median(times), "MiB": (torch.cuda.max_memory_allocated() - before) / MIB if cuda else None}
+    growth = (torch.cuda.max_memory_allocated() - before) / MIB if cuda else None
+    return {"ms": 1e3 * median(times), "MiB": growth}
 
 
 def run_layer(layer: Layer, device: str, dtype: torch.dtype, seconds: float) -> dict[str, Cell]:
@@ -103,10 +109,14 @@ def run_layer(layer: Layer, device: str, dtype: torch.dtype, seconds: float) -> 
     tensors = layer.tensors(device, dtype)
     expected = layer.clipped_sum(*(each.double() for each in tensors), "unfold")
     cells: dict[str, Cell] = {}
-    for name, run in contenders(layer, tensors, kernels=device == "cuda" and bool(find_spec("triton"))).items():
+    kernels = device == "cuda" and find_spec("triton") is not None
+    for name, run in contenders(layer, tensors, kernels).items():
         try:
             error = 0.0 if name == "ordinary" else float((run() - expected).norm() / expected.norm())
-            cells[name] = measure(run, device, seconds) if error <= TOLERANCE else {"status": "wrong", "error": error}
+            if error <= TOLERANCE:
+                cells[name] = measure(run, device, seconds)
+            else:
+                cells[name] = {"status": "wrong", "error": error}
         except Exception as failure:  # one contender's failure is a result, and the others still run
             cells[name] = {"status": "fails", "error": f"{type(failure).__name__}: {failure}"[:300]}
     return cells
@@ -114,22 +124,33 @@ def run_layer(layer: Layer, device: str, dtype: torch.dtype, seconds: float) -> 
 
 def unfold_bandwidth(layer: Layer, device: str, dtype: torch.dtype, seconds: float) -> float:
     """Return the bytes that `unfold` reads and writes per second, as a share of a plain copy's."""
-    image = layer.tensors(device, dtype)[layer.transposed]
+    inputs, grad_output = layer.tensors(device, dtype)
+    image = grad_output if layer.transposed else inputs
     run = partial(dpgrad.unfold, image, layer.kernel, layer.dilation, layer.padding, layer.stride)
     columns = run()
-    copying, unfolding = (measure(each, device, seconds)["ms"] for each in (columns.clone, run))
-    return (image.nbytes + columns.nbytes) / unfolding / (2 * columns.nbytes / copying)
+    copy_ms = measure(columns.clone, device, seconds)["ms"]
+    unfold_ms = measure(run, device, seconds)["ms"]
+    copy_rate = 2 * columns.nbytes / copy_ms
+    unfold_rate = (image.nbytes + columns.nbytes) / unfold_ms
+    return unfold_rate / copy_rate
 
 
 def table(rows: dict[str, dict[str, Cell]], shares: dict[str, float]) -> str:
     def text(cell: Cell | None) -> str:
-        if not cell or "status" in cell:
-            return cell["status"] if cell else ""
-        return f"{cell['ms']:.3g} ms" + ("" if cell["MiB"] is None else f", {cell['MiB']:,.0f} MiB")
+        if not cell:
+            return ""
+        if "status" in cell:
+            return cell["status"]
+        if cell["MiB"] is None:
+            return f"{cell['ms']:.3g} ms"
+        return f"{cell['ms']:.3g} ms, {cell['MiB']:,.0f} MiB"
 
     names = list(dict.fromkeys(name for row in rows.values() for name in row))
-    lines = [["layer", *names, "unfold / copy bandwidth"], ["---"] * (len(names) + 2)]
-    lines += [[layer, *(text(row.get(name)) for name in names), f"{shares[layer]:.0%}"] for layer, row in rows.items()]
+    header = ["layer", *names, "unfold / copy bandwidth"]
+    lines = [header, ["---"] * len(header)]
+    for layer, row in rows.items():
+        cells = [text(row.get(name)) for name in names]
+        lines.append([layer, *cells, f"{shares[layer]:.0%}"])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
@@ -145,10 +166,13 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("torch finds no CUDA device")
 
     args.output.mkdir(parents=True, exist_ok=True)
-    machine, setting = hardware(args.device), (args.device, getattr(torch, args.dtype), args.seconds)
-    rows, shares = {}, {}
+    machine = hardware(args.device)
+    dtype = getattr(torch, args.dtype)
+    rows = {}
+    shares = {}
     for layer in LAYERS:
-        rows[str(layer)], shares[str(layer)] = run_layer(layer, *setting), unfold_bandwidth(layer, *setting)
+        rows[str(layer)] = run_layer(layer, args.device, dtype, args.seconds)
+        shares[str(layer)] = unfold_bandwidth(layer, args.device, dtype, args.seconds)
         report = {"hardware": machine, "dtype": args.dtype, "layers": rows, "unfold_bandwidth": shares}
         (args.output / "layers.json").write_text(json.dumps(report, indent=1) + "\n", "utf-8")
     text = f"{machine}, {args.dtype}. Per-record norms plus the clipped sum.\n\n{table(rows, shares)}"

@@ -27,7 +27,8 @@ def charging_share(path: Path | None, steps: int, last_noise: float) -> tuple[fl
         noise_multiplier=2.0,
         max_grad_norm=1.0,
     )
-    record, charging = engine.ledger.record, 0.0
+    record = engine.ledger.record
+    charging = 0.0
 
     def timed_record(**step: Any) -> None:
         nonlocal charging
@@ -36,8 +37,9 @@ def charging_share(path: Path | None, steps: int, last_noise: float) -> tuple[fl
         charging += time.perf_counter() - start
 
     engine.ledger.record = timed_record
+    endless_batches = chain.from_iterable(repeat(loader))
     start = time.perf_counter()
-    for step, (x, y) in enumerate(islice(chain.from_iterable(repeat(loader)), steps)):
+    for step, (x, y) in enumerate(islice(endless_batches, steps)):
         optimizer.noise_multiplier = 2.0 * (last_noise / 2.0) ** (step / steps)
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()

@@ -55,15 +55,17 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{hardware('cpu')}. Batches of {args.batch_size:,}, the two loaders taking turns.\n")
     print("| dataset | rows | loader | first batch, ms | mean of the rest, ms |\n|---|---|---|---|---|")
     for kind, rows in product((TensorDataset, RowByRow), args.rows):
-        rivals = loaders(kind, rows, args.batch_size)
-        turns = islice(zip(*map(_milliseconds, rivals.values()), strict=True), args.batches)
+        by_name = loaders(kind, rows, args.batch_size)
+        timers = [_milliseconds(loader) for loader in by_name.values()]
+        # In each turn, every loader gives one batch.
+        turns = islice(zip(*timers, strict=True), args.batches)
         # A collection that walks the shuffler's list of every index would be charged to whichever loader set it off.
         gc.disable()
         try:
-            times = list(zip(*turns, strict=True))
+            times_by_loader = list(zip(*turns, strict=True))
         finally:
             gc.enable()
-        for name, (first, *rest) in zip(rivals, times, strict=True):
+        for name, (first, *rest) in zip(by_name, times_by_loader, strict=True):
             print(f"| {kind.__name__} | {rows:,} | {name} | {first:,.1f} | {mean(rest):.2f} |")
 
 

@@ -29,7 +29,8 @@ def main(argv: list[str] | None = None) -> None:
 
     # The first tenth is left out, since caches of plans and kernels fill during it.
     tenth = args.steps // 10
-    early, late = median(resident[tenth : 2 * tenth]), median(resident[-tenth:])
+    early = median(resident[tenth : 2 * tenth])
+    late = median(resident[-tenth:])
     print(f"{args.workload}, {args.steps:,} steps: {early:.1f} MiB in the second tenth, {late:.1f} MiB in the last")
     if late - early > args.limit:
         raise SystemExit(f"Memory grew by {late - early:.1f} MiB.")

@@ -25,7 +25,8 @@ def resident_mib(field: str = "VmRSS") -> float:
 
 def live_resident_mib() -> float:
     """Return RSS without the freed memory that glibc keeps for reuse, which swings by tens of MiB between steps."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim is not None:
         trim(0)
     return resident_mib()
 
@@ -37,7 +38,10 @@ def available_mib(device: str) -> float:
 
 
 def peak_mib(workload: str, contender: str, bound: float, device: str, *scales: float) -> float:
-    """Return the growth of peak RSS, or on CUDA of peak allocated memory, over a new process's first two steps."""
+    """Return the growth of peak RSS, or on CUDA of peak allocated memory, over a new process's first two steps.
+
+    `scales` are the batch scale and the size scale of `load_workload`.
+    """
     # With a fixed threshold glibc hands freed tensors back to the OS, so that RSS follows the live tensors.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     # Forking from a server that has only done the imports saves seconds on each of some sixty processes.

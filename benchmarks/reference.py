@@ -18,6 +18,8 @@ _FLOOR = 1e-3
 
 @dataclass
 class Reference:
+    """The right clipped sum of a workload's batch, by parameter name, at the clipping bound `bound`."""
+
     bound: float
     clipped_sum: dict[str, Tensor]
 
@@ -38,7 +40,7 @@ class Reference:
 
 
 def one_record_reference(work: Workload) -> Reference:
-    """Clip at the median norm: when every record is clipped, errors of scale hide."""
+    """Clip at the median norm: if every record were clipped, a gradient of the wrong scale would go unnoticed."""
     parameters = {name: p for name, p in work.model.named_parameters() if p.requires_grad}
 
     def record_grads() -> Iterator[tuple[Tensor, ...]]:

@@ -33,13 +33,20 @@ Results = dict[str, Row]  # by workload
 
 
 def hardware(device: str) -> str:
+    """Describe the processor and the version of torch in one line."""
     if device == "cuda":
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    model = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())
     capability = torch.backends.cpu.get_cpu_capability()
-    return f"{model} ({capability}), threads: {torch.get_num_threads()}, torch {torch.__version__}"
+    return f"{_cpu_model()} ({capability}), threads: {torch.get_num_threads()}, torch {torch.__version__}"
+
+
+def _cpu_model() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            if "model name" in line:
+                return line.partition(":")[2].strip()
+    return platform.machine()
 
 
 def save(results: Results, setup: dict[str, Any], folder: Path) -> None:
@@ -95,18 +102,24 @@ def _table(
     ratio: Callable[[Row, str], float | None],
     spread: Callable[[Result], str],
 ) -> str:
+    """Return a Markdown table. The baseline's cell is `absolute`, and each other cell is `ratio` and `spread`."""
+
     def cell(row: Row, name: str) -> str:
-        if (value := ratio(row, name)) is not None:
+        value = ratio(row, name)
+        if value is not None:
             return f"{value:.2f}{spread(row[name])}"
         return "not measured" if row[name].status == "ok" else row[name].status
 
     names = _private_names(results)
-    lines = [["workload", BASELINE, *names], ["---"] * (len(names) + 2)]
+    header = ["workload", BASELINE, *names]
+    lines = [header, ["---"] * len(header)]
     for workload, row in results.items():
         lines.append([workload, absolute(row[BASELINE]), *(cell(row, name) for name in names)])
-    if core := [workload for workload in results if workload in CORE]:
+    core = [workload for workload in results if workload in CORE]
+    if core:
         columns = [[ratio(results[workload], name) for workload in core] for name in names]
         means = [f"{geometric_mean(column):.2f}" if all(column) else "" for column in columns]
+        # The core workloads come first, after the header's two lines.
         lines.insert(2 + len(core), ["**geometric mean of the above**", "", *means])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -121,10 +134,12 @@ def _chart(results: Results, machine: str, path: Path) -> None:
     height = 0.85 / max(len(names), 1)
     for place, row in enumerate(results.values()):
         for index, name in enumerate(names):
-            y, ratio = place + (index - (len(names) - 1) / 2) * height, _time_ratio(row, name)
+            y = place + (index - (len(names) - 1) / 2) * height
+            ratio = _time_ratio(row, name)
             label = row[name].status if ratio is None else f"{ratio:.2f}"
-            axes.barh(y, (ratio or 1) - 1, height, left=1, color=f"C{index}")
-            axes.annotate(label, (max(ratio or 1, 1), y), (3, 0), textcoords="offset points", va="center", size=7)
+            bar_end = ratio or 1  # Bars start at 1, so a contender without a time has none.
+            axes.barh(y, bar_end - 1, height, left=1, color=f"C{index}")
+            axes.annotate(label, (max(bar_end, 1), y), (3, 0), textcoords="offset points", va="center", size=7)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")

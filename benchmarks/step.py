@@ -24,11 +24,11 @@ _FEWEST_ROUNDS = 2
 
 def prepare(name: str, work: Workload, reference: Reference) -> tuple[Result, Contender | None]:
     """Build a contender on a copy of the workload and check it, which also warms it up. Return it only if right."""
-    trainable = sum(p.nbytes for p in work.model.parameters() if p.requires_grad)
+    trainable_bytes = sum(p.nbytes for p in work.model.parameters() if p.requires_grad)
     # Dense per-record gradients, and about as much again while they are formed and clipped.
-    needed = 2 * len(work.inputs) * trainable / memory.MIB
-    if CONTENDERS[name].dense and needed > memory.available_mib(work.inputs.device.type):
-        return Result("does not fit", f"needs about {needed / 1024:.1f} GiB"), None
+    needed_mib = 2 * len(work.inputs) * trainable_bytes / memory.MIB
+    if CONTENDERS[name].dense and needed_mib > memory.available_mib(work.inputs.device.type):
+        return Result("does not fit", f"needs about {needed_mib / 1024:.1f} GiB"), None
     try:
         contender = CONTENDERS[name](copy.deepcopy(work), reference.bound)
         if name == BASELINE:
@@ -54,16 +54,21 @@ def time_step(contender: Contender) -> float:
 
 
 def interleave(contenders: dict[str, Contender], row: Row, rounds: int, peer_seconds: float) -> None:
-    """Time one step of each contender per round, so that a change in the machine's speed hits them all alike."""
-    for index in range(rounds):
-        names = [
-            name
-            for name in contenders
-            if row[name].status == "ok"
-            and (name in _ALWAYS_TIMED or index < _FEWEST_ROUNDS or sum(row[name].seconds) < peer_seconds)
-        ]
+    """Time one step of each contender per round, so that a change in the machine's speed affects all alike."""
+
+    def is_due(name: str, round_index: int) -> bool:
+        if row[name].status != "ok":
+            return False
+        if name in _ALWAYS_TIMED or round_index < _FEWEST_ROUNDS:
+            return True
+        return sum(row[name].seconds) < peer_seconds
+
+    for round_index in range(rounds):
+        names = [name for name in contenders if is_due(name, round_index)]
         # Reversing every other round evens out what one contender leaves in the caches for the next.
-        for name in names[:: -1 if index % 2 else 1]:
+        if round_index % 2 == 1:
+            names.reverse()
+        for name in names:
             try:
                 row[name].seconds.append(time_step(contenders[name]))
             except Exception as failure:
@@ -75,6 +80,7 @@ def interleave(contenders: dict[str, Contender], row: Row, rounds: int, peer_sec
 
 
 def run_workload(workload: str, args: argparse.Namespace) -> Row:
+    """Check and time each contender on one workload, and then measure its memory."""
     work = load_workload(workload, args.device, args.batch_scale, args.size_scale)
     reference = one_record_reference(work)
     row: Row = {}
@@ -88,6 +94,7 @@ def run_workload(workload: str, args: argparse.Namespace) -> Row:
         raise SystemExit(f"The non-private step cannot run {workload}: {row[BASELINE].detail}")
     interleave(contenders, row, args.rounds, args.peer_seconds)
 
+    # Free this process's tensors before other processes measure memory.
     bound = reference.bound
     del work, reference, contenders, contender
     gc.collect()
@@ -107,7 +114,8 @@ def _failed(failure: Exception) -> Result:
         status = "not installed"
     elif isinstance(failure, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(failure):
         status = "does not fit"
-    return Result(status, f"{type(failure).__name__}: {' '.join(str(failure).split())[:160]}")
+    one_line = " ".join(str(failure).split())
+    return Result(status, f"{type(failure).__name__}: {one_line[:160]}")
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
@@ -143,7 +151,8 @@ def main(argv: list[str] | None = None) -> None:
     args = _parse(argv)
     setup = vars(args) | {"output": str(args.output), "hardware": hardware(args.device)}
     results: Results = {}
-    for workload in (name for name in WORKLOADS if name in args.workloads):
+    selected = [name for name in WORKLOADS if name in args.workloads]
+    for workload in selected:
         start = time.perf_counter()
         try:
             with warnings.catch_warnings(action="ignore"):

@@ -17,6 +17,8 @@ TARGET = Path(__file__).parent.parent / "dpgrad" / "demo" / "data"
 
 
 def write_idx(stem: Path, values: np.ndarray) -> None:
+    """Write an IDX file of unsigned bytes. It has no time stamp, so the same values give the same file."""
+    # Two zero bytes, the type (8 is an unsigned byte), the number of axes, and then the size of each.
     header = struct.pack(f">4B{values.ndim}I", 0, 0, 8, values.ndim, *values.shape)
     Path(f"{stem}-idx{values.ndim}-ubyte.gz").write_bytes(gzip.compress(header + values.tobytes(), mtime=0))
 
@@ -27,7 +29,8 @@ def main() -> None:
     folder = parser.parse_args().folder
     for prefix, count in PER_CLASS.items():
         images, labels = load_split(folder, prefix)
-        kept = np.sort(np.concatenate([np.flatnonzero(labels == label)[:count] for label in range(CLASSES)]))
+        first_of_each_class = [np.flatnonzero(labels == label)[:count] for label in range(CLASSES)]
+        kept = np.sort(np.concatenate(first_of_each_class))
         write_idx(TARGET / f"{prefix}-images", images[kept])
         write_idx(TARGET / f"{prefix}-labels", labels[kept])
 

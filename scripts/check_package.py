@@ -30,16 +30,24 @@ def copy_source(target: Path) -> list[Path]:
 
 
 def check_contents(wheel: Path, files: list[Path]) -> None:
-    expected = {"/".join([PACKAGES[file.parts[0]], *file.parts[1:]]) for file in files if file.parts[0] in PACKAGES}
+    """Exit unless the wheel installs exactly those of `files` that lie in the folders of PACKAGES."""
+    expected = set()
+    for file in files:
+        top_folder, *rest = file.parts
+        if top_folder in PACKAGES:
+            expected.add("/".join([PACKAGES[top_folder], *rest]))
     with zipfile.ZipFile(wheel) as archive:
-        found = {name for name in archive.namelist() if not name.partition("/")[0].endswith(".dist-info")}
-    if missing := expected - found:
+        installed = {name for name in archive.namelist() if not name.partition("/")[0].endswith(".dist-info")}
+    missing = expected - installed
+    if missing:
         sys.exit(f"The wheel lacks {sorted(missing)}. List their package or data in pyproject.toml.")
-    if stray := found - expected:
+    stray = installed - expected
+    if stray:
         sys.exit(f"The wheel would also install {sorted(stray)}. Only the dpgrad package belongs in it.")
 
 
 def run_demo(wheel: Path, scratch: Path) -> None:
+    """Install the wheel under `scratch`, and exit unless its `dpgrad demo` reports an accuracy and an ε."""
     site = scratch / "site"
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, wheel], check=True)
     # PYTHONPATH comes before an editable install of the checkout, if there is one.
