@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dpgrad._base.torch_private import disable_torch_function, in_backward
 from dpgrad.capture.parameters import discard_gradients, find_tracked
 from dpgrad.capture.passes import UNSEEN, Pass, run_as, running_pass
 from dpgrad.capture.sources import history, reaches_records
@@ -82,11 +83,11 @@ def _judge(roots: list[Tensor], gradients: Sequence[Tensor | None], trains: bool
 def run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
     """Judge one of `BACKWARD_CALLS`, and then make it with `call`."""
     trains = func is not torch.autograd.grad
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         roots = tensors_in(args[0])
         given = next((kwargs[name] for name in _GRADIENT_KEYWORDS if kwargs.get(name) is not None), None)
         gradients = given if isinstance(given, Sequence) else [given] * len(roots)
-        is_nested = torch._C._current_graph_task_id() != -1
+        is_nested = in_backward()
         if is_nested:
             # A reentrant checkpoint goes on with the gradients of the pass that it is part of.
             _judge(roots, [None] * len(roots), trains)
@@ -105,7 +106,7 @@ def run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call:
         if (batch := drawn_batch(None)) is not None and batch.outside_learner:
             batch.left = batch.left or batch.outside_learner
         return result
-    with torch._C.DisableTorchFunction(), untraced():
+    with disable_torch_function(), untraced():
         return tuple(
             _tagged_copy(grad, given, backward_pass, roots) for grad, given in zip(result, args[1], strict=True)
         )
@@ -157,7 +158,7 @@ def _receive(reference: "weakref.ref[Tensor]", grad: Tensor) -> None:
     if tensor is None:
         return
     received = _received[tensor]
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         held = tensor.grad
         if held is None:
             received.passes.clear()

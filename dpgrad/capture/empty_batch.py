@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad._base.containers import children, find_tensors, replaced
+from dpgrad._base.torch_private import BATCH_SHAPE, disable_torch_function
 from dpgrad.capture.intercept import watch
 from dpgrad.capture.stand_ins import RECORDS, filled_arguments
 from dpgrad.errors import DpgradError
@@ -32,12 +33,12 @@ def run_empty(forward: Forward, scope: Scope, arguments: Any, once: bool) -> Any
         return forward(scope, arguments)
     result, escaped = stood_in
     cutter, plain = _Cutter(scope.batch, escaped), _UNKNOWN
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         is_in_doubt = cutter.has_doubts(result)
     if is_in_doubt and not once:
         with suppress(Exception):  # The model need not take an empty batch.
             plain = forward(Scope(scope.root, scope.batch, traced=True), arguments)
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         for layer, before in attributes.items():
             _cut_attributes(layer, before, scope.batch)
         return cutter.cut(result, plain)
@@ -48,7 +49,7 @@ def _run_on_stand_ins(forward: Forward, scope: Scope, arguments: Any, once: bool
     filler = Batch(RECORDS, fills=scope.batch)
     attempts = filled_arguments(scope.root, arguments, filler)
     while True:
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             filled = next(attempts, None)
         if filled is None:
             return None
@@ -119,7 +120,7 @@ class _Cutter:
         cut = {key: self.cut(item, others.get(key, _UNKNOWN)) for key, item in items.items()}
         changes = {key: item for key, item in cut.items() if item is not items[key]}
         if changes and isinstance(value, Distribution) and value.batch_shape[:1] == (RECORDS,):
-            changes["_batch_shape"] = torch.Size([0, *value.batch_shape[1:]])
+            changes[BATCH_SHAPE] = torch.Size([0, *value.batch_shape[1:]])
         return replaced(value, changes)
 
     def _blank(self, value: Any) -> Any:

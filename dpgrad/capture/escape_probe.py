@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dpgrad._base.containers import find_tensors, map_tensors
+from dpgrad._base.torch_private import disable_torch_function
 from dpgrad.capture.intercept import follow
 from dpgrad.capture.repeatable import NoChance, leaving_no_trace
 from dpgrad.errors import DpgradError
@@ -87,7 +88,7 @@ def _results(forward: Forward, scope: Scope, batch: Batch, arguments: Any, recor
             own.update(earlier)
 
     with torch.no_grad(), leaving_no_trace(scope.root), NoChance(), undoing(put_back):
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             arguments = map_tensors(lambda tensor: _rearranged(tensor, batch, records), arguments)
         try:
             outputs = find_tensors(forward(Scope(scope.root, batch, traced=True), arguments))
@@ -103,7 +104,7 @@ def _results(forward: Forward, scope: Scope, batch: Batch, arguments: Any, recor
 
 def _can_be_compared(output: Tensor, batch: Batch) -> bool:
     """Return whether an output either can be compared between runs, or need not be."""
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         has_rows = isinstance(tag_of(output), Rows) and output.is_floating_point()
         return not has_rows or _output_tag(output, batch) is not None
 
@@ -131,7 +132,7 @@ def _depends_on_place(forward: Forward, scope: Scope, batch: Batch, arguments: A
     """Return whether moving each record on by one place changes its results."""
     own = torch.arange(batch.size, device="cpu")
     runs = [_results(forward, scope, batch, arguments, records) or [] for records in (own, own.roll(1))]
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         pairs = []
         for original, moved in zip(*runs, strict=False):
             tag = _output_tag(original, batch) if original.shape == moved.shape else None
@@ -174,7 +175,7 @@ def _mixes(forward: Forward, scope: Scope, batch: Batch, arguments: Any) -> bool
         runs = [_results(forward, scope, batch, arguments, records) for records in orders]
         if any(run is None for run in runs):
             return None
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             return _any_differ(scope.root, _differences(batch, half, [run or [] for run in runs]))
 
     # Two halves may happen to have the same total, so each is also replaced by copies of one record.

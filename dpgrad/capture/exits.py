@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import disable_torch_function
 from dpgrad.tracing.escapes import note_escape
 from dpgrad.tracing.lent_memory import note_lent
 from dpgrad.tracing.tracer import tensors_in, untraced
@@ -25,7 +26,7 @@ NUMBER_CALLS = frozenset({Tensor.__float__, Tensor.__int__, Tensor.__index__, Te
 
 def call_on_elements(func: Any, args: tuple[Any, ...]) -> Tensor:
     """Make one of `ELEMENT_CALLS`, which torch refuses for a `Watched` tensor."""
-    with torch._C.DisableTorchFunction(), untraced():
+    with disable_torch_function(), untraced():
         for tensor in tensors_in(args):
             note_escape(tensor)
         note_lent(args[0])
@@ -37,7 +38,7 @@ def call_on_elements(func: Any, args: tuple[Any, ...]) -> Tensor:
 def call_on_plain_alias(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make one of `PLAIN_CALLS` as if its tensor had never been traced."""
     tensor = args[0]
-    with torch._C.DisableTorchFunction(), untraced():
+    with disable_torch_function(), untraced():
         if func in _ESCAPES:
             note_escape(tensor)
         if func in (Tensor.numpy, Tensor.__array__):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dpgrad._base.torch_private import enable_torch_function, is_torch_dispatch_disabled
 from dpgrad.capture.exits import NUMBER_CALLS, POINTER_CALLS
 from dpgrad.capture.no_records import EMPTY_RULES
 from dpgrad.capture.pending import SET_DATA
@@ -25,11 +26,6 @@ ACTIVATIONS = frozenset(
     {torch.relu, torch.tanh, torch.sigmoid, F.relu, F.gelu, F.silu, F.leaky_relu, F.elu, F.hardtanh, F.hardswish}
 )
 _FROM_NUMBERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
-
-
-def _is_building_a_tensor() -> bool:
-    """Return whether torch has all dispatch modes off, as while it reads the list in `torch.tensor([a, b])`."""
-    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.Python)
 
 
 def _divides_by_size(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -51,7 +47,7 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
     tensors = tensors_in((*args, *kwargs.values()))
     learning = torch.is_grad_enabled() and any(t.requires_grad and not is_private(tag_of(t)) for t in reversed(tensors))
     if func in CELL_CALLS or ((learning or func is F.embedding_bag) and body_of(func)):
-        with torch._C._EnableTorchFunction(), mode():
+        with enable_torch_function(), mode():
             return cell(func, *args, **kwargs) if func in CELL_CALLS else body_of(func)(*args, **kwargs)
     if learning or func in SELF_TAGGING:
         return route(func, args, kwargs)
@@ -60,7 +56,8 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
     if func in _FROM_NUMBERS:
         for tensor in tensors_in([value for value in args if isinstance(value, (list, tuple))]):
             note_escape(tensor)
-    if func in NUMBER_CALLS and _is_building_a_tensor() and is_private(tag := tag_of(args[0])):
+    # torch has all dispatch modes off while it reads the list in `torch.tensor([a, b])`.
+    if func in NUMBER_CALLS and is_torch_dispatch_disabled() and is_private(tag := tag_of(args[0])):
         note_out_of_sight(tag, "builds a tensor from a list of values of the records")
     # Inside a model, tools that count or track memory ask for storages all the time.
     lends = func in POINTER_CALLS and not (func is Tensor.untyped_storage and current.scope is not None)

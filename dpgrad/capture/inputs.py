@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad._base.containers import children, find_tensors, map_tensors
+from dpgrad._base.torch_private import version_of
 from dpgrad.capture.intercept import follow
 from dpgrad.capture.parameters import find_tracked
 from dpgrad.capture.sources import UntraceableError, find_source
@@ -187,5 +188,5 @@ def declare_batch(module: nn.Module, arguments: Any, batch_first: bool, shared: 
 def write_back(given: Any, used: Any) -> None:
     """Pass on to the caller's tensors what the model has written into their copies."""
     for original, copy in zip(find_tensors(given), find_tensors(used), strict=False):
-        if copy is not original and copy.shape == original.shape and not copy.is_inference() and copy._version:
+        if copy is not original and copy.shape == original.shape and not copy.is_inference() and version_of(copy):
             original.copy_(copy)

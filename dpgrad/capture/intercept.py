@@ -11,6 +11,21 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dpgrad._base.torch_private import (
+    base_of,
+    can_assign_data,
+    count_function_modes,
+    disable_subclass_torch_function,
+    disable_torch_function,
+    in_backward,
+    is_torch_function_disabled,
+    make_subclass,
+    no_torch_function,
+    register_data_assignment_kernel,
+    set_grad_enabled,
+    skip_data_assignment_kernel,
+    swap_tensor_contents,
+)
 from dpgrad.capture.backward import BACKWARD_CALLS, follow_leaves, run_backward, tagged_grad
 from dpgrad.capture.constructors import is_making_a_parameter, wanted_class
 from dpgrad.capture.exits import ELEMENT_CALLS, PLAIN_CALLS, call_on_elements, call_on_plain_alias, copy_of
@@ -30,7 +45,7 @@ _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "
 _METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in _PROPERTIES]
     + [getattr(Tensor, name) for name in ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point")]
-    + [torch.numel, Tensor.__len__, Tensor.__hash__, torch._C._set_grad_enabled]
+    + [torch.numel, Tensor.__len__, Tensor.__hash__, set_grad_enabled]
 )
 _COUNTS = (Tensor.numel, torch.numel)
 _SIZES = frozenset({Tensor.__len__, Tensor.size, Tensor.shape.__get__, *_COUNTS})  # type: ignore[attr-defined]
@@ -38,13 +53,9 @@ _GET_GRAD = Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
 _ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
 
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def _in_loop() -> bool:
     """Return whether this is the user's code around a model, where no mode is on."""
-    return current.scope is None and not _in_backward()
+    return current.scope is None and not in_backward()
 
 
 def _must_report(tensor: Tensor) -> bool:
@@ -59,8 +70,9 @@ class _LoopTracer(Tracer):
             return result
         for tensor in written:
             follow(tensor)
-            if tensor._base is not None:
-                follow(tensor._base)
+            base = base_of(tensor)
+            if base is not None:
+                follow(base)
         if written or not isinstance(result, (Tensor, list, tuple)):
             return result
         return _watched(result) if isinstance(result, Tensor) else type(result)(map(_watched, result))
@@ -69,7 +81,7 @@ class _LoopTracer(Tracer):
 def _watched(value: Any) -> Any:
     """Return a new result of an operator as a `Watched` tensor, before autograd has seen it."""
     is_plain = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
-    return Tensor._make_subclass(Watched, value) if is_plain and _must_report(value) else value
+    return make_subclass(Watched, value) if is_plain and _must_report(value) else value
 
 
 class _Thread(threading.local):
@@ -113,7 +125,7 @@ _originals = WeakIdKeyDictionary()
 
 def watch(tensor: Tensor) -> Tensor:
     """Return what the training loop gets in place of `tensor`: if that has a tag, a `Watched` alias of it."""
-    with torch._C.DisableTorchFunction(), untraced():
+    with disable_torch_function(), untraced():
         tag = tag_of(follow(tensor))
         if isinstance(tag, Rows) and tag.batch.whole.random_state is None:
             tag.batch.whole.random_state = random_state()
@@ -121,7 +133,7 @@ def watch(tensor: Tensor) -> Tensor:
         if not is_plain or not _must_report(tensor):
             return tensor
         if tensor.is_leaf:
-            alias = Tensor._make_subclass(Watched, tensor, tensor.requires_grad)
+            alias = make_subclass(Watched, tensor, tensor.requires_grad)
         else:
             with torch.enable_grad():
                 # A true view, so that a write to either one reaches the history of both.
@@ -134,7 +146,7 @@ def watch(tensor: Tensor) -> Tensor:
 def _call_from_loop(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make a call for the training loop, and hand it results that it cannot lose the tags of."""
     result = _traced(make_call, func, args, kwargs, _Mode)
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         given = tensors_in((*args, *kwargs.values()))
         follow_leaves(given)
         if doubt := doubt_about_numbers(func, args, kwargs):
@@ -199,7 +211,7 @@ def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return call_on_elements(func, args)
     if func in PLAIN_CALLS:
         return call_on_plain_alias(func, args, kwargs)
-    with torch._C.DisableTorchFunctionSubclass():
+    with disable_subclass_torch_function():
         if func == _GET_GRAD:
             grad = tagged_grad(args[0])
             return None if grad is None else _handed_out(grad)
@@ -211,11 +223,11 @@ def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 return follow(out)
         if func is Tensor.detach and isinstance(args[0], Traced) and is_making_a_parameter():
             with untraced():
-                return Tensor._make_subclass(type(args[0]), args[0])
+                return make_subclass(type(args[0]), args[0])
         if _in_loop():
             return _call_from_loop(func, args, kwargs)
         # A custom Function's backward may meet traced tensors; gradients are no concern of the tracer.
-        is_gradient = not torch.is_grad_enabled() and _in_backward()
+        is_gradient = not torch.is_grad_enabled() and in_backward()
         result = make_call(func, args, kwargs, _Mode) if is_gradient else _traced(make_call, func, args, kwargs, _Mode)
         for out in tensors_in(args[0] if result is None and args else result):
             follow(out)
@@ -235,7 +247,7 @@ def _note_size(tensor: Tensor, count: int | None) -> None:
 @torch.compiler.disable
 def _intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in _METADATA:
-        with torch._C.DisableTorchFunctionSubclass():
+        with disable_subclass_torch_function():
             result = func(*args, **kwargs)
             if func in _SIZES:
                 _note_size(args[0], result if func in _COUNTS else None)
@@ -245,7 +257,7 @@ def _intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 class _Mode(TorchFunctionMode):
     def __enter__(self) -> Any:
-        self._depth = torch._C._len_torch_function_stack()
+        self._depth = count_function_modes()
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -273,7 +285,7 @@ class Traced(Tensor):
         """Return an alias of class `cls`, or of a subclass of it that reports its calls."""
         if cls is Tensor or issubclass(cls, Traced):
             return torch.ops.aten.alias(self)
-        with torch._C.DisableTorchFunction(), untraced():
+        with disable_torch_function(), untraced():
             alias = Tensor.as_subclass(self, cls)
             if not isinstance(follow(alias), _TracedSubclass) and is_private(tag := tag_of(self)):
                 note_out_of_sight(tag, f"makes the records a {cls.__name__}, which dpgrad cannot follow")
@@ -283,14 +295,14 @@ class Traced(Tensor):
 def _untraced_operator(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not all(issubclass(kind, (Watched, _Unreported)) for kind in types):
         return NotImplemented  # The other class goes first, and calls the operator again on plainer tensors.
-    with torch._C.DisableTorchFunction(), untraced():
+    with disable_torch_function(), untraced():
         return func(*args, **kwargs)
 
 
 @torch.compiler.disable
 def _intercept_operator(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Trace an operator that no torch function has announced."""
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         if func in _ALIASES and (kind := wanted_class()) is not None:
             with untraced():
                 return Tensor.as_subclass(func(*args), _traced_kind(kind))
@@ -313,24 +325,24 @@ class Watched(Traced):
 
     def register_hook(self, hook: Any) -> Any:
         """Put `hook` on the tensor that this one stands for, since a view loses its hooks when it is written to."""
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             return Tensor.register_hook(_originals.get(self, self), hook)
 
     def detach_(self) -> Any:
         """Detach in place, which torch refuses for a view, and so for a model's result."""
-        with torch._C.DisableTorchFunction(), untraced():
-            if self._base is None:
+        with disable_torch_function(), untraced():
+            if base_of(self) is None:
                 return Tensor.detach_(self)
             _originals.pop(self, None)
-            torch._C._swap_tensor_impl(self, Tensor._make_subclass(Watched, self))
+            swap_tensor_contents(self, make_subclass(Watched, self))
         return self
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if _in_backward() and running_pass() is None and not _thread.tracing:
+        if in_backward() and running_pass() is None and not _thread.tracing:
             note_out_of_sight(None, "takes gradients in a way that dpgrad cannot follow, as torch.func does")
         # dpgrad's own code turns torch functions off where it does not want to be traced.
-        if _thread.tracing or _in_backward() or torch._C._is_torch_function_all_disabled():
+        if _thread.tracing or in_backward() or is_torch_function_disabled():
             return _untraced_operator(func, types, args, kwargs or {})
         return unwinding(_intercept_operator, func, args, kwargs or {})
 
@@ -338,7 +350,7 @@ class Watched(Traced):
 class _Unreported(Tensor):
     """What a `Watched` tensor is while torch must not report it. Such a tensor cannot become a plain one."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -358,7 +370,7 @@ class _TracedSubclass(Tensor):
                 return base.__torch_function__(func, (base,), args, kwargs)
 
         result = unwinding(_as_kind, lambda kind: kind.__bases__[1], own, call)
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             for out in tensors_in(result):
                 follow(out)
         return result
@@ -375,13 +387,11 @@ def _traced_kind(kind: Any) -> Any:
 
 def _before_setting_data(target: Tensor, source: Tensor) -> bool:
     """Answer torch's one question in `target.data = source`, and have `target` report its calls from then on."""
-    with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_WATCHED_KEYS):
+    with disable_torch_function(), skip_data_assignment_kernel():
         if type(source) is Watched and type(target) is Tensor and is_tagged(source):
             target.__class__ = Traced
-        return torch._has_compatible_shallow_copy_type(target, source)
+        return can_assign_data(target, source)
 
 
-# That assignment calls no torch function and no operator that `Watched` hears of. But this key is one of its class's.
-_WATCHED_KEYS = torch._C.DispatchKeySet(torch.DispatchKey.PythonTLSSnapshot)
-_library = torch.library.Library("aten", "IMPL")
-_library.impl("_has_compatible_shallow_copy_type", _before_setting_data, "PythonTLSSnapshot")
+# That assignment calls no torch function and no operator that `Watched` hears of.
+_library = register_data_assignment_kernel(_before_setting_data)

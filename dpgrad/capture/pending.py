@@ -7,12 +7,21 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import (
+    FOREACH_PREFIX,
+    UNSCALE_GRADS,
+    disable_subclass_torch_function,
+    disable_torch_function,
+    version_of,
+)
 from dpgrad.capture.updates import Placeholder, call_reading
 from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
 from dpgrad.tracing.tracer import tensors_in
 
 _HARMLESS = ("requires_grad_", "detach_")
+_FOREACH_ZERO = FOREACH_PREFIX + "zero_"
+_FOREACH_MUL = FOREACH_PREFIX + "mul_"
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__set__")
 
@@ -42,7 +51,7 @@ class PendingGrad(Placeholder):
         """Return the parameter's pending gradient, putting a new one in place if it has none."""
         grad = parameter.grad
         if not isinstance(grad, cls):
-            with torch._C.DisableTorchFunction():
+            with disable_torch_function():
                 grad = torch.zeros((), dtype=parameter.dtype, device=parameter.device).expand(parameter.shape)
                 grad.__class__ = cls
                 assert isinstance(grad, cls)
@@ -62,14 +71,14 @@ class PendingGrad(Placeholder):
         if not self.parts and PendingGrad.observer is not None:
             PendingGrad.observer(self)
         if not isinstance(grads, DenseGrads):
-            self._watched += [(tensor, tensor._version) for tensor in inputs]
+            self._watched += [(tensor, version_of(tensor)) for tensor in inputs]
         elif self.parts and isinstance(self.parts[-1], DenseGrads):
             grads = DenseGrads(self.parts.pop().materialize() + grads.grads)
         self.parts.append(grads)
 
     def problem(self, name: str) -> str | None:
         """Return why the gradients of the parameter `name` must not be stepped on."""
-        if any(tensor._version != version for tensor, version in self._watched):
+        if any(version_of(tensor) != version for tensor, version in self._watched):
             return (
                 f"An input of {name} was changed in place between backward() and step(), and its gradients are "
                 "computed from it in the step. Change a copy instead."
@@ -80,7 +89,7 @@ class PendingGrad(Placeholder):
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         targets = [tensor for tensor in tensors_in(args[:1]) if isinstance(tensor, cls)]
-        with torch._C.DisableTorchFunctionSubclass():
+        with disable_subclass_torch_function():
             if not targets:
                 return call_reading(func, args, kwargs or {})
             if name == "detach" or func == Tensor.data.__get__:  # type: ignore[attr-defined]
@@ -89,10 +98,10 @@ class PendingGrad(Placeholder):
                 return func(args[0].detach(), *args[1:], **(kwargs or {}))
             if name in _HARMLESS or not (name in _IN_PLACE_OPERATORS or (name[-1:] == "_" and name[-2:] != "__")):
                 return call_reading(func, args, kwargs or {})
-            if name in ("zero_", "_foreach_zero_"):
+            if name in ("zero_", _FOREACH_ZERO):
                 for grad in tensors_in(args[0]):
                     grad.clear() if isinstance(grad, cls) else grad.zero_()
-            elif name == "_amp_foreach_non_finite_check_and_unscale_":
+            elif name == UNSCALE_GRADS:
                 for grad in targets:
                     grad.overflow, grad.unscale = args[1], args[2]
             elif func == SET_DATA and not args[1].any():
@@ -101,13 +110,13 @@ class PendingGrad(Placeholder):
                 if args[1] is not args[0] and not converted and args[1].is_contiguous():
                     targets[0].clear()
                 return func(*args)
-            elif name.removeprefix("_foreach_").startswith(("clamp", "clip")):
+            elif name.removeprefix(FOREACH_PREFIX).startswith(("clamp", "clip")):
                 raise DpgradError(
                     "p.grad holds only a placeholder before the private step, so clamping it, as clip_grad_value_ "
                     "does, would have no effect. Remove the call: dpgrad clips each record's gradient."
                 )
             # clip_grad_norm_ finds a norm of 0, and multiplies by 1.
-            elif not (name in ("mul_", "_foreach_mul_") and bool((torch.as_tensor(args[1]) == 1).all())):
+            elif not (name in ("mul_", _FOREACH_MUL) and bool((torch.as_tensor(args[1]) == 1).all())):
                 raise DpgradError(
                     f"`{name}` writes to p.grad before the private step, when it holds only a placeholder, so the "
                     "change would be lost. Scale the loss instead, or pass a penalty to optimizer.add_penalty()."

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from dpgrad._base.torch_private import TorchDispatchMode, buffers_of
 from dpgrad.tracing.operation import describe
 
 _FIXED_DRAWS = {
@@ -131,7 +131,7 @@ def leaving_no_trace(module: nn.Module) -> Iterator[None]:
     saved = [
         (layer, name, buffer, buffer.clone())
         for layer in module.modules()
-        for name, buffer in layer._buffers.items()
+        for name, buffer in buffers_of(layer).items()
         if buffer is not None
     ]
     python, numpy = random.getstate(), np.random.get_state()
@@ -143,4 +143,4 @@ def leaving_no_trace(module: nn.Module) -> Iterator[None]:
         np.random.set_state(numpy)
         for layer, name, buffer, value in saved:
             buffer.data = value
-            layer._buffers[name] = buffer
+            buffers_of(layer)[name] = buffer

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from dpgrad._base.containers import children, find_tensors, replaced
+from dpgrad._base.torch_private import sequence_number_of
 from dpgrad.capture.backward import FROM_MODEL, mixing_error
 from dpgrad.capture.intercept import follow, watch
 from dpgrad.tracing.doubts import came_back
@@ -96,6 +97,6 @@ def hand_out(result: Any, scope: Scope, label: str) -> Any:
         add_doubt(out, doubt)
         _seal(follow(out), scope.batch, label)
         # A hook on an alias would miss the gradient from whatever the model went on to compute from the original.
-        is_last = out.grad_fn is not None and out.grad_fn._sequence_nr() == scope.last_node
+        is_last = out.grad_fn is not None and sequence_number_of(out.grad_fn) == scope.last_node
         handed[id(out)] = watch(out) if is_last or not out.requires_grad else out
     return _in_plain_containers(lambda out: handed.get(id(out), out), result)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dpgrad._base.torch_private import disable_torch_function, pad_packed
 from dpgrad.capture.call import CapturedCall, is_in_place, substitute
 from dpgrad.capture.lost_guesses import guard_lost_guess
 from dpgrad.capture.parameters import PENALTY_REMEDY, outsiders
@@ -32,7 +33,7 @@ from dpgrad.tracing.unwinding import undoing
 
 _RULES = {**LAYERS, **PRODUCTS}
 #: Calls that the tracer cannot follow, whether or not they train anything.
-SELF_TAGGING = frozenset({*SEQUENCE_CALLS, torch.embedding_bag, torch._pad_packed_sequence})
+SELF_TAGGING = frozenset({*SEQUENCE_CALLS, torch.embedding_bag, pad_packed})
 
 
 @cache
@@ -102,7 +103,7 @@ def _with_guess(call: CapturedCall, batch: Batch) -> Any:
     if constant is None or not all(tracked.guessable for tracked in tracked_parameters):
         return NotImplemented
     rows = leading_rows(batch, axis, guess=True)
-    with untraced(), torch._C.DisableTorchFunction():
+    with untraced(), disable_torch_function():
         guessed = constant.clone(memory_format=torch.contiguous_format)
         # If the guess holds for `arange(B)`, each record gets what lies at its place.
         rows = rows.doubted(by_place(where()) if batch.piece and is_by_place(constant, rows, batch) else None)
@@ -162,7 +163,7 @@ def _route(call: CapturedCall, tags: list[Tag]) -> Any:
     scope = current.scope
     rows = next((tag for tag in tags if isinstance(tag, Rows)), None)
     batch = rows.batch if rows else scope.batch if scope else None
-    if call.func is torch._pad_packed_sequence:
+    if call.func is pad_packed:
         return unpack(call)
     if call.func is torch.embedding_bag and (result := embedding_bag(call, *call.args, **call.kwargs)) is not None:
         return result

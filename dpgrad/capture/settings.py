@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dpgrad._base.torch_private import buffers_of, parameters_of, version_of
 from dpgrad.tracing.escapes import may_have_come_back
 from dpgrad.tracing.scope import drawn_batch
 from dpgrad.tracing.storage import is_tagged
@@ -17,7 +18,7 @@ _SMALL = 4096
 
 def _named_settings(root: nn.Module) -> Iterator[tuple[str, Any]]:
     for path, layer in root.named_modules():
-        for name, value in (*layer._buffers.items(), *layer._parameters.items(), *vars(layer).items()):
+        for name, value in (*buffers_of(layer).items(), *parameters_of(layer).items(), *vars(layer).items()):
             is_number = isinstance(value, (float, np.generic))
             is_plain = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_meta
             if is_number or (is_plain and not value.requires_grad):
@@ -30,7 +31,7 @@ def _record_of(value: Any) -> Any:
         return value
     if value.numel() <= _SMALL:
         return value.detach().clone()
-    return id(value), None if value.is_inference() else value._version
+    return id(value), None if value.is_inference() else version_of(value)
 
 
 def _is_as_it_was(value: Any, record: Any) -> bool:

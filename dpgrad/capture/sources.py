@@ -9,9 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._vmap_internals import _vmap
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from dpgrad._base.torch_private import (
+    autograd_vmap,
+    disable_subclass_torch_function,
+    enable_torch_function,
+    grad_metadata_of,
+    saved_by,
+)
 from dpgrad.capture.parameters import TrackedParameter, diverting, find_tracked
 from dpgrad.capture.table_walk import Reached, TableWalk, empty_at
 from dpgrad.errors import InvalidArgumentError
@@ -95,7 +101,7 @@ class Source:
     @cached_property
     def _edge(self) -> GradientEdge:
         """Where in autograd's graph the gradients start."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with disable_subclass_torch_function():
             return get_gradient_edge(self.tensor)
 
     def _at(self, edge: GradientEdge) -> "Source":
@@ -120,7 +126,7 @@ class Source:
         self.note_looked_up()
         walk = TableWalk(self._edge)
         # As in `_differentiate`, a checkpoint may recompute inside.
-        with torch._C._EnableTorchFunction(), full_precision(grads.rows.device):
+        with enable_torch_function(), full_precision(grads.rows.device):
             ends = walk.ends(grads)
             moved = any(edge != self._edge for edge, _ in ends)
             return ends if moved and self._matches_autograd(walk) else unmoved
@@ -175,7 +181,7 @@ class Source:
             return [leaf.new_zeros(0, *leaf.shape) for leaf in self.leaves(tracked_parameters)]
         if not self.tapped and len(grads) > 1:
             # This is what `is_grads_batched` does, which takes no edge.
-            batched = _vmap(partial(self._differentiate, tracked_parameters), allow_none_pass_through=True)
+            batched = autograd_vmap(partial(self._differentiate, tracked_parameters), allow_none_pass_through=True)
             try:
                 with diverting(self.tracked_parameters):
                     found = batched(grads)
@@ -201,10 +207,10 @@ class Source:
         return totals
 
     def _differentiate(self, tracked_parameters: list[TrackedParameter], grad: Tensor) -> tuple[Any, ...]:
-        with torch._C.DisableTorchFunctionSubclass():
+        with disable_subclass_torch_function():
             grad = grad.to(empty_at(self._edge).dtype)
         # A checkpoint may recompute inside, and must be captured as it was the first time.
-        with torch._C._EnableTorchFunction():
+        with enable_torch_function():
             return torch.autograd.grad(
                 [self._edge], self.leaves(tracked_parameters), [grad], retain_graph=True, allow_unused=True
             )
@@ -228,7 +234,7 @@ def history(node: Any, through_empty: bool = True) -> Iterator[Any]:
     seen, stack = {node}, [node]
     while stack:
         node = stack.pop()
-        if not through_empty and all(0 in result.shape for result in node._input_metadata):
+        if not through_empty and all(0 in result.shape for result in grad_metadata_of(node)):
             continue
         yield node
         for earlier, _ in node.next_functions:
@@ -253,9 +259,9 @@ def _flipped(tensor: Tensor) -> bool | None:
         if tensor.ndim == 2 and name == "TBackward0":
             flipped = not flipped
         elif tensor.ndim == 2 and name == "TransposeBackward0":
-            flipped ^= (node._saved_dim0 - node._saved_dim1) % 2 == 1
+            flipped ^= (saved_by(node, "dim0") - saved_by(node, "dim1")) % 2 == 1
         elif tensor.ndim == 2 and name == "PermuteBackward0":
-            flipped ^= node._saved_dims[0] % 2 == 1
+            flipped ^= saved_by(node, "dims")[0] % 2 == 1
         elif name not in _COPIES:
             return None
         node = node.next_functions[0][0]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import grad_metadata_of, saved_by
 from dpgrad.grad_samplers.linear import matrix_grads
 from dpgrad.grad_samplers.picked import Picked
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
@@ -25,12 +26,12 @@ class Link(NamedTuple):
     @property
     def output_shape(self) -> torch.Size:
         # A node's own inputs are the gradients of the forward pass's outputs.
-        return torch.Size(self.node._input_metadata[self.output].shape)
+        return torch.Size(grad_metadata_of(self.node)[self.output].shape)
 
     @property
     def input_shape(self) -> torch.Size:
         earlier, number = self.node.next_functions[self.input]
-        return torch.Size(earlier._input_metadata[number].shape)
+        return torch.Size(grad_metadata_of(earlier)[number].shape)
 
 
 TableRule = Callable[[Link, Picked], Picked | SampleGrads | None]
@@ -42,7 +43,7 @@ def _signed(number: int) -> int:
 
 
 def _saved_axis(link: Link, ndim: int, name: str = "dim") -> int:
-    return _signed(getattr(link.node, f"_saved_{name}")) % ndim
+    return _signed(saved_by(link.node, name)) % ndim
 
 
 def _unchanged(link: Link, grads: Picked) -> Picked:
@@ -70,15 +71,17 @@ def _transpose(link: Link, grads: Picked) -> Picked:
 
 
 def _permute(link: Link, grads: Picked) -> Picked:
-    order = [_signed(axis) % grads.ndim for axis in link.node._saved_dims]
+    order = [_signed(axis) % grads.ndim for axis in saved_by(link.node, "dims")]
     return grads.permuted([order.index(axis) for axis in range(grads.ndim)])
 
 
 def _slice(link: Link, grads: Picked) -> Picked:
     axis, node = _saved_axis(link, grads.ndim), link.node
-    start, end = [None if bound is None else _signed(bound) for bound in (node._saved_start, node._saved_end)]
+    start, end = [
+        None if bound is None else _signed(bound) for bound in (saved_by(node, "start"), saved_by(node, "end"))
+    ]
     length = link.input_shape[axis]
-    return grads.sent_to(axis, torch.arange(length)[start : end : node._saved_step], length)
+    return grads.sent_to(axis, torch.arange(length)[start : end : saved_by(node, "step")], length)
 
 
 def _shifted(link: Link, grads: Picked, axis: int, offset: int) -> Picked:
@@ -88,18 +91,18 @@ def _shifted(link: Link, grads: Picked, axis: int, offset: int) -> Picked:
 
 def _split(link: Link, grads: Picked) -> Picked:
     axis = _saved_axis(link, grads.ndim)
-    return _shifted(link, grads, axis, sum(piece.shape[axis] for piece in link.node._input_metadata[: link.output]))
+    return _shifted(link, grads, axis, sum(piece.shape[axis] for piece in grad_metadata_of(link.node)[: link.output]))
 
 
 def _select(link: Link, grads: Picked) -> Picked:
     axis = _saved_axis(link, grads.ndim + 1)
     length = link.input_shape[axis]
     widened = Picked(grads.ids, grads.values.unsqueeze(axis + 1), grads.axis + (axis <= grads.axis))
-    return widened.sent_to(axis, torch.tensor([_signed(link.node._saved_index) % length]), length)
+    return widened.sent_to(axis, torch.tensor([_signed(saved_by(link.node, "index")) % length]), length)
 
 
 def _pad(link: Link, grads: Picked) -> Picked:
-    for from_end, before in enumerate(link.node._saved_pad[::2]):
+    for from_end, before in enumerate(saved_by(link.node, "pad")[::2]):
         grads = _shifted(link, grads, grads.ndim - 1 - from_end, -_signed(before))
     return grads
 
@@ -118,11 +121,11 @@ def _cat(link: Link, grads: Picked) -> Picked | None:
 
 def _index_select(link: Link, grads: Picked) -> Picked:
     axis = _saved_axis(link, grads.ndim)
-    return grads.sent_to(axis, link.node._saved_index.long().flatten(), link.input_shape[axis])
+    return grads.sent_to(axis, saved_by(link.node, "index").long().flatten(), link.input_shape[axis])
 
 
 def _index(link: Link, grads: Picked) -> Picked | None:
-    *skipped, index = link.node._saved_indices
+    *skipped, index = saved_by(link.node, "indices")
     if index is None or index.ndim != 1 or any(other is not None for other in skipped):
         return None
     length = link.input_shape[len(skipped)]
@@ -131,10 +134,10 @@ def _index(link: Link, grads: Picked) -> Picked | None:
 
 def _embedding(link: Link, grads: Picked) -> Picked | None:
     node = link.node
-    if grads.ndim != 2 or node._saved_scale_grad_by_freq:
+    if grads.ndim != 2 or saved_by(node, "scale_grad_by_freq"):
         return None
-    ids = node._saved_indices.long()
-    return grads.sent_to(0, torch.where(ids == _signed(node._saved_padding_idx), -1, ids), link.input_shape[0])
+    ids = saved_by(node, "indices").long()
+    return grads.sent_to(0, torch.where(ids == _signed(saved_by(node, "padding_idx")), -1, ids), link.input_shape[0])
 
 
 def _product(grads: Picked, other: Tensor, of_left: bool) -> Picked | SampleGrads | None:
@@ -153,22 +156,22 @@ def _product(grads: Picked, other: Tensor, of_left: bool) -> Picked | SampleGrad
 
 def _mm(link: Link, grads: Picked) -> Picked | SampleGrads | None:
     of_left = link.input == 0
-    return _product(grads, link.node._saved_mat2 if of_left else link.node._saved_self, of_left)
+    return _product(grads, saved_by(link.node, "mat2") if of_left else saved_by(link.node, "self"), of_left)
 
 
 def _addmm(link: Link, grads: Picked) -> Picked | SampleGrads | None:
     node, of_left = link.node, link.input == 1
     if link.input == 0:
-        return grads.holding(grads.values * node._saved_beta)
-    scaled = grads.holding(grads.values * node._saved_alpha)
-    return _product(scaled, node._saved_mat2 if of_left else node._saved_mat1, of_left)
+        return grads.holding(grads.values * saved_by(node, "beta"))
+    scaled = grads.holding(grads.values * saved_by(node, "alpha"))
+    return _product(scaled, saved_by(node, "mat2") if of_left else saved_by(node, "mat1"), of_left)
 
 
 def _softmax(link: Link, grads: Picked) -> Picked | None:
     axis = _saved_axis(link, grads.ndim)
     if axis == grads.axis:
         return None
-    result = grads.take(link.node._saved_result)
+    result = grads.take(saved_by(link.node, "result"))
     return grads.holding(result * (grads.values - (grads.values * result).sum(axis + 1, keepdim=True)))
 
 
@@ -176,20 +179,22 @@ def _log_softmax(link: Link, grads: Picked) -> Picked | None:
     axis = _saved_axis(link, grads.ndim)
     if axis == grads.axis:
         return None
-    result = grads.take(link.node._saved_result)
+    result = grads.take(saved_by(link.node, "result"))
     return grads.holding(grads.values - result.exp() * grads.values.sum(axis + 1, keepdim=True))
 
 
 def _layer_norm(link: Link, grads: Picked) -> Picked | None:
     node = link.node
-    axes = list(range(-len(node._saved_normalized_shape), 0))
+    axes = list(range(-len(saved_by(node, "normalized_shape")), 0))
     if grads.axis >= grads.ndim - len(axes) or link.output:
         return None
-    x, mean, inverse_std = map(grads.take, (node._saved_input, node._saved_result1, node._saved_result2))
+    x, mean, inverse_std = map(
+        grads.take, (saved_by(node, "input"), saved_by(node, "result1"), saved_by(node, "result2"))
+    )
     normalized = (x - mean) * inverse_std
     if link.input:
         return grads.holding(grads.values * normalized if link.input == 1 else grads.values)
-    weight = node._saved_weight
+    weight = saved_by(node, "weight")
     scaled = grads.values if weight is None else grads.values * grads.take(weight)
     along = normalized * (scaled * normalized).mean(axes, keepdim=True)
     return grads.holding((scaled - scaled.mean(axes, keepdim=True) - along) * inverse_std)
@@ -199,7 +204,7 @@ def _weight_norm(link: Link, grads: Picked) -> Picked | None:
     node = link.node
     if _saved_axis(link, grads.ndim) != grads.axis or link.output or grads.ndim == 1:
         return None
-    direction, length, norm = map(grads.take, (node._saved_v, node._saved_g, node._saved_result1))
+    direction, length, norm = map(grads.take, (saved_by(node, "v"), saved_by(node, "g"), saved_by(node, "result1")))
     unit = direction / norm
     along = (grads.values * unit).sum([axis + 1 for axis in range(grads.ndim) if axis != grads.axis], keepdim=True)
     return grads.holding(along if link.input else (grads.values - along * unit) * length / norm)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils.checkpoint import CheckpointError
 
+from dpgrad._base.torch_private import grad_metadata_of, sequence_number_of
 from dpgrad.capture.table_rules import TABLE_RULES, Link
 from dpgrad.grad_samplers.embedding import LookupGrads
 from dpgrad.grad_samplers.linear import summed_to, transposed
@@ -23,7 +24,7 @@ Reached = tuple[GradientEdge, SampleGrads]
 
 def empty_at(edge: GradientEdge) -> Tensor:
     """Return a tensor that takes no memory, with the shape, type and device of the gradient at `edge`."""
-    found: Any = edge.node._input_metadata[edge.output_nr]
+    found: Any = grad_metadata_of(edge.node)[edge.output_nr]
     return torch.empty((), dtype=found.dtype, device=found.device).expand(found.shape)
 
 
@@ -90,7 +91,7 @@ class TableWalk:
         ends: list[Reached] = []
         while waiting:
             # The latest node goes first, so that all gradients of a node have arrived when its turn comes.
-            waiting.sort(key=lambda item: item[0].node._sequence_nr())
+            waiting.sort(key=lambda item: sequence_number_of(item[0].node))
             edge, picked = waiting.pop()
             like = empty_at(edge)
             self._rounding = max(self._rounding, torch.finfo(like.dtype).eps)
@@ -147,7 +148,7 @@ class TableWalk:
         return earlier
 
     def _elementwise(self, link: Link, grads: Picked) -> Picked | None:
-        if len(link.node._input_metadata) > 1:
+        if len(grad_metadata_of(link.node)) > 1:
             return None
         if link.node not in self._slopes:
             self._slopes[link.node] = _slopes(link.node)

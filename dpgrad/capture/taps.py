@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import disable_autocast, disable_subclass_torch_function, will_execute_node
 from dpgrad.capture.passes import remark_on
 from dpgrad.capture.sources import Source
 from dpgrad.errors import DpgradError
@@ -25,7 +26,7 @@ def _is_wanted(accumulator: Any, source: Source) -> bool:
     if source.tracked_parameters[0].diverted is not None:
         return True
     try:
-        return bool(torch._C._will_engine_execute_node(accumulator))  # type: ignore[attr-defined]
+        return bool(will_execute_node(accumulator))
     except RuntimeError:
         raise DpgradError(
             f"torch.autograd.grad() was asked for {source.name}, whose gradient is only released with noise. "
@@ -77,12 +78,12 @@ class _Tap(torch.autograd.Function):
                 )
             return grad, *nothing
         saved = ctx.saved_tensors
-        with torch._C.DisableTorchFunctionSubclass(), untraced():
+        with disable_subclass_torch_function(), untraced():
             saved, plain = [tensor.detach() for tensor in saved], grad.detach().to_dense()
         if remark := remark_on(plain, tracked_parameters[0].conventions, batch):
             for tracked in tracked_parameters:
                 tracked.remark(remark)
-        with torch._C._DisableAutocast():
+        with disable_autocast():
             for source, grads in compress(zip(sources, ctx.rule(plain, *saved), strict=True), wanted):
                 source.deliver(batch, grads, saved)
         return grad, *nothing

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpgrad._base.torch_private import FOREACH_PREFIX, disable_subclass_torch_function, storage_address
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.tags import Batch
 from dpgrad.tracing.tracer import tensors_in
@@ -44,7 +45,7 @@ class _FromPlaceholder(Tensor):
         for kind in types:
             if kind is not cls and kind is not Tensor:
                 return NotImplemented  # A placeholder guards itself, and a traced tensor must be followed.
-        with torch._C.DisableTorchFunctionSubclass():
+        with disable_subclass_torch_function():
             if getattr(func, "__name__", "") in ("__reduce_ex__", "__deepcopy__", "__repr__"):
                 return func(args[0].detach(), *args[1:], **(kwargs or {}))
             return call_reading(func, args, kwargs or {})
@@ -63,12 +64,12 @@ def _placeholders_behind(tensors: list[Tensor]) -> list[Placeholder]:
 
 def _memory(tensor: Tensor | None) -> int | None:
     is_plain = tensor is not None and type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return tensor.untyped_storage()._cdata if tensor is not None and is_plain else None
+    return storage_address(tensor.untyped_storage()) if tensor is not None and is_plain else None
 
 
 def _is_update(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], sources: list[Placeholder]) -> bool:
     """Return whether the call adds to, or writes into, the parameter of one of `sources`."""
-    operation = name.removeprefix("_foreach_").strip("_")
+    operation = name.removeprefix(FOREACH_PREFIX).strip("_")
     if operation not in _WRITES:
         return False
     targets = {_memory(target) for target in tensors_in((*args[:1], kwargs.get("out")))} - {None}

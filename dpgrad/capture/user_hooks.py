@@ -5,19 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from dpgrad._base.torch_private import backward_hooks_of
 
 
+@unserializable_hook
 @dataclass
 class _Deferred:
     hook: Callable[[Tensor], Tensor | None]
-    __torch_unserializable__ = True
 
     def __call__(self, grad: Tensor | None) -> None:
         pass
 
 
 def _hooks(parameter: Any) -> dict[int, Any]:
-    return parameter._backward_hooks or {}
+    return backward_hooks_of(parameter) or {}
 
 
 def defer_hooks(parameter: Tensor) -> None:

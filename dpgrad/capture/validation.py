@@ -4,14 +4,13 @@ import copy
 from typing import Any, Self
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.parameter import is_lazy
 
+from dpgrad._base.torch_private import BatchNormBase, InstanceNormBase, submodules_of
 from dpgrad.errors import DpgradError, InvalidArgumentError
 
 #: The layers whose set-up is checked at every call, since `.train()` can change it.
-CHECKED_LAYERS = (_BatchNorm, _InstanceNorm, nn.Embedding, nn.EmbeddingBag)
+CHECKED_LAYERS = (BatchNormBase, InstanceNormBase, nn.Embedding, nn.EmbeddingBag)
 
 _FIX = "model = dpgrad.ModuleValidator.fix(model)"
 _MOST_GROUPS = 32
@@ -24,17 +23,17 @@ def describe_layer(path: str, layer: nn.Module) -> str:
 
 def layer_problem(label: str, layer: nn.Module) -> str | None:
     """Return why calling `layer`, as it is now, would mix records or keep their values."""
-    if isinstance(layer, _BatchNorm) and layer.running_mean is None:
+    if isinstance(layer, BatchNormBase) and layer.running_mean is None:
         return (
             f"{label} has no running statistics, so each record's output depends on the others. "
             f"Replace it with GroupNorm: {_FIX}."
         )
-    if isinstance(layer, _BatchNorm) and layer.training:
+    if isinstance(layer, BatchNormBase) and layer.training:
         return (
             f"{label} is in training mode, so each record's output depends on the others. "
             f"Call .eval() on it, or replace it with GroupNorm: {_FIX}."
         )
-    if isinstance(layer, _InstanceNorm) and layer.training and layer.running_mean is not None:
+    if isinstance(layer, InstanceNormBase) and layer.training and layer.running_mean is not None:
         return (
             f"{label} keeps running statistics of the records, which would be saved without noise. "
             f"Call .eval() on it, or drop them: {_FIX}."
@@ -47,7 +46,7 @@ def layer_problem(label: str, layer: nn.Module) -> str | None:
     return None
 
 
-class _Frozen(_BatchNorm):
+class _Frozen(BatchNormBase):
     """A BatchNorm that uses its running statistics, whatever `train()` says."""
 
     def train(self, mode: bool = True) -> Self:
@@ -57,7 +56,7 @@ class _Frozen(_BatchNorm):
         pass
 
 
-def _group_norm(layer: _BatchNorm) -> nn.GroupNorm:
+def _group_norm(layer: BatchNormBase) -> nn.GroupNorm:
     channels = layer.num_features
     # A group of one channel would turn [B, C] input into zeros.
     most = max(min(_MOST_GROUPS, channels // (8 if isinstance(layer, nn.BatchNorm1d) else 1)), 1)
@@ -69,7 +68,7 @@ def _group_norm(layer: _BatchNorm) -> nn.GroupNorm:
 
 
 def _fixed(path: str, layer: nn.Module, freeze: bool) -> nn.Module:
-    if isinstance(layer, _BatchNorm):
+    if isinstance(layer, BatchNormBase):
         stock = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, _Frozen)
         if not any(type(layer).forward is kind.forward for kind in stock):
             raise DpgradError(
@@ -80,7 +79,7 @@ def _fixed(path: str, layer: nn.Module, freeze: bool) -> nn.Module:
             return _group_norm(layer)
         layer.__class__ = _Frozen
         return layer.eval()
-    if isinstance(layer, _InstanceNorm):
+    if isinstance(layer, InstanceNormBase):
         layer.track_running_stats = False
         layer.running_mean = layer.running_var = layer.num_batches_tracked = None
     elif isinstance(layer, (nn.Embedding, nn.EmbeddingBag)):
@@ -127,7 +126,8 @@ class ModuleValidator:
         module = copy.deepcopy(module)
         fixed = {layer: _fixed(path, layer, freeze_batch_norm) for path, layer in module.named_modules()}
         for layer in fixed:
-            layer._modules.update({name: fixed[child] for name, child in layer._modules.items() if child is not None})
+            children = submodules_of(layer)
+            children.update({name: fixed[child] for name, child in children.items() if child is not None})
         return fixed[module]
 
     @classmethod

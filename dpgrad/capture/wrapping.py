@@ -10,6 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from dpgrad._base.containers import find_tensors
+from dpgrad._base.torch_private import (
+    CALL_IMPL,
+    CALL_OVERRIDE,
+    buffers_of,
+    disable_torch_function,
+    in_backward,
+    next_sequence_number,
+    parameters_of,
+    submodules_of,
+)
 from dpgrad.capture.backward import follow_leaves
 from dpgrad.capture.empty_batch import run_empty
 from dpgrad.capture.escape_probe import Probe
@@ -66,12 +76,12 @@ class _Call:
         """Take in new parameters and submodules, and guard unfrozen ones. Yields every module with its prefix."""
         prefix = f"{self.path}." if self.path else ""
         self.tracked_parameters = [
-            self._track(p, prefix + name) for name, p in self.module._parameters.items() if p is not None
+            self._track(p, prefix + name) for name, p in parameters_of(self.module).items() if p is not None
         ]
         yield self.module, prefix
-        for name, child in self.module._modules.items():
+        for name, child in submodules_of(self.module).items():
             if child is not None and not isinstance(child, torch.jit.ScriptModule):
-                call = child._compiled_call_impl
+                call = getattr(child, CALL_OVERRIDE)
                 if not isinstance(call, _Call) or call.model is not self.model or call._module() is not child:
                     call = _install(child, prefix + name, self.model)
                 yield from call.refresh()
@@ -106,7 +116,7 @@ class _Call:
         try:
             if has_sampler(self.module) and scope.traced and torch.is_grad_enabled():
                 return call_with_sampler(self.module, args, kwargs)
-            return type(self.module)._call_impl(self.module, *args, **kwargs)
+            return getattr(type(self.module), CALL_IMPL)(self.module, *args, **kwargs)
         finally:
             scope.layers.pop()
 
@@ -120,12 +130,14 @@ class _Call:
         learning = torch.is_grad_enabled() or self.module.training
         if not learning and not any(isinstance(tensor, Traced) for tensor in find_tensors(arguments)):
             return self._in_scope(Scope(self.module, None, traced=False), arguments)
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             known = known_batch(arguments)
-        if torch._C._current_graph_task_id() != -1:  # A checkpoint is recomputing.
+        if in_backward():  # A checkpoint is recomputing.
             return self._in_scope(Scope(self.module, known or self.model.last_batch, traced=True), arguments)
-        with torch._C.DisableTorchFunction():
-            buffers = [(layer, prefix, dict(layer._buffers)) for layer, prefix in self.refresh() if layer._buffers]
+        with disable_torch_function():
+            buffers = [
+                (layer, prefix, dict(buffers_of(layer))) for layer, prefix in self.refresh() if buffers_of(layer)
+            ]
             follow_leaves(find_tensors(arguments))
             doubt = doubt_about_arguments(arguments, known) or self.model.settings.doubt(self.module)
             batch_first = self.model.conventions.batch_first
@@ -138,7 +150,7 @@ class _Call:
             _refuse_private_buffers(buffers)
         if known is not None:
             write_back((args, kwargs), arguments)
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             return hand_out(result, scope, self.label)
 
     def _forward(self, scope: Scope, arguments: Any) -> Any:
@@ -146,7 +158,7 @@ class _Call:
         if scope.batch is not None and not scope.batch.size:
             return run_empty(self._in_scope, scope, arguments, once=sharded)
         result = self._in_scope(scope, arguments)
-        scope.last_node = torch.autograd._get_sequence_nr() - 1
+        scope.last_node = next_sequence_number() - 1
         if scope.escapes:
             doubt = self.model.probe.check(self._in_scope, scope, arguments, may_rerun=not sharded)
             scope.doubt = scope.doubt or doubt
@@ -164,7 +176,7 @@ class _RootCall:
         self.call = call
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self.call.module, "_call_impl")
+        return getattr, (self.call.module, CALL_IMPL)
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -174,11 +186,11 @@ class _RootCall:
 def _refuse_private_buffers(before: list[tuple[nn.Module, str, dict[str, Tensor | None]]]) -> None:
     """Put back each buffer that has been replaced by values computed from the records, and raise."""
     names = []
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         for layer, prefix, buffers in before:
-            for name, buffer in layer._buffers.items():
+            for name, buffer in buffers_of(layer).items():
                 if buffer is not None and buffer is not buffers.get(name) and is_private(tag_of(buffer)):
-                    layer._buffers[name] = buffers.get(name)
+                    buffers_of(layer)[name] = buffers.get(name)
                     names.append(prefix + name)
     if names:
         raise state_error(names[0], "The model")
@@ -186,17 +198,17 @@ def _refuse_private_buffers(before: list[tuple[nn.Module, str, dict[str, Tensor 
 
 def _install(module: nn.Module, path: str, model: _Model) -> _Call:
     call = _Call(module, path, model)
-    earlier = module._compiled_call_impl
+    earlier = getattr(module, CALL_OVERRIDE)
     if isinstance(earlier, _Call):
         call.tracked_parameters = earlier.tracked_parameters
-    module._compiled_call_impl = call
+    setattr(module, CALL_OVERRIDE, call)
     return call
 
 
 def wrap(module: nn.Module, conventions: Conventions) -> None:
     """Capture per-record gradients of `module` from now on, and drop any gradient that it holds."""
     call = _install(module, "", _Model(conventions, Settings(module)))
-    vars(module)["_call_impl"] = _RootCall(call)
+    vars(module)[CALL_IMPL] = _RootCall(call)
     list(call.refresh())
     guarded.add(module)
     for parameter in module.parameters():
@@ -210,7 +222,7 @@ def unwrap(module: nn.Module) -> None:
         for tracked in filter(None, map(find_tracked, layer.parameters(recurse=False))):
             tracked.detach()
         _remove_calls(layer)
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             # Activations that a layer has kept have no noise.
             kept = [
                 name for name, value in vars(layer).items() if isinstance(value, Tensor) and is_private(tag_of(value))
@@ -219,7 +231,7 @@ def unwrap(module: nn.Module) -> None:
 
 
 def _remove_calls(layer: nn.Module) -> dict[str, Any]:
-    return {name: vars(layer).pop(name) for name in ("_compiled_call_impl", "_call_impl") if name in vars(layer)}
+    return {name: vars(layer).pop(name) for name in (CALL_OVERRIDE, CALL_IMPL) if name in vars(layer)}
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad._base.containers import SCALARS, children, members, replaced, shared_tables
+from dpgrad._base.torch_private import base_of
 from dpgrad.capture.intercept import watch
 from dpgrad.capture.stand_ins import StandIn, offer, packed_rows, record_rows
 from dpgrad.data.batch_parts import Finding, Findings, Kind, Part, Path, emptied, is_collection
@@ -100,7 +101,7 @@ class Tagger:
         elif doubt is not None and isinstance(tag, Rows):
             tag = tag._replace(doubt=doubt)
         # The tag covers the whole storage, which must therefore not be the dataset's.
-        is_own = tensor._base is None and fills_storage(tensor) and not (shared or finding or self._batch.size == 1)
+        is_own = base_of(tensor) is None and fills_storage(tensor) and not (shared or finding or self._batch.size == 1)
         own = tensor.detach() if is_own else tensor.detach().clone()
         if type(tensor) is not Tensor and not isinstance(tensor, nn.Parameter):
             own.__class__, own.__dict__ = type(tensor), dict(vars(tensor))

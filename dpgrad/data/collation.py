@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
-import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad._base.containers import children, members, replaced
+from dpgrad._base.torch_private import disable_torch_function
 from dpgrad.data.batch_parts import Checked, Kind, Part, Path, count_records, is_array, is_collection, is_nested
 from dpgrad.data.batch_tags import Tagger
 from dpgrad.tracing.tags import Batch
@@ -109,7 +109,7 @@ class BatchLayout:
         If no record was `drawn`, `value` holds two copies of one, which are cut out.
         """
         value, findings = value if isinstance(value, Checked) else (value, {})
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             parts = self.parts(value)
             batch = Batch(count_records(parts, drawn) if drawn else 0)
             tagger = Tagger(batch, parts, findings if drawn else {})

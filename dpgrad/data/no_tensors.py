@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import disable_torch_function
 from dpgrad.capture.intercept import watch
 from dpgrad.tracing.storage import set_tag
 from dpgrad.tracing.tags import Batch, leading_rows
@@ -61,7 +61,7 @@ class NoTensors:
         if not args or type(args[0]) is not cls:
             return NotImplemented
         own, options = args[0], kwargs or {}
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             one, two = (func([own._like] * count, *args[1:], **options) for count in (1, 2))
             sizes = [size if size == other else 0 for size, other in zip(one.shape, two.shape, strict=True)]
             nothing = one.new_zeros(sizes)

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dpgrad._base.containers import map_tensors
+from dpgrad._base.torch_private import delayed_parameters_of
 from dpgrad.distributed.ranks import Ranks
 from dpgrad.errors import DpgradError
 
@@ -36,7 +37,7 @@ class _LocalForward:
 
 def ranks_of(wrapper: DistributedDataParallel) -> Ranks:
     """Return the ranks that hold the wrapper's replicas."""
-    if wrapper.mixed_precision is not None or wrapper._delay_all_reduce_params:
+    if wrapper.mixed_precision is not None or delayed_parameters_of(wrapper):
         raise DpgradError(
             "DistributedDataParallel's mixed_precision and delay_all_reduce_named_params handle gradients before they "
             "are clipped. Leave them out; autocast works."

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dpgrad._base.torch_private import disable_torch_function, forward_pre_hooks_of, parameters_of
 from dpgrad.capture.parameters import find_tracked
 from dpgrad.distributed.ranks import Ranks, world_size
 from dpgrad.distributed.shards import is_sharded
@@ -23,14 +24,14 @@ class _LinkStandIns:
 
     def __init__(self, unit: nn.Module) -> None:
         self._places = [
-            (layer._parameters, name, p)
+            (parameters_of(layer), name, p)
             for layer in unit.modules()
-            for name, p in layer._parameters.items()
+            for name, p in parameters_of(layer).items()
             if p is not None and is_sharded(p)
         ]
 
     def __call__(self, unit: nn.Module, args: Any) -> None:
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             for parameters, name, sharded in self._places:
                 gathered, tracked = parameters.get(name), find_tracked(sharded)
                 if gathered is not None and tracked is not None and not is_sharded(gathered):
@@ -83,6 +84,6 @@ def hand_back(module: nn.Module) -> None:
     """Undo `take_over`."""
     put_away(module)
     for unit in _units(module):
-        for key, hook in list(unit._forward_pre_hooks.items()):
+        for key, hook in list(forward_pre_hooks_of(unit).items()):
             if isinstance(hook, _LinkStandIns):
-                del unit._forward_pre_hooks[key]
+                del forward_pre_hooks_of(unit)[key]

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from torch import nn
 
+from dpgrad._base.torch_private import MODULE_REGISTRIES, converter_of
 from dpgrad.capture.parameters import Conventions
 from dpgrad.capture.validation import ModuleValidator
 from dpgrad.capture.wrapping import unwrap, wrap
@@ -23,7 +24,7 @@ class GradSampleModule(nn.Module):
         ModuleValidator.validate(module, strict=True)
         wrap(module, Conventions(batch_first, loss_reduction, exposed=True))
         # Shared, not registered as a child, so that parameter names stay the same.
-        shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "training")
+        shared = (*MODULE_REGISTRIES, "training")
         vars(self).update({name: vars(module)[name] for name in shared}, _module=module)
         self.zero_grad()
 
@@ -41,7 +42,7 @@ class GradSampleModule(nn.Module):
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._module._apply(*args, **kwargs)
+        converter_of(self._module)(*args, **kwargs)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:

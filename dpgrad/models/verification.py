@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dpgrad._base.containers import children, find_tensors, map_tensors, replaced
+from dpgrad._base.torch_private import disable_torch_function
 from dpgrad.capture.inputs import declare_batch
 from dpgrad.capture.parameters import Conventions, find_tracked
 from dpgrad.capture.pending import PendingGrad
@@ -135,7 +136,7 @@ def verify(
     if any(map(is_sharded, model.parameters())):
         raise InvalidArgumentError("verify needs whole parameters. Call it before fully_shard.")
     named: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    with torch._C.DisableTorchFunction(), untraced():
+    with disable_torch_function(), untraced():
         batch = map_tensors(lambda tensor: tensor.detach().clone(), batch)
         records, tagged = declare_batch(model, (batch, {}), batch_first, set())
     if not named or records is None or records.size < 2:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from dpgrad._base.torch_private import compiled_module_in
 from dpgrad.capture.parameters import Conventions
 from dpgrad.capture.wrapping import unwrap, wrap
 from dpgrad.distributed.ranks import ALONE, SEVERAL_RANKS, Ranks, world_size
@@ -29,7 +30,7 @@ class Wrapped:
             elif isinstance(self.model, DistributedDataParallel):
                 self.replicas = self.model
                 self.model = self.model.module
-            elif (compiled := getattr(self.model, "_modules", {}).get("_orig_mod")) is not None:
+            elif (compiled := compiled_module_in(self.model)) is not None:
                 self.model = compiled
             else:
                 return

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpgrad._base.torch_private import disable_torch_function, in_backward, version_of
 from dpgrad.capture.parameters import DIFFERENT_BATCHES, Conventions, find_tracked
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.repeatable import SameChance, cuda_devices
@@ -65,11 +66,11 @@ class _Watch(SameChance):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.binary_cross_entropy.default and args[1].is_cuda:
             # An outlier can be out of range, and on a GPU that is an assertion which ends the process's use of it.
-            with torch._C.DisableTorchFunction():
+            with disable_torch_function():
                 if not all(((values >= 0) & (values <= 1)).all() for values in args[:2]):
                     raise ValueError("binary_cross_entropy needs inputs and targets between 0 and 1.")
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             for out in tensors_in(result):
                 if out.is_floating_point() and not func.is_view:
                     self._note(out)
@@ -77,7 +78,7 @@ class _Watch(SameChance):
 
     def _note(self, out: Tensor) -> None:
         self.numbers += out.numel()
-        if torch._C._current_graph_task_id() != -1:
+        if in_backward():
             may_be_tf32 = out.is_cuda and out.dtype is torch.float32
             self.epsilon = max(self.epsilon, _TF32_EPSILON if may_be_tf32 else torch.finfo(out.dtype).eps)
         elif not out.ndim and not out.is_meta:
@@ -193,10 +194,10 @@ class Runner:
                 stack.enter_context(only.following(self._model))
             for parameter in self._trainable:
                 stack.enter_context(
-                    parameter.register_post_accumulate_grad_hook(lambda p: versions.update({p: p._version}))
+                    parameter.register_post_accumulate_grad_hook(lambda p: versions.update({p: version_of(p)}))
                 )
             self._call_step(batch, watch)
-        if any(parameter._version != version for parameter, version in versions.items()):
+        if any(version_of(parameter) != version for parameter, version in versions.items()):
             raise UpdateInStepError("changes the weights after backward()")
         grads = {p: widen(p.grad.detach().to_dense()) for p in self._trainable if p.grad is not None}
         return grads, watch.draws

@@ -16,6 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from dpgrad._base.torch_private import backward_hooks_of, disable_torch_function
 from dpgrad.capture.parameters import find_tracked
 from dpgrad.capture.repeatable import cuda_devices
 from dpgrad.capture.user_hooks import defer_hooks
@@ -132,8 +133,9 @@ def state_kept(model: nn.Module) -> Iterator[None]:
         for parameter in model.parameters():
             saved.entries(vars(parameter))
             saved.attribute(parameter, "requires_grad")
-            if parameter._backward_hooks is not None:
-                saved.entries(parameter._backward_hooks)
+            hooks = backward_hooks_of(parameter)
+            if hooks is not None:
+                saved.entries(hooks)
         for buffer in model.buffers():
             saved.buffer(buffer)
         yield
@@ -149,7 +151,7 @@ def other_modules_kept(model: nn.Module) -> Iterator[None]:
         if id(layer) in seen:
             return
         seen.add(id(layer))
-        with torch._C.DisableTorchFunction(), untraced():
+        with disable_torch_function(), untraced():
             for parameter in layer.parameters():
                 if id(parameter) not in seen:
                     seen.add(id(parameter))

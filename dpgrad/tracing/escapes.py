@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dpgrad._base.torch_private import disable_torch_dispatch
 from dpgrad.tracing.origins import Origin, is_imported, is_public, note_public, origin_of
 from dpgrad.tracing.scope import Read, current, drawn_batch, where
 from dpgrad.tracing.storage import tag_of
@@ -96,7 +97,7 @@ def _is_pattern(tensor: Tensor) -> bool:
     """Return whether `tensor` is one number repeated, as from `ones`, or counts up from 0, as from `arange`."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         return False
-    with torch._C._DisableTorchDispatch():
+    with disable_torch_dispatch():
         values = tensor.flatten()
         return bool((values == values[0]).all() or (values == torch.arange(len(values), device=values.device)).all())
 
@@ -109,7 +110,7 @@ def _may_hold_read_numbers(tensor: Tensor) -> bool:
     if not tensor.is_floating_point() or tensor.layout is not torch.strided:
         return False
     rounding = torch.finfo(tensor.dtype).eps / 2
-    with torch._C._DisableTorchDispatch():
+    with disable_torch_dispatch():
         if _is_pattern(tensor):
             return _looks_computed(tensor.flatten()[0].item(), rounding)
         numbers = [read.number for read in current.numbers if _looks_computed(read.number)]

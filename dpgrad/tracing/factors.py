@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from dpgrad._base.torch_private import TO_COPY
 from dpgrad.tracing.axis_rules import AVERAGED, loss_reduction
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.scope import current
@@ -14,7 +15,10 @@ from dpgrad.tracing.storage import notes_on
 from dpgrad.tracing.tags import Pooled, Rows, Tag
 
 _KEY = "_dpgrad_factors"
-_ADDING = frozenset("add sub rsub neg sum nansum mean stack cat clone _to_copy copy where masked_fill index".split())  # noqa: SIM905
+_ADDING = frozenset(
+    {"add", "sub", "rsub", "neg", "sum", "nansum", "mean"}
+    | {"stack", "cat", "clone", TO_COPY, "copy", "where", "masked_fill", "index"}
+)
 _PRODUCTS = frozenset({"dot", "mv", "mm", "bmm"})
 # A residual stream would collect terms without end.
 _MOST = 64

@@ -6,6 +6,7 @@ A copy is kept from the moment that it is lent, and compared whenever the traini
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import disable_torch_dispatch, disable_torch_function
 from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.storage import add_doubt, is_tagged, notes_on
 
@@ -17,7 +18,7 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 def _remember(tensor: Tensor, lender: str) -> None:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with disable_torch_function(), disable_torch_dispatch():
         notes_on(tensor)[_KEY] = _bytes_of(tensor).clone(), lender
 
 
@@ -40,6 +41,6 @@ def check_lent(tensor: Tensor) -> None:
     if lent is None:
         return
     earlier, lender = lent
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with disable_torch_function(), disable_torch_dispatch():
         if not torch.equal(earlier, _bytes_of(tensor)):
             add_doubt(tensor, f"{lender} lends the memory of the records to code outside torch, which writes to it")

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import UNSAFE_VIEW, is_composite, schema_of
 from dpgrad.tracing.tags import Tag
 
 # These return views or change metadata, though their schemas do not say so.
-_HIDDEN_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift", "record_stream"}
+_HIDDEN_VIEWS = {UNSAFE_VIEW, "unsafe_split", "unsafe_split_with_sizes", "lift", "record_stream"}
 _LIKE = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
 _SHAPE_ONLY = {f"{name}_like" for name in _LIKE} | {f"new_{name}" for name in (*_LIKE, "empty_strided")}
 _NO_TENSOR = re.compile(r"(Optional\[|List\[)*(int|float|bool|str)\]*")
@@ -41,11 +42,11 @@ class Operator:
 @cache
 def describe(func: Any) -> Operator:
     """Return the description of the operator overload `func`."""
-    schema = func._schema
+    schema = schema_of(func)
     name = schema.name.removeprefix("aten::").rstrip("_")
     written = tuple(a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write)
     ignored = written if name in _OVERWRITES else tuple(a.name for a in schema.arguments if a.is_out)
-    composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
+    composite = is_composite(func)
     return Operator(
         name=name,
         arguments=tuple(a.name for a in schema.arguments),

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import disable_torch_dispatch, disable_torch_function, version_of
 from dpgrad.tracing.operation import Constant, Operation
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.storage import fills_storage, notes_on
@@ -56,13 +57,13 @@ def is_imported(tensor: Tensor) -> bool:
     """Return whether the values in `tensor` were put there by something other than torch's operators."""
     if _IMPORTED in notes_on(tensor) or origin_of(tensor) is Origin.BLANK:
         return True
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         # Memory that cannot be resized is shared with NumPy or another library. A model's weights may be mapped so.
         return tensor.layout is torch.strided and not tensor.requires_grad and not tensor.untyped_storage().resizable()
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else version_of(tensor)
 
 
 def note_public(tensor: Tensor, batch: Batch) -> None:
@@ -94,7 +95,7 @@ def has_drawn_numbers(batch: Batch) -> bool:
     before = batch.random_state
     if before is None or current.scope is not None:
         return False
-    with torch._C._DisableTorchDispatch():
+    with disable_torch_dispatch():
         return not all(torch.equal(old, new) for old, new in zip(before, random_state(), strict=False))
 
 

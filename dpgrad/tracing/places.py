@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import INDEX_PUT_IMPL, TO_COPY, version_of
 from dpgrad.tracing.axis_rules import axis_rule
 from dpgrad.tracing.index_rules import SELECTION_RULES
 from dpgrad.tracing.operation import Constant, Input, Operation
@@ -19,7 +20,7 @@ from dpgrad.tracing.tags import Batch, Rows, by_record, is_even
 
 _TREATMENT, _ALIKE = "_dpgrad_treatment", "_dpgrad_alike"
 # These leave a record's values as they are, so it does not matter which records they are applied to.
-_NEUTRAL = frozenset({"clone", "_to_copy", "constant_pad_nd", "copy", "cat"})
+_NEUTRAL = frozenset({"clone", TO_COPY, "constant_pad_nd", "copy", "cat"})
 _GATHERS = ("gather", "scatter")
 _SAMPLED_VALUES = 16
 
@@ -40,7 +41,7 @@ def varies_by_record(tensor: Tensor, rows: Rows) -> bool:
     if rows.axis is None or tensor.layout is not torch.strided or not tensor.numel() or not tensor.stride(rows.axis):
         return False
     # A mask is often used by every layer, and reading it makes a GPU wait.
-    version = None if tensor.is_inference() else tensor._version
+    version = None if tensor.is_inference() else version_of(tensor)
     key = tensor.shape, tensor.stride(), tensor.storage_offset(), version, rows.axis, rows.inner, rows.slots
     notes = notes_on(tensor)
     if notes.get(_ALIKE) == key:
@@ -75,7 +76,7 @@ def _lined_up(call: Operation, constant: Constant, given: Input, rows: Rows, out
     if name in ("cat", "stack") or name.startswith(_GATHERS):
         joined_along = name == "cat" and call.get("dim") % out.ndim == rows.axis
         yield from (axis for axis in axes if axis == rows.axis and not joined_along)
-    elif name in ("index_put", "_index_put_impl"):
+    elif name in ("index_put", INDEX_PUT_IMPL):
         # Values for indices that have a row for each record.
         is_by_row = given.name == "indices" or len(call.get("indices")) > 1
         yield from (axis for axis in axes if constant.name == "values" and axis == rows.axis == 0 and is_by_row)

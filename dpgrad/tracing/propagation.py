@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import PACK_PADDED, TO_COPY
 from dpgrad.tracing.axis_rules import AVERAGED, SUMMED, axis_rule, loss_reduction
 from dpgrad.tracing.index_rules import SELECTION_RULES, UNKNOWN, sorted_rows
 from dpgrad.tracing.operation import Input, Operation
@@ -15,7 +16,7 @@ from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, by_record, is_even
 Where = Callable[[], str]
 
 # Operators that are linear in all their tensors at once, and in any one of them.
-_ADDITIVE = frozenset({"add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat", "clone", "_to_copy", "copy"})
+_ADDITIVE = frozenset({"add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat", "clone", TO_COPY, "copy"})
 _SCALING = frozenset({"mul", "dot", "mv"})
 
 
@@ -24,7 +25,7 @@ def _first_fault(call: Operation, inputs: list[Input], where: Where) -> Mixed | 
         if given.tag is SCRAMBLED:
             return Mixed(f"in {where()}, {SCRAMBLED.reason} before `{call.operator.name}`")
         if isinstance(given.tag, Mixed):
-            return given.tag if call.operator.name in ("_to_copy", "clone") else replace(given.tag, concatenated=False)
+            return given.tag if call.operator.name in (TO_COPY, "clone") else replace(given.tag, concatenated=False)
     return None
 
 
@@ -32,7 +33,7 @@ def _after_pooling(call: Operation, inputs: list[Input], pooled: Pooled, where: 
     name = call.operator.name
     if name in _ADDITIVE:
         if all(isinstance(i.tag, Pooled) or (isinstance(i.tag, Rows) and not i.tensor.ndim) for i in inputs):
-            return pooled if name in ("clone", "_to_copy") else Pooled(pooled.reason)
+            return pooled if name in ("clone", TO_COPY) else Pooled(pooled.reason)
     elif len(inputs) == 1 and name in _SCALING:
         return Pooled(pooled.reason)
     elif name == "div" and call.get("rounding_mode") is None and isinstance(inputs[0].tag, Pooled):
@@ -115,7 +116,7 @@ def output_tag(call: Operation, inputs: list[Input], outputs: list[Tensor], posi
     single = _single_record(inputs)
     if single is not None and (single.batch.size <= 1 or ("source" not in call.values and "values" not in call.values)):
         return single
-    if not out.numel() or (name == "_pack_padded_sequence" and position):
+    if not out.numel() or (name == PACK_PADDED and position):
         return None
     if name in SELECTION_RULES and (tag := SELECTION_RULES[name](call, inputs, out)) is not UNKNOWN:
         return tag

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import base_of, storage_address, storage_use_count
 from dpgrad.tracing.doubts import doubt_about, is_random_treatment
 from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.factors import merged, set_terms, terms_after, terms_of
@@ -24,8 +25,8 @@ def _check_write(tensor: Tensor, tag: Tag) -> None:
         return
     # From now on the tensor and its base report their calls. Other views of the memory, and NumPy's, do not.
     storage = tensor.untyped_storage()
-    known_users = 2 if tensor._base is None else 3
-    if not storage.resizable() or torch._C._storage_Use_Count(storage._cdata) > known_users:
+    known_users = 2 if base_of(tensor) is None else 3
+    if not storage.resizable() or storage_use_count(storage_address(storage)) > known_users:
         note_out_of_sight(tag, "writes values of the records into memory that other tensors or arrays share")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import base_of, disable_torch_function
 from dpgrad.tracing.filling import Filling
 from dpgrad.tracing.layout import Periodic, locate, view_of
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, leading_rows
@@ -22,7 +23,7 @@ _UNEQUAL_WRITES = "an in-place write changes some records and not others, or eac
 def notes_on(tensor: Tensor) -> dict[str, Any]:
     """Return the place for facts about the memory of `tensor`, which all its views and aliases share."""
     try:
-        with torch._C.DisableTorchFunction():  # Asking for the storage would otherwise count as a way out of torch.
+        with disable_torch_function():  # Asking for the storage would otherwise count as a way out of torch.
             return tensor.untyped_storage().__dict__
     except (RuntimeError, NotImplementedError):  # Sparse and wrapper tensors have no storage.
         return tensor.__dict__
@@ -93,7 +94,7 @@ def add_doubt(tensor: Tensor, doubt: str | None) -> None:
 def fills_storage(tensor: Tensor) -> bool:
     """Return whether `tensor` covers all of its storage."""
     try:
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             return tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
     except (RuntimeError, NotImplementedError):
         return True
@@ -139,8 +140,8 @@ def _fill(tensor: Tensor, tag: Tag | None, where: Callable[[], str], treatment: 
     filling = notes.get(_KEY)
     if not isinstance(tag, Rows) or tag.batch.part_of is None:
         return isinstance(filling, Filling) and tag is None
-    if filling is None and tensor._base is not None:
-        filling = notes[_KEY] = Filling(tag.batch.part_of[0], view_of(tensor._base), where())
+    if filling is None and (base := base_of(tensor)) is not None:
+        filling = notes[_KEY] = Filling(tag.batch.part_of[0], view_of(base), where())
     if not isinstance(filling, Filling) or filling.batch is not tag.batch.part_of[0]:
         return False
     filling.add(view_of(tensor), tag, treatment or 0)

@@ -4,8 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from dpgrad._base.torch_private import (
+    READ_SCALAR,
+    TorchDispatchMode,
+    disable_torch_dispatch,
+    disable_torch_function,
+    is_forward_grad_enabled,
+)
 from dpgrad.tracing.escapes import note_coming_back, note_escape, returning
 from dpgrad.tracing.lent_memory import check_lent, note_traced_write
 from dpgrad.tracing.operation import Constant, Input, Operation, describe
@@ -17,7 +23,7 @@ from dpgrad.tracing.storage import is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private
 
 #: A block whose operators are not traced, because it tags its own results or they hold nothing private.
-untraced = torch._C._DisableTorchDispatch
+untraced = disable_torch_dispatch
 # What `torch.tensor`, `from_numpy` and unpickling end with.
 _IMPORTS = ("lift_fresh", "set")
 _SCALARS = frozenset({int, float, bool, str, type(None)})
@@ -47,7 +53,7 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         operator, kwargs = describe(func), kwargs or {}
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             if operator.inert:
                 result = func(*args, **kwargs)
                 if operator.blank or operator.random:
@@ -58,7 +64,7 @@ class Tracer(TorchDispatchMode):
                 elif args and isinstance(args[0], Tensor) and args[0].layout is not torch.strided:
                     _tag_innards(args[0], result)
                 return self.hand_out(result, [args[0]] if operator.written else [])
-            if operator.name == "_local_scalar_dense":
+            if operator.name == READ_SCALAR:
                 number = func(*args)
                 note_escape(args[0], number)
                 return number
@@ -84,7 +90,7 @@ def _tag_innards(whole: Tensor, result: Any) -> None:
 
 def _in_function() -> bool:
     """Return whether this is the forward of a custom autograd.Function, where gradients flow unseen."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _misguessed_for_good() -> Mixed:

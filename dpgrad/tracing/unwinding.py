@@ -10,12 +10,22 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch.utils import _python_dispatch
+
+from dpgrad._base.torch_private import (
+    count_dispatch_modes,
+    count_function_modes,
+    disable_torch_function,
+    get_dispatch_mode_flags,
+    get_torch_function_state,
+    pop_dispatch_mode,
+    pop_function_mode,
+    set_dispatch_mode_flags,
+    set_grad_enabled,
+    set_torch_function_state,
+)
 
 Result = TypeVar("Result")
 
-# torch sets these while any dispatch mode is on, and torch.compile does nothing while they are set.
-_MODE_FLAGS = [name for name, value in vars(_python_dispatch).items() if name.startswith("_is_in_") and value is False]
 # These modules keep a change in force for as long as a generator of theirs lives.
 _GENERATOR_OWNERS = ("contextlib", "torch.utils.checkpoint")
 
@@ -51,8 +61,8 @@ def _undo_to(depth: int) -> None:
 
 def leave_function_modes(depth: int) -> None:
     """Leave torch function modes until `depth` are left."""
-    while torch._C._len_torch_function_stack() > depth:
-        torch._C._pop_torch_function_stack()
+    while count_function_modes() > depth:
+        pop_function_mode()
 
 
 class _TorchState:
@@ -60,21 +70,19 @@ class _TorchState:
 
     def __init__(self) -> None:
         self.grad_enabled = torch.is_grad_enabled()
-        self.function_state = torch._C._get_torch_function_state()  # type: ignore[attr-defined]
-        self.function_modes = torch._C._len_torch_function_stack()
-        self.dispatch_modes = torch._C._len_torch_dispatch_stack()
-        self.mode_flags = [getattr(_python_dispatch, name) for name in _MODE_FLAGS]
+        self.function_state = get_torch_function_state()
+        self.function_modes = count_function_modes()
+        self.dispatch_modes = count_dispatch_modes()
+        self.mode_flags = get_dispatch_mode_flags()
 
     def restore(self) -> None:
         leave_function_modes(self.function_modes)
-        while torch._C._len_torch_dispatch_stack() > self.dispatch_modes:
-            torch._C._pop_torch_dispatch_stack(None)
-        vars(_python_dispatch).update(zip(_MODE_FLAGS, self.mode_flags, strict=True))
-        with _python_dispatch.BaseTorchDispatchMode():
-            pass  # Leaving a mode hands the flags on to torch's C++ side.
-        with torch._C.DisableTorchFunction():
-            torch._C._set_grad_enabled(self.grad_enabled)
-        torch._C._set_torch_function_state(self.function_state)  # type: ignore[attr-defined]
+        while count_dispatch_modes() > self.dispatch_modes:
+            pop_dispatch_mode()
+        set_dispatch_mode_flags(self.mode_flags)
+        with disable_torch_function():
+            set_grad_enabled(self.grad_enabled)
+        set_torch_function_state(self.function_state)
 
 
 def _close_generators(error: BaseException) -> None:

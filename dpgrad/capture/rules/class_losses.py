@@ -3,10 +3,10 @@
 import inspect
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dpgrad._base.torch_private import in_backward
 from dpgrad.grad_samplers.sample_grads import widen
 from dpgrad.tracing.doubts import some_records
 from dpgrad.tracing.factors import MEAN, set_terms
@@ -53,7 +53,7 @@ def mean_within_records(losses: Tensor, rows: Rows, named: dict[str, Any]) -> Te
 def _is_in_model(batch: Batch) -> bool:
     """Return whether this call is a model's. A checkpoint makes it again in the backward pass, outside the model."""
     batch.has_own_loss |= current.scope is not None
-    return current.scope is not None or (batch.has_own_loss and torch._C._current_graph_task_id() != -1)
+    return current.scope is not None or (batch.has_own_loss and in_backward())
 
 
 def _note_cancelled_weights(batch: Batch, named: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import embedding_bag_with_details
 from dpgrad.capture.call import CapturedCall
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.embedding import lookup_grads
@@ -63,7 +64,7 @@ def embedding_bag(
         rows = _bag_rows([tag_of(tensor) for tensor in (indices, *factors)], tag_of(offsets), bag_of, bags)
         if rows is None or not call.shared(weight):
             return None
-        out, *details = torch._embedding_bag(
+        out, *details = embedding_bag_with_details(
             call.detach(weight), indices, offsets, scale_grad_by_freq, mode, False, per_sample_weights,
             include_last_offset, padding,
         )  # fmt: skip

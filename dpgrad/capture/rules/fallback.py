@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import disable_torch_function
 from dpgrad.capture.call import CapturedCall, is_in_place, substitute
 from dpgrad.capture.sources import Source
 from dpgrad.capture.taps import tap
@@ -66,7 +67,7 @@ def _tap_output(call: CapturedCall, place: int, out: Tensor, stand_ins: dict[Sou
             for t, tag in zip(saved, tags, strict=True)
         ]
         args, named = _filled(template, own)
-        with torch.enable_grad(), untraced(), torch._C.DisableTorchFunction():
+        with torch.enable_grad(), untraced(), disable_torch_function():
             return tensors_in(func(*args, **dict(named)))[place]
 
     def rule(grad: Tensor, *saved: Tensor) -> list[SampleGrads]:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dpgrad._base.torch_private import unsafe_view
 from dpgrad.capture.call import CapturedCall, rows_of
 from dpgrad.capture.taps import spread, tap
 from dpgrad.grad_samplers.conv import conv_weight_grads
@@ -198,7 +199,7 @@ def _group_norm(
         folded = input.view(1, -1, *input.shape[2:])
         weight, bias = (spread(source, rows, 2, len(input)).reshape(-1) for source in sources)
         out = torch.group_norm(folded, len(input) * num_groups, weight, bias, eps, cudnn_enabled)
-        out = torch.ops.aten._unsafe_view(out, input.shape)
+        out = unsafe_view(out, input.shape)
     rows.batch.used = True
     set_tag(out, rows)
     return out

@@ -207,7 +207,7 @@ def sequence(call: CapturedCall) -> Any:
 
 
 def unpack(call: CapturedCall) -> tuple[Tensor, Tensor]:
-    """Tag `torch._pad_packed_sequence`, which cuts its input into time steps."""
+    """Tag `pad_packed_sequence`, which cuts its input into time steps."""
     data, batch_sizes, batch_first = call.args[:3]
     with untraced():
         padded, lengths = call.func(*call.args)

@@ -7,6 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from dpgrad._base.torch_private import (
+    CALL_IMPL,
+    disable_torch_function,
+    forward_hooks_of,
+    forward_pre_hooks_of,
+    parameters_of,
+)
 from dpgrad.capture.call import substitute
 from dpgrad.capture.repeatable import leaving_no_trace
 from dpgrad.capture.sources import find_source
@@ -45,11 +52,11 @@ def register_grad_sampler(layer_type: type[nn.Module] | Sequence[type[nn.Module]
 
 def has_sampler(layer: nn.Module) -> bool:
     """Return whether a registered rule describes what calling `layer` does. Hooks could change that."""
-    return type(layer) in _samplers and not (layer._forward_hooks or layer._forward_pre_hooks)
+    return type(layer) in _samplers and not (forward_hooks_of(layer) or forward_pre_hooks_of(layer))
 
 
 def _call_detached(layer: nn.Module, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    parameters: dict[str, Any] = layer._parameters
+    parameters: dict[str, Any] = parameters_of(layer)
     own = {name: parameters[name] for name in names}
     scope = current.scope
     assert scope is not None
@@ -62,7 +69,7 @@ def _call_detached(layer: nn.Module, names: list[str], args: tuple[Any, ...], kw
 
     with undoing(put_back):
         parameters.update({name: parameter.detach() for name, parameter in own.items()})
-        return type(layer)._call_impl(layer, *args, **kwargs)
+        return getattr(type(layer), CALL_IMPL)(layer, *args, **kwargs)
 
 
 def _is_guess(tag: Tag | None) -> bool:
@@ -70,7 +77,7 @@ def _is_guess(tag: Tag | None) -> bool:
 
 
 def _without_guess(tensor: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunction(), untraced():
+    with disable_torch_function(), untraced():
         return tensor.clone() if _is_guess(tag_of(tensor)) else tensor
 
 
@@ -109,20 +116,20 @@ def _vouched_rows(out: Tensor, given: Tensor, rows: Rows) -> Rows | None:
 
 def call_with_sampler(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `layer`, and have its registered rule give the gradients of its own parameters."""
-    own = {name: p for name, p in layer._parameters.items() if p is not None and p.requires_grad}
+    own = {name: p for name, p in parameters_of(layer).items() if p is not None and p.requires_grad}
     sources = list(filter(None, map(find_source, dict.fromkeys(own.values()))))
     bound = inspect.signature(layer.forward).bind(*args, **kwargs)
     bound.apply_defaults()
     values = [*bound.args, *bound.kwargs.values()]
     tensors = {place: value for place, value in enumerate(values) if isinstance(value, Tensor)}
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         tags = {place: tag_of(tensor) for place, tensor in tensors.items()}
     with_rows = [(tensors[place], tag) for place, tag in tags.items() if isinstance(tag, Rows) and not tag.guess]
     if sources and not any(map(is_private, tags.values())):
         # A sampler is written for a batch, and guessed rows may be none. Without them, the output is a source.
         args, kwargs = substitute(_without_guess, args), substitute(_without_guess, kwargs)
     if not sources or not with_rows or any(isinstance(tag, Mixed) for tag in tags.values()):
-        return type(layer)._call_impl(layer, *args, **kwargs)
+        return getattr(type(layer), CALL_IMPL)(layer, *args, **kwargs)
     first, given = with_rows[0]
     name, sampler = where(), _samplers[type(layer)]
     out = _call_detached(layer, list(own), args, kwargs)
@@ -153,7 +160,7 @@ def call_with_sampler(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
                 )
             yield DenseGrads(by_record(widen(grads), rows if rows.axis is None else rows.on(0)).sum(1))
 
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         rows = tag_of(out)
         opaque = rows is None or _is_guess(rows) or (isinstance(rows, Mixed) and rows.unknown)
         if opaque:
