@@ -161,7 +161,7 @@ def saved_by(node: Any, name: str) -> Any:
 
 #: A module's own parameters, buffers and children by name: the very dicts in which it keeps them.
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
-buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
+buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 submodules_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
 #: The attributes that hold all that a module has registered. Two modules that share them have one `state_dict`.
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import disable_torch_function, in_backward
 from dpgrad.capture.parameters import discard_gradients, find_tracked
 from dpgrad.capture.passes import UNSEEN, Pass, run_as, running_pass
@@ -22,7 +23,7 @@ from dpgrad.tracing.factors import merged, set_terms, terms_of
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.storage import SCRAMBLED, fills_storage, is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Rows, Tag, is_private
-from dpgrad.tracing.tracer import Tracer, tensors_in, untraced
+from dpgrad.tracing.tracer import Tracer, untraced
 
 #: The key under which an autograd node says that it belongs to a wrapped model.
 FROM_MODEL = "dpgrad"

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from dpgrad._base.containers import substitute, tensors_in
 from dpgrad.capture.sources import Source
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Rows
-from dpgrad.tracing.tracer import tensors_in, untraced
+from dpgrad.tracing.tracer import untraced
 
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
@@ -20,18 +21,6 @@ def _has_own_operators(tensor: Tensor) -> bool:
     """Return whether the operators on `tensor` are torch's own, and not those of a class such as DTensor."""
     kind = type(tensor)
     return kind.__torch_dispatch__ is _NO_DISPATCH or getattr(kind, "only_reports", False)
-
-
-def substitute(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Return a torch call's argument or result with `function` applied to each tensor."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, dict):
-        return {key: substitute(function, item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)) and tensors_in(value):
-        items = [substitute(function, item) for item in value]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    return value
 
 
 def rows_of(value: Any) -> Rows | None:

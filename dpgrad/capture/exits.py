@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import disable_torch_function
 from dpgrad.tracing.escapes import note_escape
 from dpgrad.tracing.lent_memory import note_lent
-from dpgrad.tracing.tracer import tensors_in, untraced
+from dpgrad.tracing.tracer import untraced
 
 _ESCAPES = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__reduce_ex__)
 #: These look at the class of their argument.

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import enable_torch_function, is_torch_dispatch_disabled
 from dpgrad.capture.exits import NUMBER_CALLS, POINTER_CALLS
 from dpgrad.capture.no_records import EMPTY_RULES
@@ -20,7 +21,7 @@ from dpgrad.tracing.scope import current, drawn_batch
 from dpgrad.tracing.state_writes import refuse_write_to_state
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Rows, is_private
-from dpgrad.tracing.tracer import tensors_in, untraced
+from dpgrad.tracing.tracer import untraced
 
 ACTIVATIONS = frozenset(
     {torch.relu, torch.tanh, torch.sigmoid, F.relu, F.gelu, F.silu, F.leaky_relu, F.elu, F.hardtanh, F.hardswish}

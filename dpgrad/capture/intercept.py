@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import (
     base_of,
     can_assign_data,
@@ -38,7 +39,7 @@ from dpgrad.tracing.origins import Origin, origin_of, random_state
 from dpgrad.tracing.scope import current, drawn_batch
 from dpgrad.tracing.storage import add_doubt, is_tagged, tag_of
 from dpgrad.tracing.tags import Rows, is_private
-from dpgrad.tracing.tracer import Tracer, tensors_in, untraced
+from dpgrad.tracing.tracer import Tracer, untraced
 from dpgrad.tracing.unwinding import leave_function_modes, undoing, unwinding
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "is_cuda", "is_nested", "layout")

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import (
     FOREACH_PREFIX,
     UNSCALE_GRADS,
@@ -17,7 +18,6 @@ from dpgrad._base.torch_private import (
 from dpgrad.capture.updates import Placeholder, call_reading
 from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
-from dpgrad.tracing.tracer import tensors_in
 
 _HARMLESS = ("requires_grad_", "detach_")
 _FOREACH_ZERO = FOREACH_PREFIX + "zero_"

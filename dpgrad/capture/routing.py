@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dpgrad._base.containers import substitute, tensors_in
 from dpgrad._base.torch_private import disable_torch_function, pad_packed
-from dpgrad.capture.call import CapturedCall, is_in_place, substitute
+from dpgrad.capture.call import CapturedCall, is_in_place
 from dpgrad.capture.lost_guesses import guard_lost_guess
 from dpgrad.capture.parameters import PENALTY_REMEDY, outsiders
 from dpgrad.capture.rules.broadcasts import broadcast, broadcasts, expands, guess_expansion
@@ -28,7 +29,7 @@ from dpgrad.tracing.places import is_by_place
 from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.storage import is_tagged, set_tag, tag_of, write_tag
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows, Tag, is_private, leading_rows
-from dpgrad.tracing.tracer import tensors_in, untraced
+from dpgrad.tracing.tracer import untraced
 from dpgrad.tracing.unwinding import undoing
 
 _RULES = {**LAYERS, **PRODUCTS}

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import FOREACH_PREFIX, disable_subclass_torch_function, storage_address
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.tags import Batch
-from dpgrad.tracing.tracer import tensors_in
 
 _STEPS = frozenset({"add", "sub", "subtract", "addcdiv", "addcmul"})
 _WRITES = _STEPS | {"copy", "iadd", "isub", "setitem"}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import disable_torch_function, in_backward, version_of
 from dpgrad.capture.parameters import DIFFERENT_BATCHES, Conventions, find_tracked
 from dpgrad.capture.pending import PendingGrad
@@ -22,7 +23,7 @@ from dpgrad.step_check.gradients import Gradients, Projection
 from dpgrad.step_check.records import Pick, Records
 from dpgrad.step_check.sandbox import UpdateInStepError, other_modules_kept, state_kept
 from dpgrad.tracing.scope import current
-from dpgrad.tracing.tracer import tensors_in, untraced
+from dpgrad.tracing.tracer import untraced
 
 _TF32_EPSILON = 2.0**-10
 # In units of a type's epsilon. Anything below a quarter would be rounded away.

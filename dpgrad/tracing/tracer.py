@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import (
     READ_SCALAR,
     TorchDispatchMode,
@@ -26,18 +27,6 @@ from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private
 untraced = disable_torch_dispatch
 # What `torch.tensor`, `from_numpy` and unpickling end with.
 _IMPORTS = ("lift_fresh", "set")
-_SCALARS = frozenset({int, float, bool, str, type(None)})
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Return the tensors in a torch call's argument or result."""
-    if isinstance(value, (list, tuple)):
-        found = []
-        for item in value:
-            if type(item) not in _SCALARS:  # isinstance is slow to say that something is no Tensor.
-                found += [item] if isinstance(item, Tensor) else tensors_in(item)
-        return found
-    return [value] if type(value) not in _SCALARS and isinstance(value, Tensor) else []
 
 
 def _written(call: Operation) -> list[Tensor]:

@@ -11,10 +11,10 @@ from torch.nn.utils import parametrizations
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from dpgrad._base.containers import tensors_in
 from dpgrad.capture import sources
 from dpgrad.capture.table_rules import TABLE_RULES
 from dpgrad.grad_samplers import sample_grads
-from dpgrad.tracing.tracer import tensors_in
 from tests.oracle import assert_exact, assert_same, clipped_mean, one_record_grads, private_grads, squared_error
 
 pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")

@@ -5,12 +5,13 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dpgrad._base.containers import tensors_in
 from dpgrad.tracing import axis_rules
 from dpgrad.tracing.index_rules import SELECTION_RULES
 from dpgrad.tracing.operation import describe
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Mixed, Rows, is_private, leading_rows
-from dpgrad.tracing.tracer import Tracer, tensors_in
+from dpgrad.tracing.tracer import Tracer
 from tests.oracle import assert_same, clipped_mean, one_record_grads, private_grads, record_norms
 from tests.tracing.operator_cases import CASES, MATRIX, NOT_ON_CPU, ORDER, RANDOM, N
 

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dpgrad._base.containers import tensors_in
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Rows, by_record, keep_record, leading_rows
-from dpgrad.tracing.tracer import Tracer, tensors_in
+from dpgrad.tracing.tracer import Tracer
 
 N = 4
 ORDER = torch.tensor([2, 0, 3, 1])

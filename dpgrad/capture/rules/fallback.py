@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpgrad._base.containers import substitute, tensors_in
 from dpgrad._base.torch_private import disable_torch_function
-from dpgrad.capture.call import CapturedCall, is_in_place, substitute
+from dpgrad.capture.call import CapturedCall, is_in_place
 from dpgrad.capture.sources import Source
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, widen
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Rows, keep_record
-from dpgrad.tracing.tracer import tensors_in, untraced
+from dpgrad.tracing.tracer import untraced
 
 
 class _Saved(int):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dpgrad._base.containers import tensors_in
 from dpgrad.capture.call import CapturedCall
 from dpgrad.capture.rules.layers import tap_affine
 from dpgrad.capture.rules.lstm import LSTMLoop
@@ -14,7 +15,7 @@ from dpgrad.capture.taps import spread
 from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Rows, Tag, rows_with_owners
-from dpgrad.tracing.tracer import tensors_in, untraced
+from dpgrad.tracing.tracer import untraced
 
 #: The next state, from the input's and the hidden state's terms of the gates, and the last state.
 Gates = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]

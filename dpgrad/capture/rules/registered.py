@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from dpgrad._base.containers import substitute
 from dpgrad._base.torch_private import (
     CALL_IMPL,
     disable_torch_function,
@@ -14,7 +15,6 @@ from dpgrad._base.torch_private import (
     forward_pre_hooks_of,
     parameters_of,
 )
-from dpgrad.capture.call import substitute
 from dpgrad.capture.repeatable import leaving_no_trace
 from dpgrad.capture.sources import find_source
 from dpgrad.capture.taps import tap
