@@ -1,0 +1,62 @@
+"""The trainers resume from what release 0.1 saved within an epoch, and end as its own uninterrupted run did."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from dpgrad.accountants import Ledger
+from scripts import make_release_fixtures as release
+
+SAVED = Path(__file__).parent.parent / "fixtures" / "release-0.1" / "trainers"
+EXPECTED = json.loads((SAVED / "expected.json").read_text(encoding="utf-8"))
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning"),
+]
+
+
+@pytest.fixture
+def lightning():
+    pytest.importorskip("lightning.pytorch")
+
+
+@pytest.fixture
+def transformers():
+    pytest.importorskip("transformers")
+    yield
+    pytest.importorskip("accelerate.state").AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def assert_resumed_to(actual, expected):
+    assert actual["steps_taken"] == expected["steps_taken"][release.STOPPED_AT :] == [5, 6]
+    # σ comes from the checkpoint, to the last digit, so the ledger has one row.
+    assert [list(row) for row in actual["history"]] == expected["history"]
+    assert actual["epsilon"] == pytest.approx(expected["epsilon"])
+    assert actual["broken"] == []
+    assert actual["weights"] == pytest.approx(expected["weights"], rel=1e-7, abs=1e-9)
+
+
+def test_lightning_resumes_from_the_released_checkpoint(lightning):
+    assert_resumed_to(release.fit_lightning(resume=SAVED / "lightning.ckpt"), EXPECTED["lightning"])
+
+
+def test_transformers_resumes_from_the_released_checkpoint(transformers, tmp_path):
+    checkpoint = shutil.copytree(SAVED / "transformers", tmp_path / f"checkpoint-{release.STOPPED_AT}")
+    assert_resumed_to(release.train_transformers(tmp_path, resume=checkpoint), EXPECTED["transformers"])
+
+
+def test_ledger_beside_the_released_weights_has_the_steps_so_far():
+    ledger = Ledger.load(SAVED / "transformers" / "privacy_ledger.json")
+    ((noise_multiplier, sample_rate, _),) = EXPECTED["transformers"]["history"]
+    assert ledger.accountant.history == [(noise_multiplier, sample_rate, release.STOPPED_AT)]
+
+
+def test_released_states_have_no_version_number():
+    """A fixture that later code had written would not test the migration."""
+    from_lightning = torch.load(SAVED / "lightning.ckpt", weights_only=True)["callbacks"]["dpgrad"]
+    from_transformers = torch.load(SAVED / "transformers" / "privacy_state.pt", weights_only=True)["run"]
+    assert from_lightning.keys() == from_transformers.keys() == {"engine", "purpose", "first_norm", "epoch_length"}
