@@ -1,7 +1,9 @@
-"""A user's program, as a type checker must see it. Check it with `mypy --warn-unused-ignores scripts/check_types.py`.
+"""A user's program, as a type checker must see it. Check it with `mypy scripts/check_types.py`.
 
 Nothing here is run. Each `type: ignore` marks a mistake that the checker must find.
 """
+
+# mypy: warn-unused-ignores
 
 from typing import assert_type
 
