@@ -165,7 +165,7 @@ def use_grad_sample_module(module: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def one_rank() -> Iterator[None]:
-    """Be a job of one process, which `DistributedDataParallel` needs even to be unpickled."""
+    """Be a job of one process, which `DistributedDataParallel` needs."""
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         yield
@@ -173,8 +173,15 @@ def one_rank() -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def replicated_model() -> nn.Module:
-    return private_run(dpgrad.DifferentiallyPrivateDistributedDataParallel(small_model())).model
+def replicated_model() -> tuple[type, nn.Module]:
+    """Return the wrapper's class and the model inside it. Torch's part of a wrapper differs between its versions."""
+    wrapper = private_run(dpgrad.DifferentiallyPrivateDistributedDataParallel(small_model())).model
+    return type(wrapper), wrapper.module
+
+
+def use_replicated_model(parts: tuple[type, nn.Module]) -> dict[str, Any]:
+    wrapper_class, model = parts
+    return use_model(wrapper_class(model))
 
 
 # Optimizers
@@ -571,7 +578,7 @@ CASES = {
     "model-frozen-batch-norm.pt": Case(partial(fixed_model, True), use_model),
     "model-private.pt": Case(lambda: private_run().model, use_model),
     "model-private-lstm.pt": Case(private_lstm, use_lstm),
-    "model-replicated.pt": Case(replicated_model, use_model),
+    "model-replicated.pt": Case(replicated_model, use_replicated_model),
     "grad-sample-module.pt": Case(grad_sample_module, use_grad_sample_module),
     "optimizer-flat.pt": Case(optimizer_by_hand, use_optimizer),
     "optimizer-per-layer.pt": Case(partial(optimizer_by_hand, clipping="per_layer"), use_optimizer),
