@@ -1,1 +1,4 @@
-"""What every other package builds on: checks of arguments, containers, and torch's private names."""
+"""What every other package builds on: checks of arguments and archives, containers, and torch's private names.
+
+This file imports nothing, so that `archives` can be used without torch.
+"""
