@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from dpgrad._base.checks import finite_number, positive_integer
 from dpgrad.errors import InvalidArgumentError
-from dpgrad.training.optimizer import DPOptimizer
+from dpgrad.training.optimizer import DPOptimizer, parts_of
 
 
 class _Scheduler:
@@ -16,15 +16,16 @@ class _Scheduler:
     def __init__(self, optimizer: DPOptimizer, factor: Callable[[int], float]) -> None:
         if not isinstance(optimizer, DPOptimizer):
             raise InvalidArgumentError(f"{type(self).__name__} takes the optimizer that make_private returned.")
-        if self._attribute == "max_grad_norm" and optimizer._rule.adaptive:
+        if self._attribute == "max_grad_norm" and parts_of(optimizer).rule.adaptive:
             raise InvalidArgumentError("Adaptive clipping sets the clipping norm itself. Use it or a schedule.")
         self.optimizer, self._factor = optimizer, factor
         self.load_state_dict({"first": getattr(optimizer, self._attribute), "last_epoch": 0})
-        optimizer._schedulers[self._attribute] = self
+        parts_of(optimizer).schedulers[self._attribute] = self
 
     def step(self) -> None:
         """Move on by one. The ledger records whatever each training step really uses."""
-        if not self.optimizer._between_pieces:  # How many pieces a batch has depends on the draw.
+        # How many pieces a draw has depends on its size, so a call between them must not count.
+        if not parts_of(self.optimizer).accumulator.between_pieces:
             self.load_state_dict({"first": self._first, "last_epoch": self.last_epoch + 1})
 
     def state_dict(self) -> dict[str, Any]:

@@ -213,6 +213,8 @@ PACK_PADDED = "_pack_padded_sequence"
 FOREACH_PREFIX = "_foreach_"
 #: The name of the torch function that `GradScaler.unscale_` calls, with (gradients, overflow flag, 1 / scale).
 UNSCALE_GRADS = "_amp_foreach_non_finite_check_and_unscale_"
+#: The name of the one that `GradScaler.update` calls, with (scale, count of updates, that overflow flag, ...).
+UPDATE_SCALE = "_amp_update_scale_"
 
 # --- Mixed precision, DistributedDataParallel and distributions ---
 

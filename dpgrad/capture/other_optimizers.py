@@ -1,13 +1,18 @@
-"""Warning when an ordinary optimizer steps on what private training has touched."""
+"""Warning when an ordinary optimizer steps on what private training has touched.
+
+torch has one list of hooks for all optimizers of a process. dpgrad's hook is in it only while some model is private.
+"""
 
 import warnings
-from functools import cache
+from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
-from dpgrad.capture.parameters import find_tracked, outsiders
+from dpgrad.capture.parameters import TrackedParameter, find_tracked, is_any_tracked, outsiders
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.errors import PrivacyWarning
 
@@ -21,30 +26,60 @@ _TRAINED_OPENLY = (
     "make_private, or freeze it."
 )
 
+_hook: RemovableHandle | None = None
 
-def _allow_updates(optimizer: Optimizer) -> None:
-    """Let the optimizer's step run on the placeholders, which would otherwise take it for a hand-written update."""
-    for group in optimizer.param_groups:
-        for p in group["params"]:
-            if isinstance(p.grad, PendingGrad):
-                p.grad.update_reported = True
-                if p.grad.on_read is not None:  # So that the report hears of it, if no private step follows.
-                    p.grad.on_read()
+
+def watch_other_optimizers() -> None:
+    """Check every optimizer's step from now on, if any model is private. No optimizer is changed."""
+    global _hook
+    if _hook is None and is_any_tracked():
+        _hook = register_optimizer_step_pre_hook(_check)
+
+
+def stop_watching_if_none_is_private() -> None:
+    """Remove the hook if the model that has just been detached was the last private one."""
+    global _hook
+    if _hook is not None and not is_any_tracked():
+        _hook.remove()
+        _hook = None
 
 
 def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for p in (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad):
-        tracked, grad = find_tracked(p), p.grad
+    for p in _parameters(optimizer):
+        if not p.requires_grad:
+            continue
+        tracked = find_tracked(p)
         if tracked is None:
-            if grad is not None and (report := outsiders.pop(p, None)):
-                report(_TRAINED_OPENLY)
-        elif grad.batch is not None if isinstance(grad, PendingGrad) else grad is None and tracked.claim() is None:
+            _report_outsider(p)
+        elif _is_left_out(tracked, p.grad):
             _allow_updates(optimizer)
             warnings.warn(_NOTHING_TO_APPLY.format(tracked.name), PrivacyWarning, stacklevel=3)
             return
 
 
-@cache
-def watch_other_optimizers() -> None:
-    """Check every optimizer's step from now on. None is changed."""
-    register_optimizer_step_pre_hook(_check)
+def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+def _report_outsider(parameter: Tensor) -> None:
+    """Report a parameter of no private model that is about to be updated, if it has met drawn records."""
+    if parameter.grad is not None and parameter in outsiders:
+        report = outsiders.pop(parameter)
+        report(_TRAINED_OPENLY)
+
+
+def _is_left_out(tracked: TrackedParameter, grad: Tensor | None) -> bool:
+    """Return whether a private parameter has no noisy gradient for the optimizer that is about to step."""
+    if isinstance(grad, PendingGrad):
+        return grad.batch is not None
+    return grad is None and tracked.claim() is None
+
+
+def _allow_updates(optimizer: Optimizer) -> None:
+    """Let the optimizer's step run on the placeholders, which would otherwise take it for a hand-written update."""
+    for p in _parameters(optimizer):
+        if isinstance(p.grad, PendingGrad):
+            p.grad.update_reported = True
+            if p.grad.on_read is not None:  # So that the report hears of it, if no private step follows.
+                p.grad.on_read()

@@ -64,6 +64,11 @@ def find_tracked(tensor: Tensor | None) -> "TrackedParameter | None":
     return _tracked_parameters.get(id(tensor))
 
 
+def is_any_tracked() -> bool:
+    """Return whether any model in this process is wrapped."""
+    return len(_tracked_parameters) > 0
+
+
 def unclaimed_parameters(beside: Sequence["TrackedParameter"]) -> list["TrackedParameter"]:
     """Return the parameters that no private optimizer takes gradients from, in the same models as `beside`."""
     models = {tracked.conventions for tracked in beside}

@@ -1,24 +1,20 @@
-"""The private data loader."""
+"""The private data loader: it fetches the records that its `DrawStream` plans, and tags each batch with its draw."""
 
 import copy
-import math
-import sys
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice, tee
+from collections.abc import Iterator
+from itertools import chain, tee
 from typing import Any, Self
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from dpgrad._base.checks import finite_number, positive_integer
+from dpgrad._base.checks import finite_number
 from dpgrad.data.bulk_fetch import in_bulk
 from dpgrad.data.collation import PROBE_SIZES, BatchLayout
-from dpgrad.data.draws import Draw, Piece
-from dpgrad.data.fixed_batches import epoch_of
+from dpgrad.data.draw_stream import DrawStream
+from dpgrad.data.draws import Piece
 from dpgrad.data.loader_pass import LoaderPass
-from dpgrad.data.progress import Progress
-from dpgrad.data.records import records_of
-from dpgrad.data.repeats import REPEATED, has_repeats
+from dpgrad.data.repeats import REPEATED
 from dpgrad.distributed.ranks import ALONE, Ranks
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.mechanisms.randomness import Randomness, create_randomness
@@ -26,10 +22,17 @@ from dpgrad.mechanisms.sampling import PoissonSampler
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.unwinding import unwinding
 
+# The keywords of `DataLoader` that say how records are fetched, and not which.
 _OPTIONS = (
-    "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
-    "prefetch_factor", "persistent_workers",
-)  # fmt: skip
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
 _END = object()
 
 
@@ -45,168 +48,162 @@ class _Feed:
 class DPDataLoader(DataLoader[Any]):
     """A loader that draws each record independently with probability `sample_rate`. A draw may be empty.
 
-    Its tensors are traced from here to the loss. `generator` makes the draws repeatable, and the other
-    keywords are those of `DataLoader` that concern workers and collation.
-    """
+    Its tensors are traced from here to the loss. `make_private` returns one. Steps on a loader that was built by hand
+    earn amplification only after it has been passed to `make_private`.
 
-    _given_rate: float | None
-    _limit: int | None
-    _ranks: Ranks = ALONE
+    Args:
+        dataset: A dataset with `__getitem__` and `__len__`. Each row is one record.
+        sample_rate: Each record's chance of being in a draw, above 0 and at most 1. An epoch has `1 / sample_rate`
+            draws, rounded up.
+        generator: Makes the draws repeatable, for whoever knows its seed. By default the OS seeds them.
+        **options: `DataLoader`'s keywords for workers and collation, such as `num_workers` and `collate_fn`.
+
+    Attributes:
+        sample_rate: As above. Setting it changes neither the draws nor what they are charged.
+        expected_batch_size: The mean number of records in a draw.
+    """
 
     def __init__(
         self, dataset: Dataset[Any], *, sample_rate: float, generator: torch.Generator | None = None, **options: Any
     ) -> None:
-        for name in options.keys() - _OPTIONS:
-            raise TypeError(f"DPDataLoader got an unexpected keyword argument {name!r}.")
+        for name in options:
+            if name not in _OPTIONS:
+                raise TypeError(f"DPDataLoader got an unexpected keyword argument {name!r}.")
         if finite_number("sample_rate", sample_rate) > 1:
             raise InvalidArgumentError(f"sample_rate is a probability, so it must be at most 1, not {sample_rate}.")
         original = DataLoader(dataset, **options)
-        self._set_up(original, create_randomness(False, generator), True, sample_rate)
+        self._set_up(
+            DrawStream.over(original, create_randomness(False, generator), poisson=True, given_rate=sample_rate)
+        )
         self._warn_of_repeats()
 
     @classmethod
     def from_data_loader(cls, data_loader: DataLoader[Any], *, generator: torch.Generator | None = None) -> Self:
-        """Return a loader with the same records, workers and length, which draws `batch_size` records on average."""
-        loader = cls._like(data_loader, create_randomness(False, generator), poisson=True)
+        """Return a loader with the same records, workers and length, which draws `batch_size` records on average.
+
+        Args:
+            data_loader: An ordinary loader, whose sampler gives every record the same chance.
+            generator: Makes the draws repeatable, for whoever knows its seed.
+        """
+        loader = cls.__new__(cls)
+        loader._set_up(stream_like(data_loader, create_randomness(False, generator), poisson=True))
         loader._warn_of_repeats()
         return loader
 
-    @classmethod
-    def _like(cls, loader: DataLoader[Any], randomness: Randomness, poisson: bool, ranks: Ranks = ALONE) -> Self:
-        private = cls.__new__(cls)
-        rate = None
-        if isinstance(loader, DPDataLoader):
-            rate, loader = loader._given_rate, loader._original
-        private._set_up(loader, randomness, poisson, rate)
-        private._ranks = ranks
-        return private
-
-    def _set_up(self, original: DataLoader[Any], randomness: Randomness, poisson: bool, rate: float | None) -> None:
-        pool, batch_size = records_of(original)
-        if not poisson and getattr(original.sampler, "num_samples", 0) > len(pool) * (
-            not getattr(original.sampler, "replacement", False)
-        ):
-            raise DpgradError("The sampler can put a record in one batch twice. Sample without replacement.")
-        self.sample_rate = batch_size / len(pool) if rate is None else rate
-        self.expected_batch_size: float = batch_size if rate is None else rate * len(pool)
-        steps = len(original) if rate is None else math.ceil(round(1 / rate, 9))
-        sampler = PoissonSampler(pool, self.sample_rate, steps, randomness) if poisson else original.batch_sampler
-        self._options = {name: getattr(original, name) for name in _OPTIONS}
-        super().__init__(original.dataset, batch_sampler=sampler, **self._options)
-        vars(self)["batch_size"] = max(round(self.expected_batch_size), 1)  # Scripts read it, and torch has locked it.
-        self._original, self._given_rate, self._pool, self._randomness = original, rate, pool, randomness
-        self._progress, self._limit = Progress(), None
+    def _set_up(self, stream: DrawStream) -> None:
+        original = stream.original
+        options: dict[str, Any] = {name: getattr(original, name) for name in _OPTIONS}
+        # Only for scripts that read `loader.batch_sampler`. The batches come through `_fetcher`.
+        shown_sampler = stream.sampler if isinstance(stream.sampler, PoissonSampler) else original.batch_sampler
+        super().__init__(original.dataset, batch_sampler=shown_sampler, **options)
+        vars(self)["batch_size"] = stream.batch_size  # Scripts read it, and torch has locked it.
+        self.sample_rate = stream.sampled_share
+        self.expected_batch_size = stream.expected_batch_size
+        self._stream = stream
         self._feed = _Feed()
-        rows, collate = in_bulk(self.dataset, self.collate_fn)
-        options: dict[str, Any] = self._options | {"collate_fn": collate}
+        rows, options["collate_fn"] = in_bulk(self.dataset, self.collate_fn)
         self._fetcher = DataLoader(rows, batch_sampler=self._feed, generator=torch.Generator(), **options)
+
+    def _warn_of_repeats(self) -> None:
+        if self._stream.has_repeats():
+            self._stream.progress.note_broken(REPEATED)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_stream" in state:
+            vars(self).update(state)
+            return
+        # In a pickle of dpgrad 0.1, the stream's parts are attributes of the loader.
+        poisson = isinstance(state["batch_sampler"], PoissonSampler)
+        stream = DrawStream.over(
+            state["_original"], state["_randomness"], poisson=poisson, given_rate=state["_given_rate"]
+        )
+        self._set_up(stream if state["_limit"] is None else stream.split(state["_limit"]))
 
     def __len__(self) -> int:
         """Return the number of draws in an epoch, however many pieces they come in."""
-        if not sys._getframe(1).f_globals.get("__name__", "").startswith("dpgrad."):
-            self._progress.length_was_asked = True
-        return super().__len__()
-
-    def _warn_of_repeats(self) -> None:
-        if has_repeats(self.dataset, self._pool):
-            self._progress.note_broken(REPEATED)
-
-    def _split(self, max_physical_batch_size: int) -> Self:
-        """Return this loader, yielding each draw in pieces."""
-        split = copy.copy(self)
-        split._limit = positive_integer("max_physical_batch_size", max_physical_batch_size)
-        return split
-
-    def _own_draws(self, stream: Randomness, fixed: list[list[int]] | None) -> Iterator[list[int]]:
-        """Yield this rank's part of each draw. A record's rank is fixed, so ranks need not draw alike."""
-        sampler: Any = self.batch_sampler
-        rank, size, rows = self._ranks.rank, self._ranks.size, len(self.dataset)  # type: ignore[arg-type]
-        for indices in sampler.draws(stream) if fixed is None else fixed:
-            yield indices if size == 1 else [index for index in indices if index % rows % size == rank]
-
-    def _epoch(self, source: LoaderPass) -> Iterator[tuple[Draw, int, list[int]]]:
-        """Start an epoch, and return its physical batches."""
-        progress = self._progress
-        resume = progress.resume or {}
-        done_before = resume.get("done", 0)
-        if progress.account is not None and not done_before:
-            self._randomness.skip_steps(progress.account.ledger.accountant.steps)
-        start, stream = self._randomness.state_dict(), self._randomness.spawn()
-        # Workers get their seeds from here, so that starting an epoch leaves torch's global stream alone.
-        bits = stream.spawn(self._ranks.rank).poisson_indices(63, 0.5).tolist()
-        assert self._fetcher.generator is not None
-        self._fetcher.generator.manual_seed(sum(1 << bit for bit in bits))
-        sampler: Any = self.batch_sampler
-        rate = self.sample_rate if isinstance(sampler, PoissonSampler) else None
-        seeded = self._randomness.name == "user-generator"
-        fixed, order = (None, {"batches": None}) if rate else epoch_of(sampler, resume, seeded)
-        draws, ahead = tee(islice(self._own_draws(stream, fixed), done_before, None))
-        counts: Iterable[int] = (max(-(-len(indices) // self._limit), 1) if self._limit else 1 for indices in ahead)
-        if self._limit and self._ranks.lockstep:
-            counts = self._ranks.maximum(list(counts))
-        progress.resume = None
-
-        def pieces() -> Iterator[tuple[Draw, int, list[int]]]:
-            for done, (indices, count) in enumerate(zip(draws, counts, strict=True), done_before + 1):
-                draw = Draw(rate, len(indices), count, {"stream": start, "done": done} | order, source)
-                # Even pieces, because a mean over a few records overflows in fp16 where one over many does not.
-                for piece in range(count):
-                    yield draw, piece, indices[piece * len(indices) // count : (piece + 1) * len(indices) // count]
-
-        return pieces()
+        # dpgrad itself asks the stream, so this is the user's loop, which may go on to count pieces up to it.
+        self._stream.progress.length_was_asked = True
+        return self._stream.epoch_length
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        source = self._progress.begin_pass(len(self))
-        batches = self._batches(source)
+        loader_pass = self._stream.progress.begin_pass(self._stream.epoch_length)
+        batches = self._batches(loader_pass)
         try:
             while True:
-                source.note_request()
+                loader_pass.note_request()
                 value = unwinding(next, batches, _END)
                 if value is _END:
                     break
                 yield value
         except KeyboardInterrupt:
-            source.give_up()
+            loader_pass.give_up()
             raise
         except BaseException:  # The loop was left, or the dataset raised.
-            source.end(early=True)
+            loader_pass.end(early=True)
             raise
-        source.end(early=False)
+        loader_pass.end(early=False)
 
-    def _batches(self, source: LoaderPass) -> Iterator[Any]:
-        progress, any_record = self._progress, [int(self._pool[0])]
-        (plan, ahead), seeks = tee(self._epoch(source)), progress.seeks
-        probes = [] if progress.layout else [any_record * size for size in PROBE_SIZES]
-        # Datasets and collate functions need not cope with no records: two are fetched, and cut out again.
-        self._feed.indices = chain(probes, (indices or any_record * PROBE_SIZES[0] for _, _, indices in ahead))
-        fetched = iter(self._fetcher)
-        if progress.layout is None:
-            with torch.random.fork_rng(devices=[]):
-                progress.layout = BatchLayout.between(next(fetched), next(fetched))
-        for (draw, number, indices), value in zip(plan, fetched, strict=True):
-            if progress.seeks != seeks:
+    def _batches(self, loader_pass: LoaderPass) -> Iterator[Any]:
+        """Yield one epoch's pieces, collated and tagged."""
+        progress = self._stream.progress
+        plan = self._stream.start_epoch(loader_pass)
+        seeks_at_start = progress.seeks
+        # Workers fetch ahead of the loop, so they read the plan through an iterator of their own.
+        pieces, to_fetch = tee(plan.pieces)
+        fetched = self._fetch((piece.indices for piece in to_fetch), plan.worker_seed)
+        assert progress.layout is not None
+        for piece, collated in zip(pieces, fetched, strict=True):
+            if progress.seeks != seeks_at_start:
                 raise DpgradError(
                     "A checkpoint was loaded during this pass over the loader, which could now repeat draws that "
                     "it has spent. Load it first, or start a new pass."
                 )
-            value, batch, opaque = progress.layout.tagged(value, len(indices))
-            batch.piece = Piece(draw, number, opaque)
+            collated, batch, opaque = progress.layout.tagged(collated, len(piece.indices))
+            batch.piece = Piece(piece.draw, piece.number, opaque)
             progress.note_yield(batch)
-            current.numbers, current.drawn = (), batch
-            yield value
+            # Numbers that the loop has read from earlier batches say nothing about this one.
+            current.numbers = ()
+            current.drawn = batch
+            yield collated
 
-    def _position(self) -> dict[str, Any]:
-        """Return, in plain types, where training is: just after the furthest draw that was stepped on."""
-        draw = self._progress.furthest
-        if self._progress.resume is not None:
-            return self._progress.resume
-        if draw is None or draw.number == len(self):
-            return {"stream": self._randomness.state_dict(), "done": 0, "batches": None}
-        return draw.position
+    def _fetch(self, pieces: Iterator[list[int]], worker_seed: int) -> Iterator[Any]:
+        """Return the collated `pieces`. The first time, also learn where the collate function puts the records."""
+        progress = self._stream.progress
+        any_record = [int(self._stream.pool[0])]
+        probes = [] if progress.layout else [any_record * size for size in PROBE_SIZES]
+        # Datasets and collate functions need not cope with no records: two are fetched, and cut out again.
+        self._feed.indices = chain(probes, (indices or any_record * PROBE_SIZES[0] for indices in pieces))
+        assert self._fetcher.generator is not None
+        self._fetcher.generator.manual_seed(worker_seed)
+        fetched = iter(self._fetcher)
+        if progress.layout is None:
+            with torch.random.fork_rng(devices=[]):
+                progress.layout = BatchLayout.between(next(fetched), next(fetched))
+        return fetched
 
-    def _seek(self, position: dict[str, Any], same_epoch: bool) -> None:
-        """Go on from `position`, or from the epoch after it if this loader's epochs are different."""
-        self._randomness.load_state_dict(position["stream"])
-        if not same_epoch:
-            self._randomness.spawn()
-        self._progress.restart(position if same_epoch else None)
+
+def stream_of(loader: DPDataLoader) -> DrawStream:
+    """Return what the rest of dpgrad deals with in place of `loader`."""
+    return loader._stream
+
+
+def stream_like(loader: DataLoader[Any], randomness: Randomness, *, poisson: bool, ranks: Ranks = ALONE) -> DrawStream:
+    """Return a new stream with the records and the batch size of `loader`, which may be ordinary or private."""
+    if not isinstance(loader, DPDataLoader):
+        return DrawStream.over(loader, randomness, poisson=poisson, ranks=ranks)
+    earlier = loader._stream
+    return DrawStream.over(earlier.original, randomness, poisson=poisson, given_rate=earlier.given_rate, ranks=ranks)
+
+
+def loader_of(stream: DrawStream) -> DPDataLoader:
+    """Return a loader that fetches the draws of `stream`."""
+    loader = DPDataLoader.__new__(DPDataLoader)
+    loader._set_up(stream)
+    return loader
+
+
+def in_pieces(loader: DPDataLoader, max_physical_batch_size: int) -> DPDataLoader:
+    """Return a loader that shares the draws and the workers of `loader`, and yields each draw in pieces."""
+    split = copy.copy(loader)
+    split._stream = loader._stream.split(max_physical_batch_size)
+    return split

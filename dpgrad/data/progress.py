@@ -9,34 +9,19 @@ from typing import Any
 
 import torch
 
-from dpgrad.accountants import Budget, Ledger
 from dpgrad.data import matching
 from dpgrad.data.collation import BatchLayout
 from dpgrad.data.draws import Draw
 from dpgrad.data.loader_pass import SKIPPED, LoaderPass, tick
-from dpgrad.distributed.ranks import Ranks
+from dpgrad.distributed.ranks import ALONE, Ranks
 from dpgrad.errors import DpgradError, PrivacyWarning
-from dpgrad.mechanisms.randomness import Randomness
+from dpgrad.mechanisms.account import Account
 from dpgrad.tracing.tags import Batch
 
 # A finished pass is forgotten after about this many more batches, so that evaluations do not pile up.
 _REMEMBERED = 100_000
 # Sizes must fall on two sides of a line with a chance below one in this many, to show that a loop goes by them.
 _ODDS = 2000
-
-
-@dataclass(eq=False)
-class Account:
-    """What an engine needs to charge a step on one of its loaders."""
-
-    ledger: Ledger
-    budget: Budget | None
-    ranks: Ranks
-    dataset_size: int
-    batch_size: int | None
-    #: Whether the dataset holds a row more than once.
-    has_repeats: bool
-    noise: Randomness | None = None
 
 
 @dataclass
@@ -61,8 +46,12 @@ class Progress:
 
     def __init__(self) -> None:
         self.layout: BatchLayout | None = None
-        #: Set if an engine made the loader.
+        #: Where its steps are charged, if an engine made the loader. The engine sets the next two with it.
         self.account: Account | None = None
+        #: The processes that share out its records.
+        self.ranks: Ranks = ALONE
+        #: Whether the dataset holds a row more than once.
+        self.has_repeats = False
         #: How often a checkpoint has moved the position.
         self.seeks = 0
         #: Where the next epoch starts, after a checkpoint.

@@ -1,1 +1,14 @@
-"""The audited core: sampling, clipping, noise, and the step with its charge."""
+"""The audited core: sample, clip, charge, add noise. It knows nothing of models, loaders or torch's optimizers.
+
+To check the guarantee, read in this order:
+
+- `mechanism.py`: a sampler, a noise, and the event that they earn together.
+- `sampling.py`: which records are in a step.
+- `clipping.py`: why one record moves the sum by at most C. `packing.py` only makes that faster.
+- `charging.py`: what a step costs, as a pure function. `account.py` writes that in a ledger.
+- `step.py`: the order of things. A sum gets its noise, in `release.py`, only after it has been charged.
+- `noise.py`, `gaussian_noise.py`, `randomness.py`: the noise, down to its random bits.
+
+The core relies on its caller for two things: that each row of the gradients belongs to one record alone, and that the
+`StepFacts` are true.
+"""

@@ -1,9 +1,12 @@
-"""Bounding each record's gradient, and adding the records up."""
+"""Bounding each record's gradient by the clipping norm C, and adding the records up.
+
+In shapes, B is the number of records, and G the number of groups of parameters that are clipped separately.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,21 +16,29 @@ from dpgrad._base.checks import finite_number
 from dpgrad.distributed.buckets import scatter
 from dpgrad.distributed.shards import is_sharded
 from dpgrad.errors import InvalidArgumentError
-from dpgrad.grad_samplers.sample_grads import SampleGrads
-from dpgrad.mechanisms.packing import Parts, pack
+from dpgrad.mechanisms.packing import Packs, ScaledGrads, pack
 
 _NAMES = ("flat", "per_layer", "per_group", "automatic", "adaptive")
 # Keeps automatic clipping from blowing up a gradient that is nearly zero (Bu et al., 2023).
 _STABILITY = 0.01
-# Rounding in a norm must not let a clipped gradient past its bound.
+# Bounds are lowered by this many units in the last place, so that rounding never takes a gradient past its bound.
 _MARGIN_ULPS = 8
+# A very noisy count must not overflow `math.exp`.
+_LARGEST_LOG_CHANGE = 50.0
 
 
 @dataclass(frozen=True)
 class AdaptiveClipping:
     """Flat clipping whose norm follows a quantile of the records' gradient norms (Andrew et al., 2021).
 
-    Each step releases how many records went unclipped, with noise of `count_noise` times the noise multiplier.
+    Each step also releases a noisy count of the records that were not clipped, and is charged for that.
+
+    Args:
+        target_quantile: The share of records that should go unclipped, between 0 and 1.
+        learning_rate: How fast the logarithm of the norm moves towards that share.
+        count_noise: The standard deviation of the count's noise, as a multiple of the noise multiplier.
+        min_norm: The least that the norm may become.
+        max_norm: The most that the norm may become.
     """
 
     target_quantile: float = 0.5
@@ -42,9 +53,19 @@ class AdaptiveClipping:
         if self.target_quantile >= 1 or self.min_norm > self.max_norm:
             raise InvalidArgumentError(f"target_quantile must be below 1, and min_norm at most max_norm, in {self}.")
 
-    def _next_norm(self, norm: float, unclipped_share: float) -> float:
-        change = min(-self.learning_rate * (unclipped_share - self.target_quantile), 50.0)
-        return min(max(norm * math.exp(change), self.min_norm), self.max_norm)
+
+def adapted_norm(adaptive: AdaptiveClipping, norm: float, centred_count: float, expected_batch_size: float) -> float:
+    """Return the next step's C, after a step at `norm` has released `centred_count`."""
+    unclipped_share = centred_count / expected_batch_size + 0.5
+    log_change = min(-adaptive.learning_rate * (unclipped_share - adaptive.target_quantile), _LARGEST_LOG_CHANGE)
+    return min(max(norm * math.exp(log_change), adaptive.min_norm), adaptive.max_norm)
+
+
+class ClipGroup(NamedTuple):
+    """Parameters that are clipped together, to `share` times C. The squares of all shares add up to 1."""
+
+    parameters: list[Tensor]
+    share: float
 
 
 @dataclass(frozen=True)
@@ -59,51 +80,57 @@ class ClipRule:
     @classmethod
     def parse(cls, clipping: Any, max_grad_norm: Any) -> tuple["ClipRule", float]:
         """Return the rule and C for `make_private`'s arguments."""
-        adaptive = (
-            AdaptiveClipping()
-            if clipping == "adaptive"
-            else clipping
-            if isinstance(clipping, AdaptiveClipping)
-            else None
-        )
-        name = "adaptive" if adaptive else clipping
-        if name not in _NAMES:
+        if clipping == "adaptive":
+            clipping = AdaptiveClipping()
+        if isinstance(clipping, AdaptiveClipping):
+            rule = cls("adaptive", adaptive=clipping)
+        elif clipping in _NAMES:
+            rule = cls(clipping)
+        else:
             raise InvalidArgumentError(f"clipping must be one of {_NAMES} or an AdaptiveClipping, not {clipping!r}.")
         if not isinstance(max_grad_norm, (list, tuple, np.ndarray)):
-            return cls(name, None, adaptive), finite_number("max_grad_norm", max_grad_norm)
-        if name not in ("per_layer", "per_group"):
+            return rule, finite_number("max_grad_norm", max_grad_norm)
+        if rule.name not in ("per_layer", "per_group"):
             raise InvalidArgumentError(
-                f'A list of max_grad_norm needs clipping="per_layer" or "per_group", not {name!r}.'
+                f'A list of max_grad_norm needs clipping="per_layer" or "per_group", not {rule.name!r}.'
             )
         bounds = [finite_number("Each max_grad_norm", bound) for bound in max_grad_norm]
         total = finite_number("The norm of max_grad_norm", math.hypot(*bounds))
-        return cls(name, tuple(bound / total for bound in bounds)), total
+        return cls(rule.name, shares=tuple(bound / total for bound in bounds)), total
 
     @property
     def noise_discount(self) -> float:
-        """The noise multiplier that a step is charged at, over the one that its gradient gets."""
+        """Charged σ / gradient σ. It is below 1 for adaptive clipping, which also releases a count."""
+        if self.adaptive is None:
+            return 1.0
         # The count is centred, so one record moves it by a half.
-        return 1 / math.hypot(1, 0.5 / self.adaptive.count_noise) if self.adaptive else 1.0
+        return 1 / math.hypot(1, 0.5 / self.adaptive.count_noise)
 
-    def groups(self, param_groups: Sequence[Mapping[str, Any]]) -> list[tuple[list[Tensor], float]]:
-        """Return the trainable parameters that are clipped together, each set with its share of C."""
-        groups = [[p for p in dict.fromkeys(group["params"]) if p.requires_grad] for group in param_groups]
-        parameters = [p for group in groups for p in group]
+    def groups(self, param_groups: Sequence[Mapping[str, Any]]) -> list[ClipGroup]:
+        """Return the trainable parameters of an optimizer's `param_groups`, in the groups that are clipped together."""
+        trainable = [[p for p in dict.fromkeys(group["params"]) if p.requires_grad] for group in param_groups]
+        parameters = [p for group in trainable for p in group]
         if not parameters:
             raise InvalidArgumentError("The optimizer has no trainable parameter. Unfreeze one with requires_grad_().")
-        if self.name != "per_group":
-            groups = [[p] for p in parameters] if self.name == "per_layer" else [parameters]
-        if self.shares is not None and len(self.shares) != len(groups):
+        if self.name == "per_group":
+            groups = trainable
+        elif self.name == "per_layer":
+            groups = [[p] for p in parameters]
+        else:
+            groups = [parameters]
+        if self.shares is None:
+            return [ClipGroup(group, len(groups) ** -0.5) for group in groups]
+        if len(self.shares) != len(groups):
             unit = "trainable parameter tensors" if self.name == "per_layer" else "parameter groups"
             raise InvalidArgumentError(
                 f"max_grad_norm has {len(self.shares)} entries, but the optimizer has {len(groups)} {unit}. "
                 "Give one for each, or a single number to split evenly."
             )
-        return list(zip(groups, self.shares or [len(groups) ** -0.5] * len(groups), strict=True))
+        return [ClipGroup(group, share) for group, share in zip(groups, self.shares, strict=True)]
 
 
 def clip_factors(norms: Tensor, bounds: Tensor, automatic: bool) -> Tensor:
-    """Return [G, B] factors that scale each record's gradient in each group to a norm within [G, 1] `bounds`.
+    """Return [G, B] factors that scale gradients with [G, B] `norms` to within [G, 1] `bounds`.
 
     A record with any norm that is not finite gets 0.
     """
@@ -114,14 +141,15 @@ def clip_factors(norms: Tensor, bounds: Tensor, automatic: bool) -> Tensor:
 
 @dataclass(eq=False)
 class ClippedSum:
-    """The sum of clipped records, over `divisor`. One record moves it by at most `sensitivity`."""
+    """The sum of records that were clipped to `bound`, over `divisor`. One record moves it by at most `sensitivity`."""
 
     rule: ClipRule
-    groups: list[tuple[list[Tensor], float]]
+    groups: list[ClipGroup]
     bound: float
     divisor: float
+    #: Each parameter's sum, or this rank's shard of it. One that has had no gradient is missing.
     sums: dict[Tensor, Tensor] = field(default_factory=dict)
-    #: The records that were not finite, and the unclipped records less half of all records.
+    #: Two numbers: the records that were not finite, and the unclipped records less half of all records.
     counts: Tensor | None = None
 
     @property
@@ -130,44 +158,60 @@ class ClippedSum:
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [p for group, _ in self.groups for p in group]
+        return [p for group in self.groups for p in group.parameters]
 
-    def add(self, grads: dict[Tensor, tuple[SampleGrads, Any]]) -> Tensor | None:
-        """Clip and add one batch, given each parameter's gradients and their scale. Return which records were finite.
+    def add(self, grads: ScaledGrads) -> Tensor | None:
+        """Clip and add one piece. Return which of its records were finite, or None if it has no gradients.
 
         `grads` is emptied on the way, so that its memory is freed as the sums take theirs.
         """
-        parts = [pack(group, grads) for group, _ in self.groups]
-        norms = _norms(parts) if any(parts) else None
-        sums = self._clipped(parts, norms)
-        for p, total in scatter(sums) if any(map(is_sharded, self.parameters)) else sums:
+        packs = [pack(group.parameters, grads) for group in self.groups]
+        norms = _norms(packs) if any(packs) else None
+        sums = self._clipped_sums(packs, norms)
+        # No rank has room for the whole sum of a sharded model, so it is split between them at once.
+        is_model_sharded = any(map(is_sharded, self.parameters))
+        for p, total in scatter(sums) if is_model_sharded else sums:
             if total is not None:
                 self.sums[p] = self.sums[p].add_(total) if p in self.sums else total
         if norms is None:
             return None
         finite = norms.isfinite().all(0)
-        counts = torch.stack([(~finite).sum(), (norms[0] <= self.bound).sum() - len(finite) / 2])
+        dropped = (~finite).sum()
+        centred_count = (norms[0] <= self.bound).sum() - len(finite) / 2
+        counts = torch.stack([dropped, centred_count])
         self.counts = counts if self.counts is None else self.counts + counts
         return finite
 
-    def _clipped(self, parts: list[Parts], norms: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Yield every parameter with its clipped sum, or with None if it has no gradient."""
+    def take_counts(self, like: Tensor) -> Tensor:
+        """Return `counts` with the type and device of `like`, and forget them."""
+        counts = like.new_zeros(2) if self.counts is None else self.counts.to(like)
+        self.counts = None
+        return counts
+
+    def _clipped_sums(self, packs: list[Packs], norms: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Yield every parameter, in order, with its clipped sum, or with None if it has no gradient."""
         if norms is None:
             yield from ((p, None) for p in self.parameters)
             return
-        bounds = norms.new_tensor([[self.bound * share] for _, share in self.groups])
-        factors = clip_factors(norms, bounds, self.rule.name == "automatic") / self.divisor
-        for (group, _), own, weights in zip(self.groups, parts, factors, strict=True):
+        bounds = norms.new_tensor([[self.bound * group.share] for group in self.groups])
+        factors = clip_factors(norms, bounds, automatic=self.rule.name == "automatic") / self.divisor
+        for group, group_packs, weights in zip(self.groups, packs, factors, strict=True):
+            # A pack gives the sums of all its parameters when the first one's turn comes.
             ready: dict[Tensor, Tensor] = {}
-            for p in group:
-                if p in own:
-                    ready |= own.pop(p).sums(weights)
+            for p in group.parameters:
+                if p in group_packs:
+                    ready |= group_packs.pop(p).sums(weights)
                 yield p, ready.pop(p, None)
 
 
-def _norms(parts: list[Parts]) -> Tensor:
+def _norms(packs: list[Packs]) -> Tensor:
     """Return the [G, B] norms of each record in each group."""
-    squares = [[part.grads.squared_norms() * part.scale**2 for part in own.values()] for own in parts]
-    like = min((square for own in squares for square in own), key=Tensor.element_size)
-    stacks = [torch.stack([square.to(like) for square in own] or [torch.zeros_like(like)]) for own in squares]
-    return torch.stack([stack.clamp_(min=0).sum(0) for stack in stacks]).sqrt_()
+    squares = [[each.grads.squared_norms() * each.scale**2 for each in group.values()] for group in packs]
+    # `clip_factors` sizes its margin by the norms' type, so that must be the least precise one in use.
+    narrowest = min((square for group in squares for square in group), key=Tensor.element_size)
+    totals = []
+    for group in squares:
+        terms = [square.to(narrowest) for square in group] or [torch.zeros_like(narrowest)]
+        # A squared norm that was computed from factors can round below zero.
+        totals.append(torch.stack(terms).clamp_(min=0).sum(0))
+    return torch.stack(totals).sqrt_()

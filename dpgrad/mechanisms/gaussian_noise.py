@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 RandomBytes = Callable[[int], bytes]
+#: Flat views of tensors' memory, all of one dtype, that get their noise from one call.
 Chunk = list[NDArray[np.floating]]
 
 # Small enough to stay in cache, large enough that threads seldom wait for the GIL. Seeded runs depend on this value.
@@ -39,12 +40,13 @@ def add_fast_noise(tensors: list[Tensor], std: float, random_bytes: RandomBytes)
         generator = _cuda_generator(device, random_bytes)
         for tensor in on_cuda:
             if tensor.device == device:
-                tensor.add_(
-                    torch.randn(tensor.shape, dtype=tensor.dtype, device=device, generator=generator), alpha=std
-                )
+                noise = torch.randn(tensor.shape, dtype=tensor.dtype, device=device, generator=generator)
+                tensor.add_(noise, alpha=std)
+                del noise  # Before the next tensor's is made.
 
     with _host_chunks([tensor for tensor in tensors if not tensor.is_cuda]) as chunks:
         jobs = iter([(chunk, random_bytes(_SEED_BYTES)) for chunk in chunks])
+        # This thread works too. Another one pays off only if each has two chunks or more.
         helpers = min(torch.get_num_threads(), len(chunks) // 2) - 1
         # A pool that outlived the call would be dead in a forked child.
         with ThreadPoolExecutor(max(helpers, 1)) as pool:
@@ -55,14 +57,16 @@ def add_fast_noise(tensors: list[Tensor], std: float, random_bytes: RandomBytes)
 
 
 def _fill(jobs: Iterator[tuple[Chunk, bytes]], std: float) -> None:
-    scratch = np.empty((2, _CHUNK // 2), np.float32)
+    """Add noise to chunks until `jobs`, which the threads share, runs out."""
+    radius, angle = np.empty((2, _CHUNK // 2), np.float32)
     for chunk, seed in jobs:
         generator = np.random.Generator(np.random.SFC64(int.from_bytes(seed, "little")))
-        count = sum(piece.size for piece in chunk)
+        count = sum(view.size for view in chunk)
         if chunk[0].dtype == np.float32:
-            _add_to_pieces(chunk, _box_muller(generator, std, *scratch[:, : (count + 1) // 2]))
+            pairs = (count + 1) // 2
+            _add_to_chunk(chunk, _box_muller(generator, std, radius[:pairs], angle[:pairs]))
         else:
-            _add_to_pieces(chunk, generator.normal(0.0, std, count))
+            _add_to_chunk(chunk, generator.normal(0.0, std, count))
 
 
 def add_hardened_noise(tensors: list[Tensor], std: float, random_bytes: RandomBytes) -> None:
@@ -73,11 +77,12 @@ def add_hardened_noise(tensors: list[Tensor], std: float, random_bytes: RandomBy
     """
     with _host_chunks(tensors) as chunks:
         for chunk in chunks:
-            count = sum(piece.size for piece in chunk)
+            count = sum(view.size for view in chunk)
             # torch vectorises float64 logarithms and cosines on more processors than NumPy does.
             radius, angle = torch.from_numpy(uniforms(random_bytes, 4 * count)).view(2, 2, count)
-            terms = radius.log_().neg_().sqrt_().mul_(angle.mul_(2 * math.pi).cos_())
-            _add_to_pieces(chunk, terms[0].add_(terms[1]).mul_(std).numpy())
+            radius.log_().neg_().sqrt_()
+            terms = radius.mul_(angle.mul_(2 * math.pi).cos_())  # Each is N(0, 1/2).
+            _add_to_chunk(chunk, terms[0].add_(terms[1]).mul_(std).numpy())
 
 
 def _box_muller(
@@ -88,6 +93,7 @@ def _box_muller(
     words = generator.bit_generator.random_raw(pairs).view(np.uint32)
     radius[:] = words[:pairs]
     if radius.min() < _COARSE_WORD:
+        # The smallest words make the tail, so they get 53 more bits behind the point.
         coarse = np.flatnonzero(radius < _COARSE_WORD)
         radius[coarse] += 1.0 - generator.random(coarse.size)
     radius *= np.float32(2.0**-32)
@@ -128,18 +134,18 @@ def _host_chunks(tensors: list[Tensor]) -> Iterator[list[Chunk]]:
             if room == 0 or chunks[-1][0].dtype != rest.dtype:
                 chunks.append([])
                 room = _CHUNK
-            piece, rest = rest[:room], rest[room:]
-            chunks[-1].append(piece)
-            room -= piece.size
+            view, rest = rest[:room], rest[room:]
+            chunks[-1].append(view)
+            room -= view.size
     yield chunks
     for tensor, copy in zip(tensors, staged, strict=True):
         if copy is not tensor:
             tensor.copy_(copy)
 
 
-def _add_to_pieces(chunk: Chunk, noise: NDArray[np.floating]) -> None:
+def _add_to_chunk(chunk: Chunk, noise: NDArray[np.floating]) -> None:
     """Add in the wider of the two dtypes, so that float64 noise is rounded only after it has met the data."""
     start = 0
-    for piece in chunk:
-        np.add(piece, noise[start : start + piece.size], out=piece, casting="same_kind")
-        start += piece.size
+    for view in chunk:
+        np.add(view, noise[start : start + view.size], out=view, casting="same_kind")
+        start += view.size

@@ -17,6 +17,7 @@ from dpgrad.errors import InvalidArgumentError
 from dpgrad.mechanisms.gaussian_noise import add_fast_noise, add_hardened_noise, uniforms
 
 _KEY_BYTES = 32
+# A seeded source keeps this many values of its counter for each step, which is far more than a step uses.
 _DRAWS_PER_STEP = 1 << 20
 
 
@@ -28,6 +29,11 @@ class Randomness(ABC):
 
     @abstractmethod
     def _random_bytes(self, count: int) -> bytes: ...
+
+    @property
+    def is_seeded(self) -> bool:
+        """Whether the user has given a seed, so that the run must be repeatable."""
+        return self.name == _UserSeeded.name
 
     def add_noise(self, tensors: list[Tensor], std: float) -> None:
         """Add independent N(0, std²) to every element, in place.
@@ -53,11 +59,14 @@ class Randomness(ABC):
             raise InvalidArgumentError(
                 f"Cannot draw from {n} records with probability {q}. Use a batch size between 0 and the dataset's size."
             )
-        if n == 0 or q in (0, 1):
-            return np.arange(n if q == 1 else 0, dtype=np.int64)
+        if n == 0 or q == 0:
+            return np.arange(0, dtype=np.int64)
+        if q == 1:
+            return np.arange(n, dtype=np.int64)
         runs = []
         last = -1
         while last < n - 1:
+            # Draw two standard deviations more gaps than expected, so that one round is usually enough.
             expected = (n - 1 - last) * q
             draws = uniforms(self._random_bytes, int(expected + 2 * math.sqrt(expected)) + 1)
             with np.errstate(over="ignore"):
@@ -122,7 +131,9 @@ class _UserSeeded(Randomness):
         return hashlib.shake_256(self._key + self._draws.to_bytes(8, "little")).digest(count)
 
     def spawn(self, rank: int = 0) -> Randomness:
-        return _UserSeeded(self._random_bytes(_KEY_BYTES * (rank + 1))[-_KEY_BYTES:])
+        # One draw holds a key for each rank, so all ranks' counters stay in step.
+        keys = self._random_bytes(_KEY_BYTES * (rank + 1))
+        return _UserSeeded(keys[-_KEY_BYTES:])
 
     def skip_steps(self, steps: int) -> None:
         self._draws = max(self._draws, steps * _DRAWS_PER_STEP)
@@ -171,9 +182,9 @@ def _check_noisable(tensor: Tensor) -> None:
         raise InvalidArgumentError(
             f"Cannot add noise to a {tensor.layout} tensor, because its zeros need noise too. Call .to_dense() first."
         )
-    if not tensor.is_contiguous() and any(
-        stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ):
+    if tensor.is_contiguous():
+        return
+    if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
         raise InvalidArgumentError(
             "Cannot add independent noise to an expanded tensor, whose elements share memory. Call .clone() first."
         )

@@ -5,6 +5,7 @@ from typing import Any, Self
 from torch import nn
 
 from dpgrad._base.torch_private import MODULE_REGISTRIES, converter_of
+from dpgrad.capture.other_optimizers import stop_watching_if_none_is_private
 from dpgrad.capture.parameters import Conventions
 from dpgrad.capture.validation import ModuleValidator
 from dpgrad.capture.wrapping import unwrap, wrap
@@ -54,4 +55,5 @@ class GradSampleModule(nn.Module):
     def to_standard_module(self) -> nn.Module:
         """Stop taking per-record gradients, and return the module as it was."""
         unwrap(self._module)
+        stop_watching_if_none_is_private()
         return self._module

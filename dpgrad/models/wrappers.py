@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dpgrad._base.torch_private import compiled_module_in
+from dpgrad.capture.other_optimizers import stop_watching_if_none_is_private
 from dpgrad.capture.parameters import Conventions
 from dpgrad.capture.wrapping import unwrap, wrap
 from dpgrad.distributed.ranks import ALONE, SEVERAL_RANKS, Ranks, world_size
@@ -66,3 +67,4 @@ class Wrapped:
             ddp.hand_back(self.replicas)
         fsdp.hand_back(self.model)
         unwrap(self.model)
+        stop_watching_if_none_is_private()

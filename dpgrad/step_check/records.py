@@ -17,7 +17,7 @@ from torch.utils.data import BatchSampler, DataLoader, Subset
 from dpgrad._base.containers import children, replaced
 from dpgrad.capture.repeatable import seed_everything
 from dpgrad.data.bulk_fetch import fetch_and_collate, fetches_records
-from dpgrad.data.loader import DPDataLoader
+from dpgrad.data.loader import DPDataLoader, stream_of
 from dpgrad.data.records import records_of
 from dpgrad.errors import InvalidArgumentError
 
@@ -101,7 +101,7 @@ class Records:
     """A loader's dataset and collate function. Nothing is drawn from the loader."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        original = loader._original if isinstance(loader, DPDataLoader) else loader
+        original = stream_of(loader).original if isinstance(loader, DPDataLoader) else loader
         if isinstance(original, DataLoader) and type(original.batch_sampler) is BatchSampler:
             # A few made-up records may be fewer than the batch size, which only training has to refuse.
             original = DataLoader(original.dataset, sampler=original.batch_sampler.sampler)
@@ -116,7 +116,7 @@ class Records:
             self._dataset = range(len(loader.dataset))  # type: ignore[arg-type]
         self.batch_size: int = loader.batch_size or loader.batch_sampler.batch_size  # type: ignore[union-attr]
         #: The most records that the loader ever yields at once, if it splits its draws.
-        self.limit = loader._limit if isinstance(loader, DPDataLoader) else None
+        self.limit = stream_of(loader).max_piece_size if isinstance(loader, DPDataLoader) else None
         self._kept: dict[int, Any] | None = None
         places = np.random.default_rng(0).choice(len(pool), min(len(pool), _MOST_RECORDS), replace=False)
         surveyed = self._survey([int(pool[place]) for place in places])

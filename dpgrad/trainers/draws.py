@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from dpgrad.data.loader import DPDataLoader
+from dpgrad._base.torch_private import disable_torch_function
+from dpgrad.data.loader import DPDataLoader, stream_of
 from dpgrad.data.records import records_of
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.tags import Batch
@@ -23,7 +23,7 @@ class PhysicalBatch(NamedTuple):
 
 def untraced_copy(value: Tensor) -> Tensor:
     """Return a loss or a metric as an ordinary tensor, which can be added to those of other batches."""
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         return value.detach().clone()
 
 
@@ -51,11 +51,13 @@ class Draws:
     def open(self, loader: DPDataLoader) -> None:
         """Read from `loader`, beginning when the first batch is asked for."""
 
+        progress = stream_of(loader).progress
+
         def stream() -> Iterator[tuple[Any, Batch]]:
             while True:
                 for value in loader:
-                    assert loader._progress.latest is not None
-                    yield value, loader._progress.latest
+                    assert progress.latest is not None
+                    yield value, progress.latest
 
         self._stream, self._batch = stream(), None
 

@@ -12,12 +12,21 @@ from torch.optim import Optimizer
 
 from dpgrad._base.checks import finite_number, positive_integer
 from dpgrad.accountants.checks import check_delta
+from dpgrad.accountants.migrations import Migration, upgrade
 from dpgrad.capture.parameters import Conventions
+from dpgrad.data.loader import stream_of
+from dpgrad.distributed.ranks import Ranks
 from dpgrad.engine import PrivacyEngine
 from dpgrad.errors import BudgetExceededError, DpgradError, InvalidArgumentError, PrivacyWarning
 from dpgrad.mechanisms.clipping import AdaptiveClipping, ClipRule
 from dpgrad.trainers.draws import Draws
-from dpgrad.training.optimizer import DPOptimizer
+from dpgrad.training.optimizer import DPOptimizer, parts_of
+from dpgrad.training.planning import Plan, calibrate
+
+#: The format of `TrainerSession.state_dict`. dpgrad 0.1 wrote version 1 without its number.
+VERSION = 1
+#: For each older version, the function that turns a state of that version into one of the next.
+MIGRATIONS: dict[int, Migration] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +79,11 @@ def no_ledger_error(path: Any) -> DpgradError:
     )
 
 
+def in_newest_format(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what any release's `TrainerSession.state_dict` wrote in today's format, or raise if it is a later one."""
+    return upgrade("trainer's privacy state", state, newest=VERSION, steps=MIGRATIONS, unnumbered=1)
+
+
 class TrainerSession:
     """Keeps `module` private from now until `finish`, going on from `resumed`. Call `plan` before the first step."""
 
@@ -113,9 +127,15 @@ class TrainerSession:
             self.finish()
             raise
 
+    @property
+    def ranks(self) -> Ranks:
+        """The processes that train together."""
+        return parts_of(self.optimizer).link.ranks
+
     def state_dict(self) -> dict[str, Any]:
         """Return what a checkpoint needs besides the weights and the optimizer's state, in plain values."""
         return {
+            "version": VERSION,
             "engine": self.engine.state_dict(self.optimizer),
             "purpose": self._purpose,
             "first_norm": self._first_norm,
@@ -131,7 +151,7 @@ class TrainerSession:
     def plan(self, steps: float) -> None:
         """Set σ for a trainer that has `steps` more to take."""
         settings, accountant, rate = self.settings, self.engine.accountant, self._loader.sample_rate
-        discount, self._end = self.optimizer._rule.noise_discount, accountant.steps + steps
+        discount, self._end = parts_of(self.optimizer).rule.noise_discount, accountant.steps + steps
         if settings.target_epsilon is None:
             assert settings.noise_multiplier is not None
             purpose = [float(settings.noise_multiplier)]
@@ -145,8 +165,10 @@ class TrainerSession:
         else:
             purpose = [float(value) for value in (settings.target_epsilon, settings.delta, rate, discount, self._end)]
             if purpose != self._purpose and steps > 0:
-                self.optimizer.noise_multiplier = self.engine._calibrate(
-                    settings.target_epsilon, settings.delta, rate, int(steps), self.optimizer._rule
+                self.optimizer.noise_multiplier = calibrate(
+                    accountant,
+                    Plan(settings.target_epsilon, settings.delta, rate, int(steps)),
+                    parts_of(self.optimizer).rule,
                 )
             elif purpose != self._purpose:
                 return
@@ -170,12 +192,17 @@ class TrainerSession:
     def must_stop(self) -> bool:
         """Return whether the budget ends training early, so that the trainer can stop with its usual last save."""
         self.draws.check_stepped()
-        budget, accountant = self.engine._budget, self.engine.accountant
+        account = stream_of(self._loader).progress.account
+        assert account is not None
+        budget = account.budget
+        accountant = self.engine.accountant
         if budget is None or accountant.steps == self._end:
             return False
-        charged = self.optimizer.noise_multiplier * self.optimizer._rule.noise_discount
+        next_step = account.mechanism.planned_event(
+            self.optimizer.noise_multiplier, parts_of(self.optimizer).rule.noise_discount
+        )
         try:
-            budget.check(accountant, noise_multiplier=charged, sample_rate=self._loader.sample_rate)
+            account.check_budget(next_step)
         except BudgetExceededError:
             message = f"Training stops after {accountant.steps} steps: another would exceed ε = {budget.max_epsilon:g}."
             warnings.warn(message, PrivacyWarning, stacklevel=2)
@@ -184,6 +211,6 @@ class TrainerSession:
 
     def finish(self) -> None:
         """Hand back an ordinary model, and drop any sum that has no noise yet."""
-        self.optimizer._abandon()
+        parts_of(self.optimizer).accumulator.abandon()
         self.draws.close()
         self.engine.detach(self._module)

@@ -47,7 +47,7 @@ class CheckpointContents(RunState):
             "optimizer_state_dict": None if self.optimizer is None else self.optimizer.state_dict(),
         }
 
-    def _restore(self, state: Mapping[str, Any], history: bool) -> None:
+    def _restore(self, state: Mapping[str, Any], with_history: bool) -> None:
         weights, own = state["module_state_dict"], self.module.state_dict()
         self.module.load_state_dict(
             replaced(weights, {name: _split_like(value, own.get(name)) for name, value in weights.items()})
@@ -61,7 +61,7 @@ class CheckpointContents(RunState):
                 if isinstance(index, int) and is_sharded(parameters[index])
             }
             self.optimizer.load_state_dict({**saved, "state": {**saved["state"], **split}})
-        super()._restore(state, history)
+        super()._restore(state, with_history)
 
 
 def _without_numpy(value: Any) -> Any:
@@ -149,5 +149,4 @@ def load(path: File, training: CheckpointContents) -> dict[str, Any]:
     """Restore a checkpoint and return its contents. If this raises, nothing has changed."""
     # Mapped, a file stays on disk but for the shards that this rank takes.
     state = _read(path, mapped=training.holders.size > 1)
-    training.load(state, path)
-    return state
+    return training.load(state, path)

@@ -1,34 +1,59 @@
-"""Working with a `GradScaler`, which may not skip a step or change its scale because of one record."""
+"""Working with a `GradScaler`, which may not skip a step or change its scale because of one record.
 
-import inspect
+A scaler first hands the gradients its inverse scale and a flag, which it expects to be set if any has overflowed. The
+placeholders in `p.grad` only keep the two. After the step, `scaler.update()` reads the flag.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.amp import GradScaler
 
+from dpgrad._base.torch_private import UPDATE_SCALE
 from dpgrad.capture.pending import PendingGrad
 
 # A cumulative-sum test, in units of the count's noise. It sounds falsely about once in 19,000 steps.
-_ALLOWANCE, _ALARM = 0.5, 8.0
+_ALLOWANCE = 0.5
+_ALARM = 8.0
 
 
-def take_scale(pending: list[PendingGrad], grad_scale: Tensor | None) -> tuple[Tensor | int, Tensor | None]:
-    """Return the factor that undoes a scaler's scale, and the flag that tells it to back off, if there is a scaler."""
-    scaled = next((grad for grad in pending if grad.unscale is not None), None)
-    if scaled is None or scaled.unscale is None:
-        return 1, None
-    return (scaled.unscale if grad_scale is None else grad_scale.reciprocal()).reshape(()), scaled.overflow
+class _WithinDraw(Tensor):
+    """The class of a scaler's flag after a piece that is not its draw's last.
+
+    A scaler grows its scale after so many updates. If it counted pieces, the scale would show the draws' sizes. It does
+    not tell the optimizer who it is, but its update passes this flag together with its counter.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") == UPDATE_SCALE:
+            _, counter, *_ = args
+            counter.sub_(1)  # The update adds 1.
+        return super().__torch_function__(func, types, args, kwargs)
 
 
-def discount_piece() -> None:
-    """Keep the scaler that is stepping from counting this piece: how many a draw has shows its size."""
-    frame = inspect.currentframe()  # A scaler does not introduce itself to the optimizer.
-    while frame is not None and not (
-        frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), GradScaler)
-    ):
-        frame = frame.f_back
-    if frame is not None:
-        frame.f_locals["self"]._growth_tracker.sub_(1)
+class LossScale(NamedTuple):
+    """What a scaler has told the gradients of one piece. The default stands for no scaler."""
+
+    #: The factor that undoes the scale.
+    unscale: Tensor | int = 1
+    #: The flag that tells the scaler to lower its scale.
+    overflow: Tensor | None = None
+
+    @classmethod
+    def of(cls, pending: Iterable[PendingGrad], grad_scale: Tensor | None) -> "LossScale":
+        """`grad_scale` is what `scaler.step` has set on the optimizer. It is None after `scaler.unscale_`."""
+        for grad in pending:
+            if grad.unscale is not None:
+                unscale = grad.unscale if grad_scale is None else grad_scale.reciprocal()
+                return cls(unscale.reshape(()), grad.overflow)
+        return cls()
+
+    def discount_piece(self) -> None:
+        """Keep the scaler from counting this piece as a step."""
+        if self.overflow is not None:
+            self.overflow.__class__ = _WithinDraw
 
 
 @dataclass

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import dpgrad
+from dpgrad.data.loader import stream_of
 from dpgrad.mechanisms.clipping import ClippedSum
 from tests.runs import Run, ahead
 
@@ -82,7 +83,7 @@ def test_draw_whose_step_failed_is_reported_if_the_loop_goes_on(limit, lost):
     run = Run(max_physical_batch_size=limit)
     with run.reports(DROPPED if limit else SKIPPED):
         for batch in run.loader:
-            piece = run.loader._progress.latest.piece
+            piece = stream_of(run.loader).progress.latest.piece
             if piece.last and piece.draw.number == lost:
                 with mock.patch.object(ClippedSum, "add", side_effect=MemoryError), pytest.raises(MemoryError):
                     run.train([batch])

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import dpgrad
+from dpgrad.data.loader import stream_of
 from tests.runs import Run, ahead, as_lists
 
 UNCHECKED = "not checked"
@@ -38,7 +39,7 @@ def through_numpy(batches):
 def with_drawn(run, batches):
     """Yield each batch with the draw that it really is of."""
     for batch in batches:
-        yield batch, run.loader._progress.latest.piece
+        yield batch, stream_of(run.loader).progress.latest.piece
 
 
 @pytest.mark.parametrize("prefetch", PREFETCHERS.values(), ids=PREFETCHERS)

@@ -29,6 +29,7 @@ import dpgrad
 from dpgrad import DpgradError, PrivacyEngine, PrivacyWarning
 from dpgrad.distributed import buckets
 from dpgrad.distributed.shards import local
+from dpgrad.training.optimizer import parts_of
 from tests.distributed.launching import run_on_this_rank
 from tests.oracle import assert_same, clipped_mean, one_record_grads, record_norms
 from tests.toy_models import Lambda, classify, mlp, table
@@ -242,7 +243,7 @@ def no_rank_keeps_whole_parameters_or_a_whole_sum(wrap, folder):
     run = Run(wrap(model), batch, max_physical_batch_size=2)
     pieces = iter(run.loader)
     run.step(next(pieces))
-    sums = run.optimizer._logical.clipped.sums
+    sums = parts_of(run.optimizer).accumulator.unfinished.core.clipped.sums
     assert [sums[p].shape for p in model.parameters()] == [local(p).shape for p in model.parameters()]
     assert sum(total.untyped_storage().nbytes() for total in sums.values()) < 0.6 * sum(p.numel() * 8 for p in sums)
     for piece in pieces:

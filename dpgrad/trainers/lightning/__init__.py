@@ -12,7 +12,14 @@ from dpgrad.mechanisms.clipping import AdaptiveClipping
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import is_private
 from dpgrad.trainers.draws import Draws
-from dpgrad.trainers.session import Settings, TrainerSession, engine_or_default, missing_extra_error, no_ledger_error
+from dpgrad.trainers.session import (
+    Settings,
+    TrainerSession,
+    engine_or_default,
+    in_newest_format,
+    missing_extra_error,
+    no_ledger_error,
+)
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -95,7 +102,7 @@ class PrivacyCallback(Callback):
         return {} if self._run is None else self._run.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._resumed = state_dict
+        self._resumed = in_newest_format(state_dict)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -125,7 +132,7 @@ class PrivacyCallback(Callback):
         trainer.strategy._lightning_optimizers = [
             OptimizerView._to_lightning_optimizer(run.optimizer, trainer.strategy)
         ]
-        results = loop.epoch_loop._results = DrawResults(pl_module, watched_metrics(trainer), run.optimizer._ranks)
+        results = loop.epoch_loop._results = DrawResults(pl_module, watched_metrics(trainer), run.ranks)
         loop.epoch_loop.automatic_optimization = DrawOptimization(trainer, run, results)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

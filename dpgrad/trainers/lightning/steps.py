@@ -12,6 +12,7 @@ from dpgrad.errors import DpgradError
 from dpgrad.trainers.draws import untraced_copy
 from dpgrad.trainers.lightning.logs import DrawResults, joined
 from dpgrad.trainers.session import TrainerSession
+from dpgrad.training.optimizer import parts_of
 
 
 class OptimizerView(LightningOptimizer):
@@ -54,14 +55,15 @@ class DrawOptimization(_AutomaticOptimization):
         if not size:  # Few training steps are written for no records, and the optimizer adds its noise regardless.
             return ClosureResult(torch.zeros((), device=self.trainer.strategy.root_device, requires_grad=True))
         self._results.piece_size = size
-        penalty = dict(self._run.optimizer._penalty)
+        accumulator = parts_of(self._run.optimizer).accumulator
+        penalty = dict(accumulator.penalty)
         result = super()._training_step(OrderedDict(kwargs, batch=batch))
         if result.closure_loss is None:
             raise DpgradError(
                 "training_step returned None, so one record could drop the gradients of the others. Return a loss "
                 "for every batch: a record whose gradient is not finite adds nothing anyway."
             )
-        if any(penalty.get(p) is not grad for p, grad in self._run.optimizer._penalty.items()):
+        if any(penalty.get(p) is not grad for p, grad in accumulator.penalty.items()):
             raise DpgradError(
                 "training_step calls add_penalty, but it does not run for an empty draw, which the weights would "
                 "then reveal. Call add_penalty in on_before_optimizer_step."

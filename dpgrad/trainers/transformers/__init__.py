@@ -15,7 +15,14 @@ from dpgrad.engine import PrivacyEngine
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.mechanisms.clipping import AdaptiveClipping
 from dpgrad.trainers.draws import Draws, untraced_copy
-from dpgrad.trainers.session import Settings, TrainerSession, engine_or_default, missing_extra_error, no_ledger_error
+from dpgrad.trainers.session import (
+    Settings,
+    TrainerSession,
+    engine_or_default,
+    in_newest_format,
+    missing_extra_error,
+    no_ledger_error,
+)
 
 try:
     from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
@@ -44,9 +51,10 @@ def _read_state(checkpoint: str) -> dict[str, Any]:
         raise no_ledger_error(checkpoint)
     try:
         state = torch.load(path, weights_only=True, map_location="cpu")
-        return {"global_step": state["global_step"], "run": state["run"]}
+        global_step, session_state = state["global_step"], dict(state["run"])
     except Exception as error:
         raise InvalidArgumentError(f"{path} is truncated or damaged. Resume from another checkpoint.") from error
+    return {"global_step": global_step, "run": in_newest_format(session_state)}
 
 
 class _Events(TrainerCallback):

@@ -1,0 +1,184 @@
+"""The private loader's draws as lists of indices: this rank's share of each, its pieces, and the place in the epoch."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice, tee
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from dpgrad._base.checks import positive_integer
+from dpgrad.data.draws import Draw
+from dpgrad.data.fixed_batches import FixedBatches
+from dpgrad.data.loader_pass import LoaderPass
+from dpgrad.data.progress import Progress
+from dpgrad.data.records import records_of
+from dpgrad.data.repeats import has_repeats
+from dpgrad.distributed.ranks import ALONE, Ranks
+from dpgrad.mechanisms.randomness import Randomness
+from dpgrad.mechanisms.sampling import PoissonSampler, Pool, Sampler
+
+
+class PlannedPiece(NamedTuple):
+    """A piece whose records have yet to be fetched."""
+
+    draw: Draw
+    number: int
+    indices: list[int]
+
+
+class EpochPlan(NamedTuple):
+    """What the loader needs for one pass."""
+
+    pieces: Iterator[PlannedPiece]
+    #: Seeds the loader's workers, so that starting an epoch leaves torch's global generator alone.
+    worker_seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class DrawStream:
+    """All of a private loader but the fetching. The engine, checkpoints and trainers deal with this."""
+
+    #: The ordinary loader that says which records there are, and how to fetch them.
+    original: DataLoader[Any]
+    #: The `sample_rate` of a loader that was built by hand. Otherwise the rate follows from the batch size.
+    given_rate: float | None
+    pool: Pool
+    expected_batch_size: float
+    sampler: Sampler
+    randomness: Randomness
+    ranks: Ranks = ALONE
+    #: The most records in a piece, or None to yield each draw whole.
+    max_piece_size: int | None = None
+    progress: Progress = field(default_factory=Progress)
+
+    @classmethod
+    def over(
+        cls,
+        original: DataLoader[Any],
+        randomness: Randomness,
+        *,
+        poisson: bool,
+        given_rate: float | None = None,
+        ranks: Ranks = ALONE,
+    ) -> "DrawStream":
+        """Return a stream of the records of `original`: Poisson draws, or else that loader's own batches."""
+        pool, batch_size = records_of(original)
+        if given_rate is None:
+            sample_rate = batch_size / len(pool)
+            expected_batch_size: float = batch_size
+            steps = len(original)
+        else:
+            sample_rate = given_rate
+            expected_batch_size = given_rate * len(pool)
+            steps = math.ceil(round(1 / given_rate, 9))  # Rounded first, so that 1 / (1 / 49) gives 49 steps.
+        sampler: Sampler
+        if poisson:
+            sampler = PoissonSampler(pool, sample_rate, steps, randomness)
+        else:
+            sampler = FixedBatches.of(original, len(pool), randomness.is_seeded)
+        return cls(original, given_rate, pool, expected_batch_size, sampler, randomness, ranks)
+
+    @property
+    def epoch_length(self) -> int:
+        """The number of draws in an epoch."""
+        return len(self.sampler)
+
+    @property
+    def batch_size(self) -> int:
+        """The expected size of a draw, as a whole number."""
+        return max(round(self.expected_batch_size), 1)
+
+    @property
+    def sampled_share(self) -> float:
+        """The expected share of the records in a draw. For Poisson draws, that is the sampling rate."""
+        return self.expected_batch_size / len(self.pool) if self.given_rate is None else self.given_rate
+
+    def has_repeats(self) -> bool:
+        """Return whether the dataset holds some row in more than one record."""
+        return has_repeats(self.original.dataset, self.pool)
+
+    def split(self, max_physical_batch_size: int) -> "DrawStream":
+        """Return a stream that shares this one's draws and progress, and yields each draw in pieces."""
+        return replace(self, max_piece_size=positive_integer("max_physical_batch_size", max_physical_batch_size))
+
+    def start_epoch(self, loader_pass: LoaderPass) -> EpochPlan:
+        """Start an epoch, or go on with the one that a checkpoint was saved in."""
+        resume = self.progress.resume or {}
+        draws_done = resume.get("done", 0)
+        account = self.progress.account
+        if account is not None and not draws_done:
+            # A restarted run with the same seed must not repeat the draws that its ledger has paid for.
+            self.randomness.skip_steps(account.ledger.accountant.steps)
+        state_at_start = self.randomness.state_dict()
+        stream = self.randomness.spawn()
+        worker_seed = _random_seed(stream.spawn(self.ranks.rank))
+        epoch = self.sampler.epoch(stream, resume)
+        draws, to_count = tee(islice(self._own_share(epoch.draws), draws_done, None))
+        piece_counts = self._piece_counts(to_count)
+        self.progress.resume = None
+
+        def pieces() -> Iterator[PlannedPiece]:
+            for number, (indices, count) in enumerate(zip(draws, piece_counts, strict=True), draws_done + 1):
+                position = {"stream": state_at_start, "done": number} | epoch.saved
+                draw = Draw(epoch.sample_rate, len(indices), count, position, loader_pass)
+                # Even pieces, because a mean over a few records overflows in fp16 where one over many does not.
+                for piece in range(count):
+                    start = piece * len(indices) // count
+                    end = (piece + 1) * len(indices) // count
+                    yield PlannedPiece(draw, piece, indices[start:end])
+
+        return EpochPlan(pieces(), worker_seed)
+
+    def _own_share(self, draws: Iterator[list[int]]) -> Iterator[list[int]]:
+        """Yield this rank's records of each draw. A record's rank is fixed, so the ranks need not draw alike."""
+        if self.ranks.size == 1:
+            yield from draws
+            return
+        rows = len(self.original.dataset)  # type: ignore[arg-type]
+        for indices in draws:
+            # A negative index is the same row as its positive twin, and must have the same rank.
+            yield [index for index in indices if index % rows % self.ranks.size == self.ranks.rank]
+
+    def _piece_counts(self, draws: Iterator[list[int]]) -> Iterable[int]:
+        """Return how many pieces each draw comes in. An empty draw is one piece."""
+        limit = self.max_piece_size
+        if limit is None:
+            return (1 for _ in draws)
+        counts = (max(math.ceil(len(indices) / limit), 1) for indices in draws)
+        # The ranks of a sharded model take part in each other's passes, so all must make equally many.
+        return self.ranks.maximum(list(counts)) if self.ranks.lockstep else counts
+
+    def settings(self) -> dict[str, Any]:
+        """Return the settings without which a position in the epoch means nothing."""
+        return {"records": len(self.pool), "sample_rate": self.sampled_share, "steps": self.epoch_length}
+
+    def position(self) -> dict[str, Any]:
+        """Return, in plain types, where training is: just after the furthest draw that was stepped on."""
+        if self.progress.resume is not None:
+            return self.progress.resume
+        draw = self.progress.furthest
+        if draw is None or draw.number == self.epoch_length:
+            return {"stream": self.randomness.state_dict(), "done": 0, "batches": None}
+        return draw.position
+
+    def seek(self, position: dict[str, Any], settings: dict[str, Any]) -> None:
+        """Go on from `position`. If it was saved under other `settings`, go on from the epoch after it."""
+        self.randomness.load_state_dict(position["stream"])
+        if settings == self.settings():
+            self.progress.restart(position)
+        else:
+            self.randomness.spawn()  # The stream of the saved epoch, some of whose draws have been used.
+            self.progress.restart(None)
+
+    def draw_afresh(self, steps: int) -> None:
+        """Keep the place in the epoch, but use none of the seeded draws of a ledger's first `steps` steps."""
+        self.randomness.skip_steps(steps)
+        self.seek(self.position() | {"stream": self.randomness.state_dict()}, self.settings())
+
+
+def _random_seed(randomness: Randomness) -> int:
+    """Return 63 random bits."""
+    set_bits = randomness.poisson_indices(63, 0.5).tolist()
+    return sum(1 << bit for bit in set_bits)

@@ -1,0 +1,57 @@
+"""What a step is charged: a pure function from plain facts about the step to an event."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dpgrad.accountants.events import PoissonGaussian
+
+
+class BatchFacts(NamedTuple):
+    """What one rank knows about the batch that it steps on."""
+
+    #: Whether it is a whole draw of the mechanism's own sampler.
+    drawn: bool
+    #: The rate that the sampler stated for that draw. None for fixed batches, and for a batch that was not drawn.
+    sample_rate: float | None
+    #: Whether an earlier step has used that draw.
+    reused: bool = False
+    #: Whether several passes over batches that were not drawn were added up, row by row, before clipping.
+    merged: bool = False
+
+
+class StepFacts(NamedTuple):
+    """All that a step's charge depends on, besides σ."""
+
+    #: One entry for each rank.
+    batches: Sequence[BatchFacts]
+    #: Charged σ / gradient σ, which the clipping rule decides.
+    noise_discount: float
+
+
+def amplifying_rate(batches: Sequence[BatchFacts]) -> float | None:
+    """Return the Poisson rate that the step may claim, or None. It takes a fresh Poisson draw on every rank."""
+    rates = []
+    for batch in batches:
+        if not batch.drawn or batch.reused or batch.sample_rate is None:
+            return None
+        rates.append(batch.sample_rate)
+    return max(rates)
+
+
+def sensitivity_in_bounds(batches: Sequence[BatchFacts]) -> int:
+    """Return by how many times C one record can move the sum over all ranks."""
+    # The sampler gives each record to one rank. Any other batch may hold the same record on every rank.
+    all_drawn = all(batch.drawn for batch in batches)
+    ranks_with_the_record = 1 if all_drawn else len(batches)
+    # A merged row holds several records. Without one of them, its clipped vector can point the other way, which is a
+    # move of 2C in place of C.
+    merged_rows = len([batch for batch in batches if batch.merged])
+    return ranks_with_the_record + merged_rows
+
+
+def gaussian_event(noise_multiplier: float, facts: StepFacts) -> PoissonGaussian:
+    """Return the event of a step whose sum gets independent Gaussian noise of `noise_multiplier` times C."""
+    sigma = noise_multiplier * (facts.noise_discount / sensitivity_in_bounds(facts.batches))
+    rate = amplifying_rate(facts.batches)
+    # At q = 1 the event is the plain Gaussian mechanism, which claims nothing from sampling.
+    return PoissonGaussian(sigma, 1.0 if rate is None else rate)

@@ -1,0 +1,75 @@
+"""One private step: clip and add, charge, and only then add noise."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dpgrad.distributed.ranks import Ranks
+from dpgrad.mechanisms.account import Account
+from dpgrad.mechanisms.charging import StepFacts
+from dpgrad.mechanisms.clipping import ClippedSum
+from dpgrad.mechanisms.noise import Noise
+from dpgrad.mechanisms.packing import ScaledGrads
+from dpgrad.mechanisms.release import Release, add_noise
+
+
+class _Paid(NamedTuple):
+    """The noise that a step has been charged for."""
+
+    noise_multiplier: float
+    noise: Noise
+
+
+class PrivateStep:
+    """Call `add` for each piece of a draw, then `charge`, then `release`. Any other order raises."""
+
+    def __init__(self, clipped: ClippedSum) -> None:
+        self.clipped = clipped
+        self._is_open = True
+        self._paid: _Paid | None = None
+
+    def add(self, grads: ScaledGrads) -> Tensor | None:
+        """Clip one piece's records into the sum. Return which of them were finite, or None if there were none."""
+        if not self._is_open:
+            raise RuntimeError("Records cannot join a step that has been charged.")
+        return self.clipped.add(grads)
+
+    def charge(self, noise_multiplier: float, payers: Mapping[Account, StepFacts], own_noise: Noise) -> None:
+        """Write the step in every payer's ledger. If any budget does not cover it, raise and write in none.
+
+        There are two payers if one engine's model trains on another's draws. There is none for an optimizer that
+        was built by hand and has met no engine. `own_noise` is the optimizer's noise.
+        """
+        if not self._is_open:
+            raise RuntimeError("A step is charged once.")
+        self._is_open = False
+        events = {account: account.mechanism.event(noise_multiplier, facts) for account, facts in payers.items()}
+        for account, event in events.items():
+            account.check_budget(event)
+        noise = _choose_noise(list(payers), own_noise)
+        for account, event in events.items():
+            account.record(event, payers[account], self.clipped, noise)
+            if noise is account.mechanism.noise:
+                noise.skip_steps(account.ledger.accountant.steps)
+        self._paid = _Paid(noise_multiplier, noise)
+
+    def release(self, ranks: Ranks) -> Release:
+        """Add up the ranks' sums, and return the total with the noise that was charged for."""
+        paid = self._paid
+        if paid is None:
+            raise RuntimeError("A step is released once, after it has been charged.")
+        self._paid = None
+        return add_noise(self.clipped, paid.noise_multiplier, paid.noise, ranks)
+
+
+def _choose_noise(accounts: list[Account], own_noise: Noise) -> Noise:
+    """Return secure noise if anyone has asked for it, and otherwise the first account's.
+
+    The optimizer's own comes last, because a copy of a seeded optimizer would repeat the noise of its original.
+    """
+    candidates = [account.mechanism.noise for account in accounts] + [own_noise]
+    for noise in candidates:
+        if noise.source == "secure":
+            return noise
+    return candidates[0]
