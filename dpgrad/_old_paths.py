@@ -79,6 +79,7 @@ MOVED_NAMES = {
     "dpgrad.collation.Layout": "dpgrad.data.collation.BatchLayout",
     "dpgrad.loader.BatchMemoryManager": "dpgrad.training.memory_manager.BatchMemoryManager",
     "dpgrad.loader._Progress": "dpgrad.data.progress.Progress",
+    "dpgrad.run_state.Run": "dpgrad.training.run_state.RunIdentity",
     "dpgrad.sampling.Draw": "dpgrad.data.draws.Draw",
     "dpgrad.sampling.Piece": "dpgrad.data.draws.Piece",
     "dpgrad.sampling.records_of": "dpgrad.data.records.records_of",

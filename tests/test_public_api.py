@@ -120,7 +120,6 @@ assert dpgrad.schedulers.StepNoise
     )
 
 
-@pytest.mark.xfail(strict=True, reason="dpgrad.trainers has no __getattr__")
 @pytest.mark.parametrize("extra", ["lightning", "transformers"])
 def test_trainer_is_an_attribute_after_a_bare_import(extra, monkeypatch):
     module = import_or_skip(f"dpgrad.trainers.{extra}")

@@ -45,9 +45,7 @@ def test_every_fixture_has_a_use():
 
 @pytest.mark.parametrize("saved_again", [False, True], ids=["as released", "saved again"])
 @pytest.mark.parametrize("name", EXPECTED)
-def test_pickle_gives_what_it_gives_in_the_release(name, saved_again, tmp_path, request):
-    if name.startswith(("loader", "memory-manager")) and not saved_again:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="Progress has no __setstate__"))
+def test_pickle_gives_what_it_gives_in_the_release(name, saved_again, tmp_path):
     if name == "callback.pt":
         pytest.importorskip("lightning.pytorch")
     with release.one_rank() if name == "model-replicated.pt" else nullcontext():
@@ -70,7 +68,6 @@ def test_unseeded_optimizer_takes_new_noise_from_its_own_source(name, owner, sou
     assert train_on() == train_on() != EXPECTED[name]["weights"]
 
 
-@pytest.mark.xfail(strict=True, reason="An unpickled PrivacyEngine has no _plan")
 def test_engine_takes_a_checkpoint_before_any_call_of_make_private(tmp_path):
     used, unused = (release.load(PICKLES / name) for name in ("engine-used.pkl", "engine-unused.pkl"))
     used.save_checkpoint(path=tmp_path / "run.pt", module=release.small_model())

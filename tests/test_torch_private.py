@@ -690,12 +690,19 @@ def test_a_scaler_leaves_unscaling_and_skipping_to_an_optimizer_that_asks_for_it
 
 
 @pytest.mark.parametrize(("discounted", "scale"), [(0, 8), (1, 4)])
-def test_a_step_taken_off_the_growth_tracker_does_not_count_towards_growth(discounted, scale):
+def test_a_step_taken_off_the_count_in_a_scalers_update_does_not_count_towards_growth(discounted, scale):
+    class Discounting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func.__name__ == private.UPDATE_SCALE:
+                args[1].sub_(discounted)
+            return func(*args, **(kwargs or {}))
+
     _, optimizer, scaler = scaled_backward(torch.optim.SGD)
-    private.growth_tracker_of(scaler).sub_(discounted)
-    for _ in range(2):
-        scaler.step(optimizer)
+    scaler.step(optimizer)
+    with Discounting():
         scaler.update()
+    scaler.step(optimizer)
+    scaler.update()
     assert scaler.get_scale() == scale
 
 

@@ -220,8 +220,6 @@ UPDATE_SCALE = "_amp_update_scale_"
 
 #: A block with autocast off on every device. `torch.autocast(enabled=False)` covers one type of device, and is slower.
 disable_autocast = torch._C._DisableAutocast
-#: The tensor in which a `GradScaler` counts the steps since its scale changed. `state_dict()` has only a copy.
-growth_tracker_of: Callable[[Any], Tensor] = attrgetter("_growth_tracker")
 #: The parameters that a `DistributedDataParallel` was given as `delay_all_reduce_named_params`.
 delayed_parameters_of: Callable[[Any], list[Tensor]] = attrgetter("_delay_all_reduce_params")
 #: The attribute behind a `Distribution`'s `batch_shape`, which has no setter.

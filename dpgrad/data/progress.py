@@ -85,6 +85,10 @@ class Progress:
         # A deep copy of a loader may repeat its draws, so it belongs to no engine.
         return Progress, ()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Only a pickle of dpgrad 0.1 has a state. It is a copy like any other, so it starts afresh too.
+        Progress.__init__(self)
+
     def note_broken(self, text: str) -> None:
         """Warn once of a broken assumption, and record it in the ledger if there is one."""
         if text in (self._warned if self.account is None else self.account.ledger.broken):
