@@ -1,4 +1,8 @@
-"""Whether a tensor goes to the Triton kernels or to torch, and the way back to torch when a kernel fails."""
+"""Choose between the Triton kernels and torch, and fall back to torch when a kernel fails.
+
+Each kernel has a *twin*: a function in plain torch that computes the same result. A *variant* of a kernel is one way in
+which Triton compiles it, which depends on the layer, and on the device, dtype and layout of the tensors.
+"""
 
 import os
 import warnings
@@ -12,13 +16,15 @@ from torch import Tensor
 
 from dpgrad.errors import InvalidArgumentError
 
-T = TypeVar("T")
+Result = TypeVar("Result")
 
+# The tensors on which the `auto` backend considers the kernels.
 _AUTO_DEVICES = ("cuda",)
 _AUTO_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def selected_backend() -> str:
+    """Return "auto", "torch" or "triton", as the environment variable DPGRAD_BACKEND says at this moment."""
     backend = os.environ.get("DPGRAD_BACKEND") or "auto"
     if backend not in ("auto", "torch", "triton"):
         raise InvalidArgumentError(f"DPGRAD_BACKEND={backend!r} is unknown. Set it to auto, torch or triton.")
@@ -47,19 +53,26 @@ def require_kernels(device: torch.device) -> None:
 
 
 class Probation:
-    """Runs each kernel variant only after it has matched its torch twin. One failure retires all kernels."""
+    """The `auto` backend's check that each variant of a kernel matches its twin, before it is used on real data.
+
+    After one mismatch or error in any kernel, no kernel is used for the rest of the process.
+    """
 
     def __init__(self) -> None:
-        self.passed: set[Hashable] = set()
+        self.passed: set[Hashable] = set()  # the variants that have matched their twins
         self.failed = False
 
     def admits(self, *tensors: Tensor) -> bool:
-        """Whether the `auto` backend may use the kernels on `tensors`."""
-        suitable = all(each.device.type in _AUTO_DEVICES and each.dtype in _AUTO_DTYPES for each in tensors)
+        """Return whether the `auto` backend may use the kernels on `tensors`."""
+        suitable = all(tensor.device.type in _AUTO_DEVICES and tensor.dtype in _AUTO_DTYPES for tensor in tensors)
         return suitable and not self.failed and _has_triton()
 
-    def run(self, variant: Hashable, matches_twin: Callable[[], bool], launch: Callable[[], T]) -> T | None:
-        """Return `launch()`, or None if the caller must use torch."""
+    def run(self, variant: Hashable, matches_twin: Callable[[], bool], launch: Callable[[], Result]) -> Result | None:
+        """Return `launch()`, after checking `matches_twin()` if `variant` is new.
+
+        If the check fails, or either call raises, warn and return None: the caller must then use torch. Running out of
+        memory is not the kernel's fault, so that error is raised as it is.
+        """
         try:
             if variant in self.passed or matches_twin():
                 self.passed.add(variant)
@@ -82,12 +95,16 @@ class Probation:
 probation = Probation()
 
 
-def trial_input(like: Tensor, seed: int) -> Tensor:
-    """Return small integers laid out as `like`. Their sums of products are exact at every precision."""
-    generator = torch.Generator(like.device).manual_seed(seed)
-    return torch.empty_like(like).random_(-2, 3, generator=generator)
+def trial_input(template: Tensor, seed: int) -> Tensor:
+    """Return made-up values, with the shape, dtype and layout of `template`, on which to compare a kernel and its twin.
+
+    They are integers from -2 to 2, so sums of their products are exact at every precision.
+    """
+    generator = torch.Generator(template.device).manual_seed(seed)
+    return torch.empty_like(template).random_(-2, 3, generator=generator)
 
 
 def variant_of(tensor: Tensor) -> Hashable:
-    """Return what a compiled kernel depends on in `tensor`: its place, its type and its adjacent axes."""
-    return tensor.device, tensor.dtype, tuple(stride == 1 for stride in tensor.stride()[1:])
+    """Return what selects a kernel's variant in `tensor`: its device, its dtype, and which axes have a stride of 1."""
+    has_unit_stride = tuple(stride == 1 for stride in tensor.stride()[1:])
+    return tensor.device, tensor.dtype, has_unit_stride

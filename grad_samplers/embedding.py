@@ -1,4 +1,7 @@
-"""Per-record gradients of a table whose rows are looked up."""
+"""Per-record gradients of a table whose rows are looked up, as an embedding's are.
+
+The table is [V, D]: V rows of D values. Each of B records looks up T rows, so its gradient is zero but for those.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,54 +20,67 @@ from dpgrad.grad_samplers.sample_grads import (
 )
 
 
-def _runs(ids: Tensor) -> Tensor:
-    """Number the distinct ids within each record of [B, T] `ids`, from 0."""
-    ordered, order = ids.sort(dim=1)
-    starts = ordered != ordered.roll(1, dims=1)
-    starts[:, :1] = False
-    return torch.empty_like(order).scatter_(1, order, starts.cumsum(1))
+def _number_distinct(ids: Tensor) -> Tensor:
+    """Replace each of the [B, T] `ids` by its number, from 0, among the sorted distinct ids of its record.
+
+    For example, the record [7, 3, 7, 9] becomes [1, 0, 1, 2].
+    """
+    sorted_ids, order = ids.sort(dim=1)
+    differs_from_previous = sorted_ids != sorted_ids.roll(1, dims=1)
+    differs_from_previous[:, :1] = False  # `roll` has compared the first id with the last
+    sorted_numbers = differs_from_previous.cumsum(1)
+    return torch.empty_like(order).scatter_(1, order, sorted_numbers)
 
 
 def _add_rows(index: Tensor, rows: Tensor, count: int) -> Tensor:
-    """Return [B, count, D] in which `rows[b, t]` has been added to row `index[b, t]` of record b."""
+    """Return [B, count, D] zeros to which each `rows[b, t]` has been added, at row `index[b, t]` of record b."""
     records, _, width = rows.shape
-    flat = index + count * torch.arange(records, device=index.device)[:, None]
-    return (
-        rows.new_zeros(records * count, width)
-        .index_add_(0, flat.flatten(), rows.flatten(0, 1))
-        .view(records, count, width)
-    )
+    record_starts = count * torch.arange(records, device=index.device)[:, None]
+    flat_index = index + record_starts
+    sums = rows.new_zeros(records * count, width)
+    sums.index_add_(0, flat_index.flatten(), rows.flatten(0, 1))
+    return sums.view(records, count, width)
 
 
 class LookupGrads(SampleGrads):
-    """Record b's [V, D] gradient has `rows[b, t]` added to row `ids[b, t]`.
+    """Record b's [V, D] gradient is zero, with `rows[b, t]` added to row `ids[b, t]` for each t.
 
-    For a table that is no matrix, `row_shape` is the shape of each row's D numbers.
+    `ids` is [B, T], `rows` is [B, T, D] and `table_size` is V. If the table does not have exactly two axes,
+    `row_shape` is the shape of one of its rows, which `rows` holds flattened to D values.
     """
 
     def __init__(self, ids: Tensor, rows: Tensor, table_size: int, row_shape: Sequence[int] | None = None) -> None:
-        self.ids, self.rows, self.table_size = ids, widen(rows), table_size
+        self.ids = ids
+        self.rows = widen(rows)
+        self.table_size = table_size
         self.row_shape = rows.shape[2:] if row_shape is None else torch.Size(row_shape)
 
     @cached_property
     def _distinct(self) -> tuple[Tensor, Tensor]:
-        # Repeats are added up first, so that the norm and the sum see the same cancellation.
-        runs = _runs(self.ids)
-        self.ids = torch.zeros_like(self.ids).scatter_(1, runs, self.ids)
-        self.rows = _add_rows(runs, self.rows, runs.shape[1])
+        """`ids` and `rows`, after the rows of each id that repeats within a record have been added up.
+
+        The norm and the sum both start from these, so they see the same cancellation. The shapes stay: the entries
+        left over have id 0 and a row of zeros. The results also replace the attributes, and mean the same gradients.
+        """
+        numbers = _number_distinct(self.ids)
+        self.ids = torch.zeros_like(self.ids).scatter_(1, numbers, self.ids)
+        self.rows = _add_rows(numbers, self.rows, count=numbers.shape[1])
         return self.ids, self.rows
 
     def squared_norms(self) -> Tensor:
-        return row_squared_norms(self._distinct[1])
+        _, rows = self._distinct
+        return row_squared_norms(rows)
 
     def add_weighted_sum(self, total: Tensor, weights: Tensor) -> Tensor:
-        """Add `weighted_sum(weights)` to `total` in place, and return it."""
+        """Add `weighted_sum(weights)` to [V, D] `total` in place, and return it."""
         ids, rows = self._distinct
         scaled = drop_unweighted(rows, weights) * per_row(weights.to(rows.dtype), rows)
         return total.index_add_(0, ids.flatten(), scaled.flatten(0, 1).to(total.dtype))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        total = self.add_weighted_sum(new_matrix(self.rows, self.table_size, self.rows.shape[2]).zero_(), weights)
+        width = self.rows.shape[2]
+        total = new_matrix(self.rows, self.table_size, width).zero_()
+        self.add_weighted_sum(total, weights)
         return total.view(self.table_size, *self.row_shape)
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
@@ -72,16 +88,25 @@ class LookupGrads(SampleGrads):
         return grads.view(len(grads), self.table_size, *self.row_shape)
 
 
-def lookup_grads(ids: Tensor, grads: Tensor, table_size: int, padding_idx: int, by_frequency: bool) -> LookupGrads:
-    """Return the gradients of an embedding table from [B, ...] `ids` and [B, ..., D] `grads`.
+def _frequencies(ids: Tensor) -> Tensor:
+    """Return [B, T]: how often each of the [B, T] `ids` occurs in its own record."""
+    numbers = _number_distinct(ids)
+    counts = torch.zeros_like(numbers).scatter_add_(1, numbers, torch.ones_like(numbers))
+    return counts.gather(1, numbers)
 
-    Negative ids and `padding_idx` get none. Frequencies are counted within each record.
+
+def lookup_grads(ids: Tensor, grads: Tensor, table_size: int, padding_idx: int, by_frequency: bool) -> LookupGrads:
+    """Return the gradients of an embedding table, from the [B, ...] `ids` and the [B, ..., D] output gradient `grads`.
+
+    The row `padding_idx` gets no gradient; a negative value means that there is no such row. A negative id fills out a
+    record that has fewer lookups than the others. It must have zeros in `grads`, and is not counted as any row's id.
+    `by_frequency` is torch's `scale_grad_by_freq`, with an id's frequency counted in its record and not in the batch.
     """
     rows = widen(as_terms(grads))
     ids = ids.reshape(rows.shape[:2]).long()
     if by_frequency:
-        runs = _runs(ids)
-        rows = rows / torch.zeros_like(runs).scatter_add_(1, runs, torch.ones_like(runs)).gather(1, runs)[..., None]
+        rows = rows / _frequencies(ids)[..., None]
     if padding_idx >= 0:
-        rows = torch.where((ids != padding_idx)[..., None], rows, 0)
+        is_not_padding = ids != padding_idx
+        rows = torch.where(is_not_padding[..., None], rows, 0)
     return LookupGrads(ids.clamp(min=0), rows, table_size)

@@ -1,4 +1,9 @@
-"""Per-record gradients of a matrix that multiplies each of a record's rows."""
+"""Per-record gradients of a matrix that multiplies each of a record's vectors, and of a broadcast tensor.
+
+The gradient of an [M, N] matrix for one record is a sum of T outer products. For a linear layer, they are those of
+the output gradient (M values) with the input (N values), at each of the record's T positions. The two *factors* are
+`left`, [B, T, M], and `right`, [B, T, N], where B is the number of records.
+"""
 
 import torch
 from torch import Tensor
@@ -18,56 +23,79 @@ from dpgrad.grad_samplers.sample_grads import (
     wide_type,
 )
 
-_GRAM_BLOCK = 128
+# The least and the greatest number of rows of a Gram matrix that are computed at once.
+_MIN_GRAM_BLOCK = 32
+_MAX_GRAM_BLOCK = 128
 
 
 def _gram_norms(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the sum and the trace of the product of two Gram matrices, from its upper triangle of blocks."""
+    """Return the [B] squared norms and magnitudes of `FactoredGrads.estimate`, without computing the gradients.
+
+    These are known as ghost norms. Each factor has a [T, T] Gram matrix for each record: the inner products of its T
+    vectors with each other. Multiply the two elementwise. The sum of the result is the squared norm, and its trace is
+    the magnitude. The result is symmetric, so only the blocks on and above its diagonal are computed.
+    """
     terms = left.shape[1]
-    block = min(max(terms // 2, 32), _GRAM_BLOCK)
+    block = min(max(terms // 2, _MIN_GRAM_BLOCK), _MAX_GRAM_BLOCK)
     total, trace = left.new_zeros(2, len(left))
     with full_precision(left.device):
         for start in range(0, terms, block):
-            rows, onward = slice(start, start + block), slice(start, None)
-            products = (left[:, rows] @ left[:, onward].mT).mul_(right[:, rows] @ right[:, onward].mT)
+            rows = slice(start, start + block)
+            columns = slice(start, None)
+            products = left[:, rows] @ left[:, columns].mT
+            products.mul_(right[:, rows] @ right[:, columns].mT)
+            # The blocks to the right of the diagonal count twice: once more for their mirror images below it.
             total += products.sum((1, 2)) + products[:, :, block:].sum((1, 2))
             trace += products.diagonal(dim1=1, dim2=2).sum(1)
     return total, trace
 
 
 class OuterGrads(FactoredGrads):
-    """Record b's [M, N] gradient is the sum over t of `left[b, t]` (M) times `right[b, t]` (N)."""
+    """Record b's [M, N] gradient is the sum over t of the outer product of `left[b, t]` and `right[b, t]`."""
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
-        dtype = torch.promote_types(torch.promote_types(left.dtype, right.dtype), torch.float32)
-        self.left, self.right = left.to(dtype), right.to(dtype)
+        common_dtype = torch.promote_types(left.dtype, right.dtype)
+        dtype = torch.promote_types(common_dtype, torch.float32)
+        self.left = left.to(dtype)
+        self.right = right.to(dtype)
 
     def estimate(self) -> tuple[Tensor, Tensor]:
-        (records, terms, m), n = self.left.shape, self.right.shape[2]
+        records, terms, m = self.left.shape
+        n = self.right.shape[2]
         if terms == 1:
+            # The norm of one outer product is the product of its vectors' norms, and nothing can cancel.
             squared = row_squared_norms(self.left) * row_squared_norms(self.right)
             return squared, squared.clone()
+
         squared, magnitude = self.left.new_zeros(2, records)
-        use_grams = terms * (m + n) < 2 * m * n
-        for chunk in record_chunks(records, 2 * terms * min(terms, _GRAM_BLOCK) if use_grams else m * n):
-            left, right = self.left[chunk], self.right[chunk]
-            if use_grams:
-                squared[chunk], magnitude[chunk] = _gram_norms(left, right)
-            else:
+        # For one record, half of each Gram matrix takes T²(M + N) / 2 multiply-adds, and the gradient takes T M N.
+        if terms * (m + n) < 2 * m * n:
+            gram_elements = 2 * terms * min(terms, _MAX_GRAM_BLOCK)
+            for chunk in record_chunks(records, gram_elements):
+                squared[chunk], magnitude[chunk] = _gram_norms(self.left[chunk], self.right[chunk])
+        else:
+            for chunk in record_chunks(records, m * n):
                 squared[chunk] = row_squared_norms(self.materialize(chunk))
-                magnitude[chunk] = (left.norm(dim=2) * right.norm(dim=2)).square().sum(1)
+                term_norms = self.left[chunk].norm(dim=2) * self.right[chunk].norm(dim=2)
+                magnitude[chunk] = term_norms.square().sum(1)
         return squared, magnitude
 
     def contract(self, weights: Tensor) -> Tensor:
-        left, right = drop_unweighted(self.left, weights), drop_unweighted(self.right, weights)
+        left = drop_unweighted(self.left, weights)
+        right = drop_unweighted(self.right, weights)
+        m, n = left.shape[2], right.shape[2]
+        # Scaling either factor scales the gradient, so scale the smaller.
         scale = per_row(weights.to(left.dtype), left)
-        left, right = (left * scale, right) if left.shape[2] < right.shape[2] else (left, right * scale)
-        if left.stride(0) < left.stride(1):  # Time-first factors are flattened as they lie.
-            left, right = left.transpose(0, 1), right.transpose(0, 1)
+        if m < n:
+            left = left * scale
+        else:
+            right = right * scale
+        # The sum runs over B and T alike. Factors that are stored as [T, B, ...] flatten without a copy in that order.
+        if left.stride(0) < left.stride(1):
+            left = left.transpose(0, 1)
+            right = right.transpose(0, 1)
         with full_precision(left.device):
-            return torch.mm(
-                left.flatten(0, 1).T, right.flatten(0, 1), out=new_matrix(left, left.shape[2], right.shape[2])
-            )
+            return torch.mm(left.flatten(0, 1).T, right.flatten(0, 1), out=new_matrix(left, m, n))
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
         with full_precision(self.left.device):
@@ -75,31 +103,46 @@ class OuterGrads(FactoredGrads):
 
 
 def as_terms(tensor: Tensor) -> Tensor:
-    """Return [B, ..., N] as [B, T, N]."""
-    return tensor.reshape(len(tensor), tensor.shape[1:-1].numel(), tensor.shape[-1])
+    """Return [B, ..., N] `tensor` as [B, T, N], with all the axes in between flattened into T."""
+    terms = tensor.shape[1:-1].numel()
+    return tensor.reshape(len(tensor), terms, tensor.shape[-1])
 
 
 def matrix_grads(left: Tensor, right: Tensor, *, factored: bool = False) -> SampleGrads:
-    """Return the gradients that [B, ..., M] `left` and [B, ..., N] `right` make, in the cheaper form.
+    """Return the gradients of an [M, N] matrix from its factors, [B, ..., M] `left` and [B, ..., N] `right`.
 
-    Factors cost T²(M + N) for the norms and are kept until the step; dense gradients take M N per record.
+    They come in the cheaper form, or always in factors if `factored` is set. For each record, factors hold T(M + N)
+    values until the step and take T²(M + N) operations for the norm. A dense gradient holds M N values.
     """
     grads = OuterGrads(as_terms(left), as_terms(right))
-    (_, terms, m), n = grads.left.shape, grads.right.shape[2]
-    room = terms * (m + n) * (2 if terms > 64 else 1)
-    return DenseGrads(grads.materialize()) if m * n <= room and not factored else grads
+    if factored:
+        return grads
+    _, terms, m = grads.left.shape
+    n = grads.right.shape[2]
+    largest_dense_size = terms * (m + n)
+    if terms > 64:
+        # With this many terms the norms of factors are slow, so a dense gradient may take twice their memory.
+        largest_dense_size *= 2
+    if m * n <= largest_dense_size:
+        return DenseGrads(grads.materialize())
+    return grads
 
 
 def summed_to(grads: Tensor, shape: torch.Size) -> DenseGrads:
-    """Return the gradients of a tensor of `shape` that was broadcast to each record's part of [B, ...] `grads`."""
-    padded = (1,) * (grads.ndim - 1 - len(shape)) + tuple(shape)
-    axes = [axis + 1 for axis, size in enumerate(padded) if size != grads.shape[axis + 1]]
-    total = grads.sum(axes, dtype=wide_type(grads)) if axes else grads
-    return DenseGrads(total.reshape(len(grads), *shape))
+    """Return the per-record gradients of a tensor of `shape`, given the [B, ...] `grads` of its broadcast form."""
+    record_shape = grads.shape[1:]
+    added_axes = len(record_shape) - len(shape)
+    aligned_shape = (1,) * added_axes + tuple(shape)
+    broadcast_axes = [axis + 1 for axis, size in enumerate(aligned_shape) if size != record_shape[axis]]
+    if broadcast_axes:  # with no axes, `sum` would add up everything
+        grads = grads.sum(broadcast_axes, dtype=wide_type(grads))
+    return DenseGrads(grads.reshape(len(grads), *shape))
 
 
 def transposed(grads: SampleGrads) -> SampleGrads:
     """Return the gradients of a matrix from those of its transpose."""
     if isinstance(grads, OuterGrads):
         return OuterGrads(grads.right, grads.left)
-    return DenseGrads(grads.grads.mT) if isinstance(grads, DenseGrads) else MovedGrads(grads, 1)
+    if isinstance(grads, DenseGrads):
+        return DenseGrads(grads.grads.mT)
+    return MovedGrads(grads, 1)

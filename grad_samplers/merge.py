@@ -1,4 +1,7 @@
-"""Several uses of one parameter, added up per record before the norm is taken."""
+"""Add up the gradients from several uses of one parameter, record by record.
+
+This comes before the norm is taken, because the norm of a sum does not follow from the norms of its parts.
+"""
 
 from collections.abc import Sequence
 
@@ -12,51 +15,94 @@ from dpgrad.grad_samplers.sample_grads import ChunkedGrads, DenseGrads, Factored
 
 
 class TiedGrads(FactoredGrads):
-    """The gradients of a table that is both looked up and multiplied, as a tied output head is."""
+    """The gradients of a [V, D] table that is both looked up and multiplied, as an embedding tied to an output head is.
+
+    Each of B records has S lookups, with [B, S] ids and [B, S, D] rows. It also has T outer products, with the factors
+    `left`, [B, T, V], and `right`, [B, T, D].
+    """
 
     def __init__(self, lookup: LookupGrads, outer: OuterGrads) -> None:
-        self.lookup, self.outer = lookup, outer
+        self.lookup = lookup
+        self.outer = outer
 
     def estimate(self) -> tuple[Tensor, Tensor]:
-        squared, magnitude = self.outer.estimate()
-        looked_up = self.lookup.squared_norms()
-        ids, left, right = self.lookup.ids, self.outer.left, self.outer.right
-        cross = torch.empty_like(squared)
-        for chunk in record_chunks(len(ids), 2 * ids.shape[1] * left.shape[1]):
-            hit = left[chunk].gather(2, ids[chunk, None].expand(-1, left.shape[1], -1))
+        outer_squared, outer_magnitude = self.outer.estimate()
+        lookup_squared = self.lookup.squared_norms()
+        # |a + b|² = |a|² + |b|² + 2 <a, b>
+        squared = outer_squared + lookup_squared + 2 * self._inner_products()
+        return squared, outer_magnitude + lookup_squared
+
+    def _inner_products(self) -> Tensor:
+        """Return the [B] inner products of each record's two gradients, without computing either gradient.
+
+        For record b, that is the sum over t and s of `left[b, t, ids[b, s]]` times `right[b, t] · rows[b, s]`.
+        """
+        ids, rows = self.lookup.ids, self.lookup.rows
+        left, right = self.outer.left, self.outer.right
+        records, lookups = ids.shape
+        terms = left.shape[1]
+        inner_products = left.new_empty(records)
+        for chunk in record_chunks(records, 2 * lookups * terms):
+            ids_for_each_term = ids[chunk, None].expand(-1, terms, -1)
+            left_at_ids = left[chunk].gather(2, ids_for_each_term)  # [n, T, S], for the chunk's n records
             with full_precision(right.device):
-                cross[chunk] = (hit * (right[chunk] @ self.lookup.rows[chunk].to(right.dtype).mT)).sum((1, 2))
-        return squared + looked_up + 2 * cross, magnitude + looked_up
+                inner_products[chunk] = (left_at_ids * (right[chunk] @ rows[chunk].to(right.dtype).mT)).sum((1, 2))
+        return inner_products
 
     def contract(self, weights: Tensor) -> Tensor:
-        return self.lookup.add_weighted_sum(self.outer.contract(weights), weights)
+        total = self.outer.contract(weights)
+        return self.lookup.add_weighted_sum(total, weights)
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
         return self.outer.materialize(records) + self.lookup.materialize(records)
 
 
-def _added(parts: Sequence[SampleGrads], records: slice) -> Tensor:
-    total = parts[0].materialize(records)
-    for part in parts[1:]:
-        total = total + part.materialize(records)
-    return total
-
-
 def merge(parts: Sequence[SampleGrads], records: int, elements: int) -> SampleGrads:
-    """Return the per-record sum of `parts`, which are gradients of one tensor of `elements` numbers."""
+    """Return the per-record sum of `parts`: gradients, for `records` records, of one tensor of `elements` values.
+
+    Lookups and outer products stay in factors if there is nothing else. Any other mixture has to be materialised.
+    """
     lookups = [part for part in parts if isinstance(part, LookupGrads)]
     outers = [part for part in parts if isinstance(part, OuterGrads)]
-    merged = [part for part in parts if not isinstance(part, (LookupGrads, OuterGrads))]
-    if len(lookups) > 1:
-        ids, rows = torch.cat([part.ids for part in lookups], 1), torch.cat([part.rows for part in lookups], 1)
-        lookups = [LookupGrads(ids, rows, lookups[0].table_size, lookups[0].row_shape)]
-    if len(outers) > 1:
-        outers = [
-            OuterGrads(torch.cat([part.left for part in outers], 1), torch.cat([part.right for part in outers], 1))
-        ]
-    merged += [TiedGrads(lookups[0], outers[0])] if lookups and outers else [*lookups, *outers]
-    if len(merged) == 1:
-        return merged[0]
-    if len(record_chunks(records, elements)) == 1 or any(isinstance(part, DenseGrads) for part in merged):
-        return DenseGrads(_added(merged, slice(None)))
-    return ChunkedGrads(lambda chunk: _added(merged, chunk), records, elements)
+    summands = [part for part in parts if not isinstance(part, (LookupGrads, OuterGrads))]
+    if lookups and outers:
+        summands.append(TiedGrads(_join_lookups(lookups), _join_outers(outers)))
+    elif lookups:
+        summands.append(_join_lookups(lookups))
+    elif outers:
+        summands.append(_join_outers(outers))
+    if len(summands) == 1:
+        return summands[0]
+
+    fits_in_one_chunk = len(record_chunks(records, elements)) == 1
+    # If one summand is dense already, a dense sum takes no more memory than is in use.
+    if fits_in_one_chunk or any(isinstance(summand, DenseGrads) for summand in summands):
+        return DenseGrads(_dense_sum(summands, slice(None)))
+    return ChunkedGrads(lambda chunk: _dense_sum(summands, chunk), records, elements)
+
+
+def _join_lookups(parts: Sequence[LookupGrads]) -> LookupGrads:
+    """Return the sum of `parts`, in which each record has all of their lookups."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    ids = torch.cat([part.ids for part in parts], dim=1)
+    rows = torch.cat([part.rows for part in parts], dim=1)
+    return LookupGrads(ids, rows, first.table_size, first.row_shape)
+
+
+def _join_outers(parts: Sequence[OuterGrads]) -> OuterGrads:
+    """Return the sum of `parts`, in which each record has all of their terms."""
+    if len(parts) == 1:
+        return parts[0]
+    left = torch.cat([part.left for part in parts], dim=1)
+    right = torch.cat([part.right for part in parts], dim=1)
+    return OuterGrads(left, right)
+
+
+def _dense_sum(parts: Sequence[SampleGrads], records: slice) -> Tensor:
+    """Return the sum of `parts` for the n chosen `records`, as [n, *shape]."""
+    total = parts[0].materialize(records)
+    for part in parts[1:]:
+        total = total + part.materialize(records)  # not in place, since `materialize` may return a part's own tensor
+    return total

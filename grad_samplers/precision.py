@@ -1,23 +1,32 @@
-"""Keeping a norm and the sum that it bounds at one precision."""
+"""Suspend reduced precision, so that a gradient's norm and its share of the sum are rounded alike."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Suspend autocast, TF32 and bf16 products: the norm and the sum would round differently under them."""
-    backends = torch.backends
-    libraries = (backends.cuda, backends.cudnn) if device.type == "cuda" else (backends.mkldnn, backends.mkldnn)
-    settings = (libraries[0].matmul, libraries[1].conv)
-    lowered = [(each, each.fp32_precision) for each in settings if each.fp32_precision in ("tf32", "bf16")]
+    """Turn off autocast, and TF32 and bf16 products, on `device` inside the block.
+
+    Under them, the norm and the sum would round differently, and a clipped record could add more than the bound.
+    """
+    backends: Any = torch.backends  # torch declares no types for some of these settings
+    if device.type == "cuda":
+        settings = (backends.cuda.matmul, backends.cudnn.conv)
+    else:
+        settings = (backends.mkldnn.matmul, backends.mkldnn.conv)
+    reduced = [(setting, setting.fp32_precision) for setting in settings if setting.fp32_precision in ("tf32", "bf16")]
     try:
-        for each, _ in lowered:
-            each.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
+        for setting, _ in reduced:
+            setting.fp32_precision = "ieee"
+        if torch.is_autocast_enabled(device.type):
+            with torch.autocast(device.type, enabled=False):
+                yield
+        else:
             yield
     finally:
-        for each, precision in lowered:
-            each.fp32_precision = precision
+        for setting, precision in reduced:
+            setting.fp32_precision = precision

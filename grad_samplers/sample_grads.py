@@ -1,4 +1,9 @@
-"""One parameter's per-record gradients, held dense or in factors."""
+"""`SampleGrads`, the per-record gradients of one parameter, and the forms of it that suit any layer.
+
+Gradients are *dense* when they are held as one [B, *shape] tensor, where B is the number of records and `shape` is the
+parameter's. They are *factored* when only the smaller tensors that they are computed from are held, such as a layer's
+input and output gradient. To *materialise* them is to compute the dense form.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,10 +15,14 @@ from torch import Tensor
 
 from dpgrad.grad_samplers.precision import full_precision
 
-# A factored norm is trusted while it keeps this share of the terms that it was summed from.
+# A squared norm that was computed from factors is trusted if it is at least this share of the sum of its terms'
+# squared norms. Below that, the terms have nearly cancelled, and rounding errors can dominate what is left.
 _CANCELLATION = 1e-2
+# The number of values in each partial sum of a norm.
 _NORM_BLOCK = 1 << 10
+# The number of values that one chunk of records may take.
 _CHUNK_ELEMENTS = 1 << 22
+# A CPU matrix of at least this many values is allocated by NumPy.
 _HUGE_ELEMENTS = 1 << 20
 
 
@@ -23,47 +32,66 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def wide_type(tensor: Tensor) -> torch.dtype:
-    """Return the type that `widen` gives."""
+    """Return the dtype of `widen(tensor)`."""
     return torch.float32 if tensor.element_size() < 4 else tensor.dtype
 
 
-def new_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
-    """Return an uninitialised matrix of the type and device of `like`, which is float32 or float64."""
-    if like.is_cpu and rows * columns >= _HUGE_ELEMENTS:
-        # NumPy asks the kernel for huge pages, which are several times faster to touch for the first time.
-        return torch.from_numpy(np.empty((rows, columns), f"f{like.element_size()}"))
-    return like.new_empty(rows, columns)
+def new_matrix(template: Tensor, rows: int, columns: int) -> Tensor:
+    """Return an uninitialised matrix with the dtype and device of `template`, which is float32 or float64."""
+    if template.is_cpu and rows * columns >= _HUGE_ELEMENTS:
+        # NumPy asks the operating system for huge pages, which are several times faster to touch for the first time.
+        dtype = f"f{template.element_size()}"  # "f4" is float32, and "f8" is float64
+        return torch.from_numpy(np.empty((rows, columns), dtype))
+    return template.new_empty(rows, columns)
+
+
+def _memory_order(rows: Tensor) -> list[int]:
+    """Return the axes of `rows` after the first, from the largest stride to the smallest.
+
+    Flattening the axes in this order needs no copy of a tensor with a permuted layout, such as channels-last.
+    """
+    return sorted(range(1, rows.ndim), key=rows.stride, reverse=True)
 
 
 def row_squared_norms(rows: Tensor) -> Tensor:
     """Return the [B] squared norms of [B, ...] `rows`, summed in blocks so that long rows lose no accuracy."""
-    order = sorted(range(1, rows.ndim), key=rows.stride, reverse=True)
-    flat = rows.permute(0, *order).reshape(len(rows), rows.shape[1:].numel())
-    whole = flat.shape[1] - flat.shape[1] % _NORM_BLOCK
-    squared = torch.linalg.vector_norm(flat[:, whole:], dim=1).square()
-    if whole:
-        blocks = flat[:, :whole].unflatten(1, (-1, _NORM_BLOCK))
+    length = rows.shape[1:].numel()
+    flat = rows.permute(0, *_memory_order(rows)).reshape(len(rows), length)
+    end_of_blocks = length - length % _NORM_BLOCK
+    remainder = flat[:, end_of_blocks:]
+    squared = torch.linalg.vector_norm(remainder, dim=1).square()
+    if end_of_blocks:
+        blocks = flat[:, :end_of_blocks].unflatten(1, (-1, _NORM_BLOCK))
         squared += torch.linalg.vector_norm(blocks, dim=2).square().sum(1)
     return squared
 
 
 def per_row(values: Tensor, rows: Tensor) -> Tensor:
-    """Shape [B] `values` to broadcast against [B, ...] `rows`."""
-    return values.view(-1, *[1] * (rows.ndim - 1))
+    """Return [B] `values` as [B, 1, ..., 1], to broadcast against [B, ...] `rows`."""
+    ones = [1] * (rows.ndim - 1)
+    return values.view(-1, *ones)
 
 
 def drop_unweighted(rows: Tensor, weights: Tensor) -> Tensor:
-    """Return [B, ...] `rows` with zeros for each record of weight 0, whose values may not be finite."""
-    # Looking at the weights is free on the CPU, and would stall any other device.
+    """Return [B, ...] `rows` with zeros for each record whose weight in [B] `weights` is 0.
+
+    Multiplying by the weight is not enough: such a record may hold inf or NaN, and 0 times either is NaN.
+    """
+    # Reading the weights is free on the CPU. On any other device it would wait for all the work that is queued there.
     if weights.device.type == "cpu" and bool(weights.all()):
         return rows
     return torch.where(per_row(weights != 0, rows), rows, 0)
 
 
 def record_chunks(records: int, elements: int) -> list[slice]:
-    """Split `records` into runs that stay small when each record takes `elements` numbers."""
+    """Split a batch of `records` records into chunks of bounded size, given that each takes `elements` values.
+
+    A chunk has at least one record, except that an empty batch gives one empty chunk.
+    """
+    if records == 0:
+        return [slice(0, 0)]
     size = max(_CHUNK_ELEMENTS // max(elements, 1), 1)
-    return [slice(start, min(start + size, records)) for start in range(0, max(records, 1), size)]
+    return [slice(start, min(start + size, records)) for start in range(0, records, size)]
 
 
 class SampleGrads(ABC):
@@ -75,14 +103,14 @@ class SampleGrads(ABC):
 
     @abstractmethod
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        """Return a new tensor, the sum of weights[b] times record b's gradient.
+        """Return a new tensor of the parameter's shape: the sum over b of `weights[b]` times record b's gradient.
 
         A record of weight 0 adds nothing, even if its gradient is not finite.
         """
 
     @abstractmethod
     def materialize(self, records: slice = slice(None)) -> Tensor:
-        """Return the gradients of `records` as [n, *shape]. The caller must not write to the result."""
+        """Return the gradients of the n chosen `records` as [n, *shape]. The caller must not write to the result."""
 
 
 class DenseGrads(SampleGrads):
@@ -96,22 +124,24 @@ class DenseGrads(SampleGrads):
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         grads = drop_unweighted(self.grads, weights)
-        # Flattening in memory order keeps a permuted layout from being copied.
-        order = sorted(range(1, grads.ndim), key=grads.stride, reverse=True)
-        stored = grads.permute(0, *order)
+        order = _memory_order(grads)
+        in_memory_order = grads.permute(0, *order)
+        permuted_shape = in_memory_order.shape[1:]
         with full_precision(grads.device):
-            total = weights.to(grads.dtype) @ stored.reshape(len(grads), stored.shape[1:].numel())
-        return total.view(stored.shape[1:]).permute([order.index(axis) for axis in range(1, grads.ndim)])
+            total = weights.to(grads.dtype) @ in_memory_order.reshape(len(grads), permuted_shape.numel())
+        inverse_order = [order.index(axis) for axis in range(1, grads.ndim)]
+        return total.view(permuted_shape).permute(inverse_order)
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
         return self.grads[records]
 
 
 class MovedGrads(SampleGrads):
-    """The gradients `grads` with their first axis moved to `axis`."""
+    """The gradients `grads`, with the first axis of each record's gradient moved to `axis`."""
 
     def __init__(self, grads: SampleGrads, axis: int) -> None:
-        self.grads, self.axis = grads, axis
+        self.grads = grads
+        self.axis = axis
 
     def squared_norms(self) -> Tensor:
         return self.grads.squared_norms()
@@ -124,47 +154,59 @@ class MovedGrads(SampleGrads):
 
 
 class FactoredGrads(SampleGrads):
-    """Gradients whose norms and sum come from separate computations on their factors.
+    """Gradients whose norms and sum come from two separate computations on their factors.
 
-    Where a record's terms nearly cancel, rounding could make its norm too small for what the sum
-    adds. Such a record is materialised, and that one tensor serves for both.
+    The two round differently. Where a record's terms nearly cancel, its norm could come out smaller than what the sum
+    adds, so the record would be clipped too little. Such a record is materialised, and both its norm and its share of
+    the sum are taken from the dense gradient. Subclasses supply the two computations, and this class does the check.
     """
 
     @abstractmethod
     def estimate(self) -> tuple[Tensor, Tensor]:
-        """Return the [B] squared norms, and the [B] sums of the squared norms of each record's terms."""
+        """Return the [B] squared norms as computed from the factors, and the [B] magnitudes.
+
+        A record's *magnitude* is the sum of the squared norms of its terms. A squared norm far below the magnitude
+        shows that the terms nearly cancel.
+        """
 
     @abstractmethod
     def contract(self, weights: Tensor) -> Tensor:
-        """Return `weighted_sum(weights)` from the factors, with no regard for cancellation."""
+        """Return `weighted_sum(weights)` as computed from the factors, with no check for cancellation."""
 
     @cached_property
     def _checked_norms(self) -> tuple[Tensor, list[int]]:
+        """The [B] squared norms, and the records whose norms had to be taken from their dense gradients."""
         squared, magnitude = self.estimate()
         trusted = (squared >= _CANCELLATION * magnitude) & squared.isfinite()
-        doubtful = (~trusted).nonzero().flatten().tolist()
-        for record in doubtful:
-            squared[record] = row_squared_norms(self.materialize(slice(record, record + 1)))[0]
-        return squared, doubtful
+        dense_records = (~trusted).nonzero().flatten().tolist()
+        for record in dense_records:
+            only_record = slice(record, record + 1)
+            squared[record] = row_squared_norms(self.materialize(only_record))[0]
+        return squared, dense_records
 
     def squared_norms(self) -> Tensor:
-        return self._checked_norms[0]
+        squared, _ = self._checked_norms
+        return squared
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        doubtful = self._checked_norms[1]
-        if not doubtful:
+        _, dense_records = self._checked_norms
+        if not dense_records:
             return self.contract(weights)
-        others = weights.clone()
-        others[doubtful] = 0
-        total = self.contract(others)
-        for record in doubtful:
-            one = slice(record, record + 1)
-            total += DenseGrads(self.materialize(one)).weighted_sum(weights[one])
+        factored_weights = weights.clone()
+        factored_weights[dense_records] = 0
+        total = self.contract(factored_weights)
+        for record in dense_records:
+            only_record = slice(record, record + 1)
+            total += DenseGrads(self.materialize(only_record)).weighted_sum(weights[only_record])
         return total
 
 
 class ChunkedGrads(SampleGrads):
-    """Gradients too large to hold for all records, which `compute` makes again a few records at a time."""
+    """Gradients that are too large to hold for all records, and so are recomputed a chunk of records at a time.
+
+    `compute(chunk)` returns the [n, *shape] gradients of the n records in the slice `chunk`. The batch has `records`
+    records, and each record's gradient has `elements` values.
+    """
 
     def __init__(self, compute: Callable[[slice], Tensor], records: int, elements: int) -> None:
         self._compute = compute
@@ -172,20 +214,26 @@ class ChunkedGrads(SampleGrads):
         self._chunks = record_chunks(records, elements)
 
     def squared_norms(self) -> Tensor:
-        # One small result for each chunk would lie between the chunks on the heap, and keep their room from reuse.
-        first, *others = self._chunks
-        start = row_squared_norms(self.materialize(first))
-        squared = torch.cat([start, start.new_empty(self._records - len(start))])
-        for chunk in others:
+        # All norms go into one tensor, allocated early. If a small result were kept for each chunk, those would lie
+        # between the chunks on the heap, and stop the allocator from reusing the chunks' memory.
+        first_chunk, *later_chunks = self._chunks
+        first_norms = row_squared_norms(self.materialize(first_chunk))
+        later_norms = first_norms.new_empty(self._records - len(first_norms))
+        squared = torch.cat([first_norms, later_norms])
+        for chunk in later_chunks:
             squared[chunk] = row_squared_norms(self.materialize(chunk))
         return squared
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        sums = (DenseGrads(self.materialize(chunk)).weighted_sum(weights[chunk]) for chunk in self._chunks)
-        total = next(sums)
-        for part in sums:
-            total += part
+        def sum_of(chunk: slice) -> Tensor:
+            return DenseGrads(self.materialize(chunk)).weighted_sum(weights[chunk])
+
+        first_chunk, *later_chunks = self._chunks
+        total = sum_of(first_chunk)
+        for chunk in later_chunks:
+            total += sum_of(chunk)
         return total
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
-        return widen(self._compute(slice(*records.indices(self._records)[:2])))
+        start, stop, _ = records.indices(self._records)
+        return widen(self._compute(slice(start, stop)))

@@ -1,215 +1,211 @@
-"""The cost model that picks a convolution's route. It measures nothing, so seeded runs repeat.
+"""The cost model that picks a convolution's route. It times nothing, so a seeded run always takes the same routes.
 
-On the CPU, a route's time is the amount of each kind of work that it does times that work's price.
-On a GPU it is a roofline estimate.
+A route's cost is its estimated time in nanoseconds, plus a charge for the memory that it holds until the step.
+
+- On a CPU, the time is the amount of each kind of work that the route does (see `work.py`) times that work's price.
+- On a GPU, it is a roofline estimate: the time for arithmetic, for memory traffic and for launching kernels.
 """
 
 from collections import Counter
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 
-from dpgrad.grad_samplers.conv.ghost import plan_gram, records_per_gram, sums_by_unfolding
+from dpgrad.grad_samplers.conv.ghost import plan_gram
 from dpgrad.grad_samplers.conv.groups import HAS_AVX512, has_onednn, records_per_call
 from dpgrad.grad_samplers.conv.shape import CHUNK_ELEMENTS, ConvShape
-from dpgrad.grad_samplers.conv.unfold import plan_unfold
+from dpgrad.grad_samplers.conv.work import dense_gradient_work, ghost_work, groups_work, unfold_work
+from dpgrad.grad_samplers.geometry import ceil_div
 from dpgrad.grad_samplers.kernels import tiling
 
-# Nanoseconds without and with AVX-512, as `python -m benchmarks.conv_routes --fit` prints them.
+# The nanoseconds that one unit of each kind of work takes on a CPU: (without AVX-512, with it). The comment on each
+# line says what one unit is. `python -m benchmarks.conv_routes --fit` prints the prices for the CPU that it runs on.
 _PRICES = {
-    # Unfolding, per value but for a run of adjacent values, a multiply-add, a matrix and a call into torch.
-    "read": (0.741, 0.361),
-    "pad": (0.331, 0.139),
-    "copy": (0.159, 0.0563),
-    "strided copy": (0.928, 0.572),
-    "run": (5.17, 2.79),
-    "lookup": (0.984, 0.482),
-    "shift": (0.5, 0.0992),
-    "product": (0.0288, 0.0148),
-    "lone product": (0.0, 0.282),
-    "matrix": (24.9, 13.1),
-    "call": (21400.0, 17300.0),
-    # A dense gradient's value: written and read twice, and dearer once it needs new pages.
-    "gradient": (1.19, 0.633),
-    "fresh gradient": (0.271, 0.0768),
-    # torch's weight gradient.
-    "convolution": (605000.0, 325000.0),
-    "reorder": (0.569, 0.363),
-    "weight reorder": (1.39, 0.643),
-    "blocked product": (0.0329, 0.0171),
-    "wide product": (0.0, 0.0101),
-    "wide row": (0.0, 0.0336),
-    "depthwise product": (0.0782, 0.0236),
-    "plain product": (0.0238, 0.0121),
-    "plain read": (0.715, 0.379),
-    "plain copy": (1.0, 0.556),
-    "plain strided copy": (1.18, 0.639),
-    "plain volume copy": (0.266, 0.0),
-    "plain matrix": (72.9, 0.0),
-    # Ghost norms.
-    "gram operand": (2.89, 1.07),
-    "gram product": (0.0236, 0.0125),
-    "gram pointwise": (0.31, 0.104),
-    "gram term": (0.518, 0.0987),
-    "weight pass": (4.02, 0.197),
+    # Unfolding.
+    "read": (0.741, 0.361),  # a value of the image or the signal
+    "pad": (0.331, 0.139),  # a value of the image that is copied into the padded buffer
+    "copy": (0.159, 0.0563),  # a value of a patch that is copied, with a stride of 1 along the last axis
+    "strided copy": (0.928, 0.572),  # the same, with a larger stride
+    "run": (5.17, 2.79),  # a run of such values along the last axis
+    "lookup": (0.984, 0.482),  # a value of a patch that is gathered through an index
+    "shift": (0.5, 0.0992),  # a value of a shifted copy of the signal
+    "product": (0.0288, 0.0148),  # a multiply-add
+    "lone product": (0.0, 0.282),  # an operand's value in a call with one matrix, which threads cannot share well
+    "matrix": (24.9, 13.1),  # a matrix in a batched product
+    "call": (21400.0, 17300.0),  # a call into torch
+    # Dense gradients.
+    "gradient": (1.19, 0.633),  # a value, which is written once and read twice
+    "fresh gradient": (0.271, 0.0768),  # the extra for a value that needs new pages of memory
+    # torch's weight gradient, by oneDNN's special kernels.
+    "convolution": (605000.0, 325000.0),  # a call, whichever kernel it uses
+    "reorder": (0.569, 0.363),  # a value of the image or the signal that is copied into oneDNN's layout
+    "weight reorder": (1.39, 0.643),  # a value of the result that is copied out of it
+    "blocked product": (0.0329, 0.0171),  # a multiply-add in the kernel for blocks of 8 channels
+    "wide product": (0.0, 0.0101),  # a multiply-add in the kernel for blocks of 16, which needs AVX-512
+    "wide row": (0.0, 0.0336),  # a row of those multiply-adds along the last axis of the output
+    "depthwise product": (0.0782, 0.0236),  # a multiply-add in the depthwise kernel
+    # torch's weight gradient, where oneDNN unfolds.
+    "plain product": (0.0238, 0.0121),  # a multiply-add
+    "plain read": (0.715, 0.379),  # a value of the image or the signal
+    "plain copy": (1.0, 0.556),  # a value of a patch that is copied, with a stride of 1 along the last axis
+    "plain strided copy": (1.18, 0.639),  # the same, with a larger stride
+    "plain volume copy": (0.266, 0.0),  # the extra for either copy in 3D
+    "plain matrix": (72.9, 0.0),  # a matrix product, of which there is one for each group of each row
+    # The ghost route.
+    "gram operand": (2.89, 1.07),  # a value of the image or the signal
+    "gram product": (0.0236, 0.0125),  # a multiply-add for either Gram matrix
+    "gram pointwise": (0.31, 0.104),  # a value that is copied or added for the patches' Gram matrix
+    "gram term": (0.518, 0.0987),  # an entry of the elementwise product of the two Gram matrices
+    "weight pass": (4.02, 0.197),  # a value of the weighted sum, where that is taken by unfolding
 }
-CPU_PRICES = {kind: prices[HAS_AVX512] for kind, prices in _PRICES.items()}
-_CACHED_ELEMENTS = 1 << 22
+#: The prices on this CPU.
+CPU_PRICES = {kind: with_avx512 if HAS_AVX512 else without for kind, (without, with_avx512) in _PRICES.items()}
 
-# Of a data-centre GPU, from its order of magnitude alone: nanoseconds per multiply-add, float32 moved and launch.
-_GPU_TENSOR_PRODUCT, _GPU_PLAIN_PRODUCT, _GPU_ELEMENT, _GPU_LAUNCH = 1.5e-5, 6e-5, 2e-3, 8e3
+# Nanoseconds on a data-centre GPU. These are orders of magnitude, and have not been measured.
+_GPU_TENSOR_PRODUCT = 1.5e-5  # a multiply-add on the tensor cores
+_GPU_PLAIN_PRODUCT = 6e-5  # any other multiply-add
+_GPU_ELEMENT = 2e-3  # reading or writing one float32
+_GPU_LAUNCH = 8e3  # launching one kernel
+# The number of its multiprocessors. With fewer programs than this, part of the GPU is idle.
 _GPU_PROCESSORS = 128
+# The number of launches that every route is charged, beyond those that are counted for it.
+_GPU_BASE_LAUNCHES = 4
 
-# What holding one value until the step costs, once a gradient outgrows the factors that it came from.
-_HOLDING = {"cpu": 0.5, "gpu": 4 * _GPU_ELEMENT}
-_FACTORED = ("ghost", "triton_fused")
+# The charge, in nanoseconds, for holding one value until the step. A route that holds dense gradients pays it for each
+# value by which they are larger than the image and the signal, which the factored routes hold instead.
+_CPU_HOLDING = 0.5
+_GPU_HOLDING = 4 * _GPU_ELEMENT
+_FACTORED_ROUTES = ("ghost", "triton_fused")
 
 
 @lru_cache(maxsize=4096)
 def cheapest_route(routes: tuple[str, ...], shape: ConvShape, records: int, dtype: torch.dtype, device: str) -> str:
-    """Return the route of least time plus charge for memory."""
-    # The kernels reach CPU tensors only in Triton's interpreter, which stands in for a GPU.
-    kind = "cpu" if device == "cpu" and "triton" not in routes else "gpu"
-    excess = records * max(0, shape.weight_size - shape.image_size - shape.signal_size)
+    """Return the one of `routes` with the least cost for a batch of `records` records on the type of `device`."""
+    # The kernels take CPU tensors only in Triton's interpreter. That imitates a GPU, so it gets a GPU's costs.
+    on_cpu = device == "cpu" and "triton" not in routes
+    if on_cpu and not has_onednn(dtype):
+        # Without oneDNN, torch would run the groups one by one, and unfold each of them whole.
+        routes = tuple(route for route in routes if route != "groups")
+
+    extra_values = records * max(0, shape.weight_size - shape.factors_size)
+    memory_charge = (_CPU_HOLDING if on_cpu else _GPU_HOLDING) * extra_values
 
     def cost(route: str) -> float:
-        time = cpu_time(route, shape, records, dtype) if kind == "cpu" else gpu_time(route, shape, records)
-        return time if route in _FACTORED else time + _HOLDING[kind] * excess
+        time = cpu_time(route, shape, records, dtype) if on_cpu else gpu_time(route, shape, records)
+        if route in _FACTORED_ROUTES:
+            return time
+        return time + memory_charge
 
-    # Without oneDNN, torch runs the groups one by one, and unfolds each whole.
-    usable = [route for route in routes if route != "groups" or kind == "gpu" or has_onednn(dtype)]
-    return min(usable, key=cost)
+    return min(routes, key=cost)
 
 
 def cpu_time(route: str, shape: ConvShape, records: int, dtype: torch.dtype) -> float:
-    return sum(CPU_PRICES[kind] * amount for kind, amount in cpu_work(route, shape, records, dtype).items())
+    """Return the nanoseconds that `route` should take on this CPU, for a batch's norms and weighted sum."""
+    work = cpu_work(route, shape, records, dtype)
+    return sum(CPU_PRICES[kind] * amount for kind, amount in work.items())
 
 
 def cpu_work(route: str, shape: ConvShape, records: int, dtype: torch.dtype) -> Counter[str]:
-    """Return the work of each kind that `route` takes for a batch's norms and weighted sum."""
-    budget = CHUNK_ELEMENTS["cpu"]
+    """Return the amount of each kind of work that `route` does on a CPU, for a batch's norms and weighted sum."""
     if route == "ghost":
-        return _ghost_work(shape, records, dtype)
+        return ghost_work(shape, records, dtype)
     if route == "groups":
-        calls = tiling.ceil_div(records, records_per_call(shape, budget))
-        work = _onednn_work(shape, records, grouped=True)
-        work.update({"weight reorder": records * shape.weight_size, "convolution": calls})
+        work = groups_work(shape, records)
     else:
-        work = _unfold_work(shape, records, route == "split", budget)
-    size = records * shape.weight_size
-    work.update({"gradient": size, "fresh gradient": size * (size > _CACHED_ELEMENTS)})
+        work = unfold_work(shape, records, split=route == "split", budget=CHUNK_ELEMENTS["cpu"])
+    work.update(dense_gradient_work(shape, records))
     return work
 
 
-def _unfold_work(shape: ConvShape, records: int, split: bool, budget: int) -> Counter[str]:
-    plan = plan_unfold(shape, split, budget)
-    geometry = plan.geometry
-    slabs = tiling.ceil_div(geometry.output[0], plan.slab)
-    columns = records * shape.groups * shape.rows * geometry.windows
-    height, width = shape.filters * plan.shifts, shape.patch // plan.shifts
-    work = Counter(
-        product=columns * height * width,
-        read=records * (shape.image_size + shape.signal_size),
-        matrix=records * shape.groups * slabs,
-        call=tiling.ceil_div(records, plan.records) * slabs * (3 + 2 * plan.shifts),
-        shift=columns * height * (plan.shifts > 1),
-    )
-    if min(records, plan.records) * shape.groups == 1:  # One small product is hard to share between threads.
-        work["lone product"] = columns * (height + width)
-    if plan.copies_image:
-        work["pad"] = records * shape.image_size
-        if plan.indexed:
-            work["lookup"] = columns * width
-        else:
-            work["copy" if geometry.stride[-1] == 1 else "strided copy"] = columns * width
-            work["run"] = columns * width // (geometry.output[-1] if geometry.ndim > 1 else plan.slab)
-    return work
+class _GpuWork(NamedTuple):
+    """The three parts of a route's time on a GPU."""
 
-
-def _onednn_work(shape: ConvShape, records: int, grouped: bool) -> Counter[str]:
-    """oneDNN has kernels for blocks of channels and for small depthwise filters. It unfolds all else."""
-    geometry = shape.geometry
-    products = records * shape.weight_size * shape.positions
-    reorder = records * (shape.image_size + shape.signal_size)
-    simple = geometry.ndim < 3 and max(geometry.dilation) == 1
-    blocks = shape.channels % 16 == shape.filters % 16 == 0
-    if HAS_AVX512 and (blocks or not grouped) and (geometry.ndim < 3 or max(geometry.dilation) == 1):
-        rows = products // geometry.output[-1]
-        return Counter({"wide product": products, "wide row": rows, "reorder": reorder})
-    if simple and (shape.channels % 8 == shape.filters % 8 == 0 or not grouped):
-        return Counter({"blocked product": products, "reorder": reorder})
-    if simple and shape.channels == shape.filters == 1 and geometry.kernel[-1] <= 3:
-        return Counter({"depthwise product": products, "reorder": reorder})
-    columns = records * shape.groups * shape.positions
-    copied = columns * shape.patch * (geometry.taps * geometry.pixels > geometry.windows)
-    return Counter(
-        {
-            "plain product": products,
-            "plain copy" if geometry.stride[-1] == 1 else "plain strided copy": copied,
-            "plain volume copy": copied * (geometry.ndim == 3),
-            "plain read": reorder,
-            "plain matrix": records * shape.groups * shape.rows,
-        }
-    )
-
-
-def _ghost_work(shape: ConvShape, records: int, dtype: torch.dtype) -> Counter[str]:
-    budget, gram = CHUNK_ELEMENTS["cpu"], plan_gram(shape)
-    matrices, terms = records * shape.groups, shape.positions**2
-    if sums_by_unfolding(shape, dtype):
-        work = _unfold_work(shape, records, False, 8 * budget)
-        work["weight pass"] = shape.weight_size
-    else:
-        work = _onednn_work(shape, records, grouped=shape.groups > 1)
-        work.update({"weight reorder": shape.weight_size, "convolution": 1})
-    work.update(
-        {
-            "gram product": matrices * (gram.products + terms * shape.filters),
-            "gram pointwise": matrices * gram.pointwise,
-            "gram term": matrices * terms,
-            "gram operand": records * (shape.image_size + shape.signal_size),
-            "call": tiling.ceil_div(records, records_per_gram(shape, budget)) * (8 + gram.calls),
-        }
-    )
-    return work
+    #: The nanoseconds spent on multiply-adds.
+    arithmetic: float
+    #: The number of values that are read from memory or written to it.
+    traffic: int
+    #: The number of kernels that are launched, beyond `_GPU_BASE_LAUNCHES`.
+    launches: int = 0
 
 
 def gpu_time(route: str, shape: ConvShape, records: int) -> float:
-    products = records * shape.weight_size * shape.positions
-    factors, dense = records * (shape.image_size + shape.signal_size), records * shape.weight_size
-    moved, launches = factors + 3 * dense, 4  # a dense gradient is written, and read for the norm and the sum
+    """Return the nanoseconds that `route` should take on a GPU, for a batch's norms and weighted sum."""
     if route in ("unfold", "split"):
-        work = _unfold_work(shape, records, route == "split", CHUNK_ELEMENTS["gpu"])
-        # A batched product does not split its reduction, so few small matrices leave the GPU idle.
-        tile = tiling.gemm_tile(shape)
-        idle = max(1, _GPU_PROCESSORS / (records * tiling.gemm_tiles(shape, tile)))
-        arithmetic = work["product"] * _GPU_PLAIN_PRODUCT * idle
-        moved += 2 * (work["pad"] + work["copy"] + work["strided copy"] + work["lookup"] + work["shift"])
-        launches += work["call"] // 2
+        work = _gpu_unfold_work(shape, records, split=route == "split")
     elif route == "groups":
-        arithmetic = (
-            products * 4 * (_GPU_PLAIN_PRODUCT if min(shape.channels, shape.filters) < 16 else _GPU_TENSOR_PRODUCT)
-        )
-        moved += 2 * (factors + dense)
-        launches += 4 * tiling.ceil_div(records, records_per_call(shape, CHUNK_ELEMENTS["gpu"]))
+        work = _gpu_groups_work(shape, records)
     elif route == "ghost":
-        work = _ghost_work(shape, records, torch.float32)
-        arithmetic = (products + work["gram product"]) * _GPU_PLAIN_PRODUCT
-        moved = 4 * factors + 3 * (work["gram pointwise"] + work["gram term"]) + shape.weight_size
-        launches += 16 + plan_gram(shape).calls  # the check for cancellation waits for the device
+        work = _gpu_ghost_work(shape, records)
     elif route == "triton_depthwise":
-        tile = tiling.depthwise_tile(shape)
-        # Each multiply-add here comes with a load of its own.
-        arithmetic = 8 * _GPU_PLAIN_PRODUCT * records * tiling.depthwise_tiles(shape, tile) * _tile_work(shape, tile)
+        work = _depthwise_kernel_work(shape, records)
     else:
-        tile = tiling.gemm_tile(shape)
-        programs = records * tiling.gemm_tiles(shape, tile)
-        arithmetic = programs * _tile_work(shape, tile) * _GPU_TENSOR_PRODUCT * max(1, 64 / tile.filters)
-        if route == "triton_fused":  # two passes, neither of which can split a record
-            arithmetic *= 2 * max(1, _GPU_PROCESSORS / programs)
-            moved = 2 * factors + 3 * shape.weight_size
-    return arithmetic + moved * _GPU_ELEMENT + launches * _GPU_LAUNCH
+        work = _gemm_kernel_work(shape, records, fused=route == "triton_fused")
+    launches = _GPU_BASE_LAUNCHES + work.launches
+    return work.arithmetic + work.traffic * _GPU_ELEMENT + launches * _GPU_LAUNCH
 
 
-def _tile_work(shape: ConvShape, tile: tiling.Tile) -> int:
+def _dense_traffic(shape: ConvShape, records: int) -> int:
+    """Return the least traffic of a dense route. It reads the factors, writes the gradients, and reads those twice."""
+    return records * (shape.factors_size + 3 * shape.weight_size)
+
+
+def _slowdown_from_idling(programs: int) -> float:
+    """Return how many times slower than at its peak the GPU works, when only `programs` programs run at once."""
+    return max(1, _GPU_PROCESSORS / programs)
+
+
+def _gpu_unfold_work(shape: ConvShape, records: int, split: bool) -> _GpuWork:
+    work = unfold_work(shape, records, split, CHUNK_ELEMENTS["gpu"])
+    # A batched matrix product does not split its sum between programs, so a few small matrices leave the GPU idle.
+    programs = records * tiling.gemm_tiles(shape, tiling.gemm_tile(shape))
+    arithmetic = work["product"] * _GPU_PLAIN_PRODUCT * _slowdown_from_idling(programs)
+    copied_values = work["pad"] + work["copy"] + work["strided copy"] + work["lookup"] + work["shift"]
+    traffic = _dense_traffic(shape, records) + 2 * copied_values
+    return _GpuWork(arithmetic, traffic, launches=work["call"] // 2)
+
+
+def _gpu_groups_work(shape: ConvShape, records: int) -> _GpuWork:
+    products = records * shape.weight_size * shape.positions
+    fills_tensor_cores = min(shape.channels, shape.filters) >= 16
+    product_time = _GPU_TENSOR_PRODUCT if fills_tensor_cores else _GPU_PLAIN_PRODUCT
+    arithmetic = products * 4 * product_time  # taken to run at a quarter of the peak rate
+    copied_values = records * (shape.factors_size + shape.weight_size)
+    traffic = _dense_traffic(shape, records) + 2 * copied_values
+    calls = ceil_div(records, records_per_call(shape, CHUNK_ELEMENTS["gpu"]))
+    return _GpuWork(arithmetic, traffic, launches=4 * calls)
+
+
+def _gpu_ghost_work(shape: ConvShape, records: int) -> _GpuWork:
+    work = ghost_work(shape, records, torch.float32)  # only the counts for the Gram matrices are used
+    products_for_sum = records * shape.weight_size * shape.positions
+    arithmetic = (products_for_sum + work["gram product"]) * _GPU_PLAIN_PRODUCT
+    gram_values = work["gram pointwise"] + work["gram term"]
+    traffic = 4 * records * shape.factors_size + 3 * gram_values + shape.weight_size
+    # The 16 allows for the check for cancellation, which has to wait for the device.
+    return _GpuWork(arithmetic, traffic, launches=16 + plan_gram(shape).calls)
+
+
+def _depthwise_kernel_work(shape: ConvShape, records: int) -> _GpuWork:
+    tile = tiling.depthwise_tile(shape)
+    product_time = 8 * _GPU_PLAIN_PRODUCT  # in this kernel, each multiply-add comes with a load of its own
+    arithmetic = product_time * records * tiling.depthwise_tiles(shape, tile) * _products_per_tile(shape, tile)
+    return _GpuWork(arithmetic, _dense_traffic(shape, records))
+
+
+def _gemm_kernel_work(shape: ConvShape, records: int, fused: bool) -> _GpuWork:
+    tile = tiling.gemm_tile(shape)
+    programs = records * tiling.gemm_tiles(shape, tile)
+    slowdown_from_narrow_tile = max(1, 64 / tile.filters)
+    arithmetic = programs * _products_per_tile(shape, tile) * _GPU_TENSOR_PRODUCT * slowdown_from_narrow_tile
+    if not fused:
+        return _GpuWork(arithmetic, _dense_traffic(shape, records))
+    # The fused kernel makes two passes, and neither can split the sum for one record between programs.
+    arithmetic *= 2 * _slowdown_from_idling(programs)
+    traffic = 2 * records * shape.factors_size + 3 * shape.weight_size
+    return _GpuWork(arithmetic, traffic)
+
+
+def _products_per_tile(shape: ConvShape, tile: tiling.Tile) -> int:
+    """Return the multiply-adds for one tile of one record's gradient, including any beyond the gradient's edge."""
     return tiling.record_steps(shape, tile) * tile.patch * tile.filters * tile.windows

@@ -1,11 +1,21 @@
-"""Ghost norms: a record's squared norm is the inner product of its patches' and its signal's Gram matrices."""
+"""The `ghost` route: the norm of each record's gradient, without computing that gradient.
+
+The *Gram matrix* of some vectors holds their inner products with each other. For one group of one record, take the
+Gram matrix of the patches at all its positions, and that of the signal at the same positions. Multiply the two
+elementwise. The sum of the result is the squared norm of that group's gradient. Both matrices are
+[positions, positions], so this suits layers with many channels and few positions.
+
+`shape.py` defines image, signal, row, position and patch. In shapes, n is the number of records in a chunk.
+"""
 
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,126 +28,201 @@ from dpgrad.grad_samplers.precision import full_precision
 from dpgrad.grad_samplers.sample_grads import FactoredGrads, drop_unweighted, per_row
 from dpgrad.grad_samplers.windows import as_slice, crop
 
-# What one element of a pointwise pass and one call into torch cost, in multiply-adds of a matrix product.
-_POINTWISE = 25
-_CALL = 10_000
+# The cost of one value in an elementwise operation, and of one call into torch, in multiply-adds of a matrix product.
+_POINTWISE_COST = 25
+_CALL_COST = 10_000
+
+#: The sum unfolds its patches into buffers of this many times the usual budget.
+SUM_BUDGET_FACTOR = 8
+
+
+class PhaseTap(NamedTuple):
+    """Where one tap of one axis falls inside the image."""
+
+    #: The windows in which it does.
+    windows: slice
+    #: The pixel that it reads in each of them, as indices into its phase's `pixels`.
+    pixels: slice
 
 
 @dataclass(frozen=True)
 class Phase:
-    """The pixels of one axis that are a whole number of strides apart, and the taps that read them."""
+    """The pixels of one axis that are a whole number of strides apart, and the taps that read them.
+
+    From one window to the next, a tap moves by one stride, so all the pixels that it reads belong to one phase.
+    """
 
     pixels: range
-    taps: tuple[tuple[slice, slice], ...]  # each tap's windows, and its run within `pixels`
+    taps: tuple[PhaseTap, ...]
 
 
 @dataclass(frozen=True)
 class GramPlan:
-    """How to get the patches' Gram matrix, and what that takes for one group of one record."""
+    """How to compute the patches' Gram matrix, and what that takes for one group of one record."""
 
-    phases: tuple[tuple[Phase, ...], ...] | None  # for each axis; None unfolds the patches instead
-    products: int  # multiply-adds
-    pointwise: int  # elements
+    #: The phases of each spatial axis, for `_shifted_gram`. None means that the patches are unfolded instead.
+    phases: tuple[tuple[Phase, ...], ...] | None
+    #: The number of multiply-adds in matrix products.
+    products: int
+    #: The number of values that are copied or added elementwise.
+    pointwise: int
+    #: The number of calls into torch.
     calls: int
-    peak: int  # elements
+    #: The number of values in the largest temporary tensor.
+    peak: int
 
     @property
     def cost(self) -> int:
-        return self.products + _POINTWISE * self.pointwise + _CALL * self.calls
+        return self.products + _POINTWISE_COST * self.pointwise + _CALL_COST * self.calls
 
 
 @lru_cache(maxsize=4096)
 def plan_gram(shape: ConvShape) -> GramPlan:
-    """Return the cheaper of two ways to the patches' Gram matrix.
+    """Return the cheaper of two ways to compute the patches' Gram matrix.
 
-    Patches overlap, so it is also a sum of shifted blocks of the pixels' Gram matrix, which takes a factor
-    of `taps` less arithmetic at stride 1. Under a stride, a tap pairs only pixels of one phase.
+    One is to unfold the patches and multiply them. The other, `_shifted_gram`, makes use of their overlap, and at
+    stride 1 takes `taps` times fewer multiply-adds.
     """
-    geometry, positions = shape.geometry, shape.positions
-    unfolded = GramPlan(None, positions**2 * shape.patch, positions * shape.patch, 4, positions * shape.patch)
+    unfolded = _plan_unfolded_gram(shape)
+    shifted = _plan_shifted_gram(shape)
+    reads_only_padding = shifted.calls == 0
+    if reads_only_padding or unfolded.cost <= shifted.cost:
+        return unfolded
+    return shifted
+
+
+def _plan_unfolded_gram(shape: ConvShape) -> GramPlan:
+    patch_values = shape.positions * shape.patch
+    return GramPlan(None, products=shape.positions * patch_values, pointwise=patch_values, calls=4, peak=patch_values)
+
+
+def _plan_shifted_gram(shape: ConvShape) -> GramPlan:
+    """Count the work that `_shifted_gram` does."""
+    geometry = shape.geometry
     phases = tuple(_phases(geometry, axis) for axis in range(geometry.ndim))
     products = pointwise = calls = peak = 0
-    for combination in product(*phases):
-        pixels = shape.rows * prod(len(phase.pixels) for phase in combination)
-        passes = sum(len(phase.taps) + 1 for phase in combination)
+    for phase_of_each_axis in product(*phases):
+        pixels = shape.rows * prod(len(phase.pixels) for phase in phase_of_each_axis)
+        # Each axis takes one pass to fill its sum with zeros, and one more for each tap.
+        passes = sum(1 + len(phase.taps) for phase in phase_of_each_axis)
         products += pixels**2 * shape.channels
-        pointwise += passes * pixels * max(pixels, positions) + (max(geometry.stride) > 1) * pixels * shape.channels
+        pointwise += passes * pixels * max(pixels, shape.positions)
+        if max(geometry.stride) > 1:  # the phase's pixels are not adjacent, so they are copied first
+            pointwise += pixels * shape.channels
         calls += 2 + passes
         peak = max(peak, pixels**2)
-    shifted = GramPlan(phases, products, pointwise, calls, peak)
-    return shifted if calls and shifted.cost < unfolded.cost else unfolded
+    return GramPlan(phases, products, pointwise, calls, peak)
 
 
 def _phases(geometry: Geometry, axis: int) -> tuple[Phase, ...]:
+    """Return the phases of `axis` that some tap reads."""
     stride = geometry.stride[axis]
-    taps = defaultdict(list)
+    taps_by_first_pixel = defaultdict(list)  # a phase is known by its first pixel, which is below the stride
     for tap in range(geometry.kernel[axis]):
         windows, pixels = geometry.reach(axis, tap)
-        if windows:
-            first, phase = divmod(pixels.start, stride)
-            taps[phase].append((as_slice(windows), slice(first, first + len(windows))))
-    return tuple(Phase(range(phase, geometry.image[axis], stride), tuple(found)) for phase, found in taps.items())
+        if not windows:
+            continue
+        start_in_phase, first_pixel = divmod(pixels.start, stride)
+        pixels_in_phase = slice(start_in_phase, start_in_phase + len(pixels))
+        taps_by_first_pixel[first_pixel].append(PhaseTap(as_slice(windows), pixels_in_phase))
+    return tuple(
+        Phase(pixels=range(first_pixel, geometry.image[axis], stride), taps=tuple(taps))
+        for first_pixel, taps in taps_by_first_pixel.items()
+    )
 
 
 def records_per_gram(shape: ConvShape, budget: int) -> int:
-    return max(1, budget // (shape.groups * (plan_gram(shape).peak + 2 * shape.positions**2)))
+    """Return how many records' Gram matrices, with their temporary tensors, fit in `budget` values: at least one."""
+    values_per_group = plan_gram(shape).peak + 2 * shape.positions**2
+    return max(1, budget // (shape.groups * values_per_group))
 
 
 def sums_by_unfolding(shape: ConvShape, dtype: torch.dtype) -> bool:
-    """Whether the CPU should take the sum as one matrix product in place of torch's weight gradient.
+    """Return whether a CPU should take the weighted sum as a matrix product, and not as torch's weight gradient.
 
-    Without oneDNN, which has no float64, torch unfolds the whole batch. And oneDNN is slow on narrow maps.
+    It should in two cases. Without oneDNN, which has no float64, torch would unfold the whole batch at once. And
+    oneDNN is slow on a narrow output with many filters.
     """
-    narrow = shape.geometry.output[-1] <= 4 and shape.filters >= (512 if HAS_AVX512 else 64)
-    return narrow or not has_onednn(dtype)
+    many_filters = 512 if HAS_AVX512 else 64
+    onednn_is_slow = shape.geometry.output[-1] <= 4 and shape.filters >= many_filters
+    return onednn_is_slow or not has_onednn(dtype)
 
 
 class GhostGrads(FactoredGrads):
-    """Keeps the image and the signal. The sum is one ordinary weight gradient, taken with rescaled records."""
+    """Gradients that are kept as the image and the signal.
+
+    The norms come from Gram matrices. The weighted sum is one ordinary weight gradient, of records that have first
+    been multiplied by their weights.
+    """
 
     def __init__(self, factors: ConvFactors) -> None:
         self.factors = factors
 
     def estimate(self) -> tuple[Tensor, Tensor]:
         factors, shape = self.factors, self.factors.shape
-        squared, magnitude = factors.new(factors.records), factors.new(factors.records)
-        device, phases = factors.image.device, plan_gram(shape).phases
-        size = records_per_gram(shape, chunk_elements(device))
+        device = factors.image.device
+        squared = factors.new(factors.records)
+        magnitude = factors.new(factors.records)
+        phases = plan_gram(shape).phases
+        chunk_size = records_per_gram(shape, chunk_elements(device))
         if not phases:
-            patches = Patches(factors, replace(plan_unfold(shape, False, sys.maxsize), records=size))
+            # A Gram matrix needs all of a record's positions at once. With no limit on the budget, there is one slab.
+            one_slab = plan_unfold(shape, split=False, budget=sys.maxsize)
+            patches = Patches(factors, replace(one_slab, records=chunk_size))
         with full_precision(device):
-            for records, image, signal in factors.chunks(size):
+            for records, image, signal in factors.chunks(chunk_size):
                 if phases:
-                    terms = _shifted_gram(image, shape, phases)
+                    products = _shifted_gram(image, shape, phases)
                 else:
                     patches.load(image)
-                    terms = _gram(patches.take(slice(None)), 1)
-                terms = terms.mul_(_gram(signal, shape.groups)).unflatten(0, (-1, shape.groups))
-                squared[records] = terms.sum((1, 2, 3))
-                magnitude[records] = terms.diagonal(dim1=2, dim2=3).sum((1, 2))
+                    products = _gram(patches.take(slice(None)), groups=1)  # `take` has separated the groups
+                products.mul_(_gram(signal, shape.groups))
+                products = products.unflatten(0, (-1, shape.groups))  # [n, groups, positions, positions]
+                squared[records] = products.sum((1, 2, 3))
+                magnitude[records] = products.diagonal(dim1=2, dim2=3).sum((1, 2))
         return squared, magnitude
 
     def contract(self, weights: Tensor) -> Tensor:
         factors, shape = self.factors, self.factors.shape
         device = factors.image.device
-        unfolds = device.type == "cpu" and sums_by_unfolding(shape, factors.dtype)
-        budget = 8 * chunk_elements(device)
-        size = budget // (shape.groups * shape.patch * shape.positions) if unfolds else factors.records
+        budget = SUM_BUDGET_FACTOR * chunk_elements(device)
+        by_unfolding = device.type == "cpu" and sums_by_unfolding(shape, factors.dtype)
+        if by_unfolding:
+            patch_values = shape.groups * shape.patch * shape.positions
+            chunk_size = budget // patch_values
+        else:
+            chunk_size = factors.records
+
         total = None
         with full_precision(device):
-            for records, *pair in factors.chunks(max(1, size)):
-                scale = weights[records].to(factors.dtype)
-                pair = [drop_unweighted(each, scale) for each in pair]
-                smaller = int(shape.signal_size <= shape.image_size)
-                pair[smaller] = pair[smaller] * per_row(scale, pair[smaller])
-                image, signal = (each.transpose(1, 2).flatten(0, 1) for each in pair)
-                if unfolds:
+            for image, signal in self._weighted_chunks(weights, max(1, chunk_size)):
+                if by_unfolding:
+                    # A record's gradient sums over its rows. So if one record owns them all, that is the chunk's sum.
                     as_one_record = ConvFactors(image, signal, replace(shape, rows=len(image)))
-                    part = unfolded_grads(as_one_record, budget=budget)[0]
+                    chunk_sum = unfolded_grads(as_one_record, budget=budget)[0]
                 else:
-                    part = weight_gradient(image, signal, shape.geometry, shape.groups)
-                total = part if total is None else total.add_(part)
-        return factors.new(*shape.weight).zero_() if total is None else total
+                    chunk_sum = weight_gradient(image, signal, shape.geometry, shape.groups)
+                total = chunk_sum if total is None else total.add_(chunk_sum)
+        if total is None:  # there are no records
+            return factors.new(*shape.weight).zero_()
+        return total
+
+    def _weighted_chunks(self, weights: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the image and the signal of each chunk, such that each record's gradient is multiplied by its weight.
+
+        Both are [n * rows, all its channels, *spatial].
+        """
+        factors, shape = self.factors, self.factors.shape
+        for records, image, signal in factors.chunks(size):
+            scale = weights[records].to(factors.dtype)
+            image = drop_unweighted(image, scale)
+            signal = drop_unweighted(signal, scale)
+            # Scaling either factor scales the gradient, so scale the smaller.
+            if shape.signal_size <= shape.image_size:
+                signal = signal * per_row(scale, signal)
+            else:
+                image = image * per_row(scale, image)
+            yield image.transpose(1, 2).flatten(0, 1), signal.transpose(1, 2).flatten(0, 1)
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
         with full_precision(self.factors.image.device):
@@ -145,29 +230,47 @@ class GhostGrads(FactoredGrads):
 
 
 def _gram(values: Tensor, groups: int) -> Tensor:
-    """Return [n * groups, positions, positions] for [n, groups * channels, *positions] `values`."""
+    """Return the [n * groups, P, P] Gram matrices of [n, groups * C, ...] `values`, whose last axes hold P places.
+
+    Each entry is the inner product of one group's C channels at two places.
+    """
     flat = values.reshape(len(values) * groups, values.shape[1] // groups, -1)
     return torch.bmm(flat.mT, flat)
 
 
 def _shifted_gram(image: Tensor, shape: ConvShape, phases: tuple[tuple[Phase, ...], ...]) -> Tensor:
-    """Return the patches' Gram matrix without unfolding them."""
+    """Return the patches' Gram matrices, [n * groups, positions, positions], without unfolding the patches.
+
+    The inner product of two patches is a sum over the taps. Each term is the inner product, over the channels, of the
+    two pixels that the tap reads. So the patches' Gram matrix is a sum of blocks of the pixels' Gram matrix, one block
+    for each tap. A tap only pairs pixels of the same phase, so each phase can have a small Gram matrix of its own.
+
+    `image` is [n, groups * channels, rows, *spatial]. While they are added up, the Gram matrices keep those last axes
+    on both of their sides, as [n * groups, rows, *spatial, rows, *spatial].
+    """
     geometry = shape.geometry
-    side = (shape.rows, *geometry.output)
-    total = image.new_zeros(len(image) * shape.groups, *side, *side)
-    for combination in product(*phases):
-        pixels = crop(image, [phase.pixels for phase in combination])
-        gram = _gram(pixels, shape.groups).view(-1, *pixels.shape[2:], *pixels.shape[2:])
-        # The sum over taps separates, so a 3x3 kernel takes 3 + 3 passes.
-        for axis, phase in enumerate(combination):
-            sizes = (*side[: axis + 2], *pixels.shape[axis + 4 :])
-            summed = total if axis == geometry.ndim - 1 else gram.new_zeros(len(gram), *sizes, *sizes)
-            for windows, run in phase.taps:
-                summed[_block(windows, axis, geometry.ndim)].add_(gram[_block(run, axis, geometry.ndim)])
+    matrices = len(image) * shape.groups
+    position_axes = (shape.rows, *geometry.output)
+    total = image.new_zeros(matrices, *position_axes, *position_axes)
+    for phase_of_each_axis in product(*phases):
+        pixels = crop(image, [phase.pixels for phase in phase_of_each_axis])
+        side = list(pixels.shape[2:])  # the sizes on one side of `gram`
+        gram = _gram(pixels, shape.groups).view(-1, *side, *side)
+        # The sum over the taps can be taken one axis at a time, so a 3x3 kernel needs 3 + 3 additions and not 9. Each
+        # round turns one axis from pixels into windows, and the last round adds its result straight to the total.
+        for axis, phase in enumerate(phase_of_each_axis):
+            side[1 + axis] = geometry.output[axis]
+            is_last_axis = axis == geometry.ndim - 1
+            summed = total if is_last_axis else gram.new_zeros(matrices, *side, *side)
+            for tap in phase.taps:
+                target = _diagonal_block(summed, tap.windows, axis, geometry.ndim)
+                target.add_(_diagonal_block(gram, tap.pixels, axis, geometry.ndim))
             gram = summed
     return total.view(-1, shape.positions, shape.positions)
 
 
-def _block(run: slice, axis: int, ndim: int) -> tuple[slice, ...]:
-    """Index `run` along `axis` on both sides of a [n, rows, *spatial, rows, *spatial] Gram matrix."""
-    return (*[slice(None)] * (2 + axis), run, *[slice(None)] * ndim, run)
+def _diagonal_block(gram: Tensor, indices: slice, axis: int, ndim: int) -> Tensor:
+    """Return the view of `gram` that keeps `indices` of one of its `ndim` spatial axes, on both of its sides."""
+    side = [slice(None)] * (1 + ndim)  # the rows, then the spatial axes
+    side[1 + axis] = indices
+    return gram[(slice(None), *side, *side)]

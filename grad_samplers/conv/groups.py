@@ -1,4 +1,10 @@
-"""Per-record gradients from torch's own weight gradient, with the batch folded into the groups."""
+"""The `groups` route: torch's own weight gradient, with each record treated as further groups of one convolution.
+
+A grouped convolution never mixes its groups. So if the records' channels are laid side by side, the ordinary gradient
+of a weight with B times as many groups holds the gradients of all B records.
+"""
+
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -7,49 +13,75 @@ from dpgrad.grad_samplers.conv.shape import ConvFactors, ConvShape, chunk_elemen
 from dpgrad.grad_samplers.geometry import Geometry
 from dpgrad.grad_samplers.windows import pad_image
 
-#: With it, oneDNN has more and faster blocked kernels.
+#: Whether the CPU has AVX-512. With it, oneDNN, torch's library for CPU convolutions, has more and faster kernels for
+#: blocks of channels.
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def has_onednn(dtype: torch.dtype) -> bool:
-    """Whether torch hands CPU convolutions of this type to oneDNN."""
+    """Return whether torch hands CPU convolutions in `dtype` to oneDNN."""
     return dtype == torch.float32 and bool(torch.backends.mkldnn.is_available())
 
 
 def weight_gradient(image: Tensor, signal: Tensor, geometry: Geometry, groups: int) -> Tensor:
-    """Return the ordinary weight gradient, summed over all rows."""
+    """Return the ordinary weight gradient, summed over the N rows of `image` and `signal`, each [N, C, *spatial]."""
+    zeros = (0,) * geometry.ndim
     padding = geometry.before
     if not geometry.even:
-        image, padding = pad_image(image, geometry), (0,) * geometry.ndim
-    # Only the weight's shape is read. An expanded stand-in would be copied out in full.
+        image = pad_image(image, geometry)
+        padding = zeros
+    # Only the weight's shape is read. Expanding one value to that shape would be worse: torch would copy it in full.
     weight = image.new_empty(signal.shape[1], image.shape[1] // groups, *geometry.kernel)
-    return torch.ops.aten.convolution_backward(
-        signal, image, weight, None, geometry.stride, padding, geometry.dilation,
-        False, (0,) * geometry.ndim, groups, (False, True, False),
-    )[1]  # fmt: skip
+    _, grad_weight, _ = torch.ops.aten.convolution_backward(
+        signal,
+        image,
+        weight,
+        bias_sizes=None,
+        stride=geometry.stride,
+        padding=padding,
+        dilation=geometry.dilation,
+        transposed=False,
+        output_padding=zeros,
+        groups=groups,
+        output_mask=(False, True, False),  # of the gradients of the input, the weight and the bias
+    )
+    return grad_weight
 
 
 def records_per_call(shape: ConvShape, budget: int) -> int:
-    """Return how many records go to torch at once. It copies its operands into layouts of its own."""
-    return max(2, 16 * budget // (shape.image_size + shape.signal_size + shape.weight_size))
+    """Return how many records go to torch at once: two or more, with up to 16 times `budget` values between them.
+
+    The number is limited because torch copies its operands into layouts of its own.
+    """
+    values_per_record = shape.factors_size + shape.weight_size
+    return max(2, 16 * budget // values_per_record)
 
 
 def grouped_grads(factors: ConvFactors) -> Tensor:
-    """Return the [B, *weight] gradients."""
+    """Return the gradients of the B records as [B, *weight shape]."""
     shape, records = factors.shape, factors.records
     size = records_per_call(shape, chunk_elements(factors.image.device))
-    # Calls of one size reuse one compiled primitive. A lone record has no groups and would miss the fast
-    # kernels, so it joins the call before it.
-    starts = range(0, max(1, records - 1), size)
-    if len(starts) == 1:
+    # Calls of the same size reuse one compiled oneDNN primitive. No call starts at the last record: alone, it would
+    # have no groups and would miss the fast kernels, so it joins the call before it.
+    starts = range(0, records - 1, size)
+    if len(starts) <= 1:
         return _one_call(factors)
     grads = factors.new(records, *shape.weight)
-    for part in map(slice, starts, [*starts[1:], records]):
-        grads[part] = _one_call(factors.select(part))
+    for start, stop in pairwise([*starts, records]):
+        grads[start:stop] = _one_call(factors.select(slice(start, stop)))
     return grads
 
 
 def _one_call(factors: ConvFactors) -> Tensor:
+    """Return the [B, *weight shape] gradients from one call to torch."""
     shape, records = factors.shape, factors.records
-    image, signal = (each.to(factors.dtype).transpose(0, 1).flatten(1, 2).contiguous() for each in factors.by_record())
-    return weight_gradient(image, signal, shape.geometry, records * shape.groups).unflatten(0, (records, -1))
+    image, signal = factors.by_record()
+    image = _records_as_channels(image.to(factors.dtype))
+    signal = _records_as_channels(signal.to(factors.dtype))
+    grads = weight_gradient(image, signal, shape.geometry, groups=records * shape.groups)
+    return grads.unflatten(0, (records, -1))
+
+
+def _records_as_channels(factor: Tensor) -> Tensor:
+    """Return [B, rows, C, *spatial] `factor` as a contiguous [rows, B * C, *spatial] tensor."""
+    return factor.transpose(0, 1).flatten(1, 2).contiguous()

@@ -1,4 +1,7 @@
-"""The routes that run on Triton kernels, and the check that `auto` puts them through at first use."""
+"""The routes that run on Triton kernels, and the check that the `auto` backend makes when it first uses one.
+
+The kernels' modules import Triton, so they are imported only inside the functions that need them.
+"""
 
 import torch
 from torch import Tensor
@@ -10,22 +13,24 @@ from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, per_row, 
 
 
 def allows_tf32() -> bool:
-    """Whether torch's own CUDA convolutions may use TF32."""
+    """Return whether torch's own CUDA convolutions may use TF32."""
     return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
 class FusedGrads(SampleGrads):
-    """Keeps the image and the signal, and computes each gradient in registers: once for the norm, once for the sum.
+    """The `triton_fused` route, which keeps the image and the signal and never writes a record's gradient to memory.
 
-    Both passes round a record's gradient alike, so the norm bounds the sum under TF32 and under cancellation.
+    It computes each gradient in registers twice: once for the norm, and once for the sum. Both passes round it alike,
+    so the norm bounds what the sum adds, even under TF32 or where a record's terms nearly cancel.
     """
 
     def __init__(self, factors: ConvFactors) -> None:
         from dpgrad.grad_samplers.kernels import gemm
 
-        self.factors, self.gemm = factors, gemm
-        self.tf32 = allows_tf32()  # read once, since it may change before the step
-        # Running now compiles the kernel while another route can still take over.
+        self.factors = factors
+        self.gemm = gemm
+        self.tf32 = allows_tf32()  # read once, since the setting may change between the two passes
+        # Computing the norms here compiles the kernel early, while another route can still take over if that fails.
         self.squared = gemm.fused_squared_norms(factors, self.tf32)
 
     def squared_norms(self) -> Tensor:
@@ -40,6 +45,7 @@ class FusedGrads(SampleGrads):
 
 
 def kernel_grads(route: str, factors: ConvFactors) -> SampleGrads:
+    """Return the gradients by `route`, one of the kernel routes. Any error in the kernel is raised."""
     from dpgrad.grad_samplers.kernels import depthwise, gemm
 
     if route == "triton_fused":
@@ -54,19 +60,30 @@ def checked_kernel_grads(route: str, factors: ConvFactors) -> SampleGrads | None
     shape = factors.shape
     layer = (shape.geometry.pattern, shape.groups, shape.channels, shape.filters)
     variant = (route, layer, backend.variant_of(factors.image), backend.variant_of(factors.signal), allows_tf32())
-    return backend.probation.run(variant, lambda: _matches_twin(route, factors), lambda: kernel_grads(route, factors))
+    return backend.probation.run(
+        variant,
+        matches_twin=lambda: _matches_twin(route, factors),
+        launch=lambda: kernel_grads(route, factors),
+    )
 
 
 def _matches_twin(route: str, factors: ConvFactors) -> bool:
-    like = factors.select(slice(2))
-    trial = ConvFactors(backend.trial_input(like.image, seed=0), backend.trial_input(like.signal, seed=1), like.shape)
-    grads, expected = kernel_grads(route, trial), unfolded_grads(trial)
+    """Return whether `route` agrees with the `unfold` route on up to two made-up records, laid out as `factors` are."""
+    template = factors.select(slice(2))
+    image = backend.trial_input(template.image, seed=0)
+    signal = backend.trial_input(template.signal, seed=1)
+    trial = ConvFactors(image, signal, factors.shape)
+    grads = kernel_grads(route, trial)
+    expected = unfolded_grads(trial)
+    if not torch.equal(grads.materialize(), expected):
+        return False
     if not isinstance(grads, FusedGrads):
-        return torch.equal(grads.materialize(), expected)
+        return True
+
+    # The fused route takes its sum and its norms from another kernel. Powers of two as weights keep the sum exact.
     weights = trial.new(trial.records).fill_(0.5)
     weights[0] = 2
-    return (
-        torch.equal(grads.materialize(), expected)
-        and torch.equal(grads.weighted_sum(weights), (per_row(weights, expected) * expected).sum(0))
-        and torch.allclose(grads.squared_norms(), row_squared_norms(expected), rtol=1e-4, atol=0)
-    )
+    expected_sum = (per_row(weights, expected) * expected).sum(0)
+    if not torch.equal(grads.weighted_sum(weights), expected_sum):
+        return False
+    return torch.allclose(grads.squared_norms(), row_squared_norms(expected), rtol=1e-4, atol=0)

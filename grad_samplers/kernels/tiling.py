@@ -1,56 +1,85 @@
-"""Tile sizes and work splits. They follow from shapes alone, and the cost model reads them without Triton."""
+"""The sizes of the kernels' tiles, and how their work is shared between programs.
+
+All of it follows from the layer's shape alone. This module does not import Triton, so the cost model can always use it.
+"""
 
 from typing import NamedTuple
 
 from dpgrad.grad_samplers.conv.shape import ConvShape
+from dpgrad.grad_samplers.geometry import ceil_div
 
-# Enough programs to fill a large GPU several times over. It is fixed, so that sums round alike on every card.
+#: The number of programs to aim for: enough to fill a large GPU several times over. It does not depend on the GPU, so
+#: that sums are split, and therefore rounded, in the same way on every card.
 PROGRAMS = 512
-# A program walks at least this many blocks of windows before its reduction is worth splitting.
+#: When the sum for one record is split between programs, each gets at least this many steps. Fewer are not worth it.
 MIN_STEPS = 8
 
 
 class Tile(NamedTuple):
+    """The block of a record's [filters, patch] gradient that one program computes, and how it computes it."""
+
+    #: The number of patch entries in the block.
     patch: int
+    #: The number of filters in the block.
     filters: int
+    #: The number of windows that the program adds in one *step* of its loop.
     windows: int
+    #: The number of warps that run the program.
     warps: int
 
 
-# The patch is the product's first axis, because Hopper's matrix instruction needs 64 there.
-GEMM_TILES = (Tile(64, 16, 32, 4), Tile(64, 32, 32, 4), Tile(64, 64, 32, 4), Tile(128, 128, 32, 8))
-DEPTHWISE_TILES = (Tile(4, 16, 64, 4), Tile(16, 8, 32, 4), Tile(32, 4, 32, 4))
-
-
-def ceil_div(total: int, part: int) -> int:
-    return -(-total // part)
+# The patch is the first axis of the matrix product, because the matrix instruction of Hopper GPUs needs 64 there.
+GEMM_TILES = (
+    Tile(patch=64, filters=16, windows=32, warps=4),
+    Tile(patch=64, filters=32, windows=32, warps=4),
+    Tile(patch=64, filters=64, windows=32, warps=4),
+    Tile(patch=128, filters=128, windows=32, warps=8),
+)
+DEPTHWISE_TILES = (
+    Tile(patch=4, filters=16, windows=64, warps=4),
+    Tile(patch=16, filters=8, windows=32, warps=4),
+    Tile(patch=32, filters=4, windows=32, warps=4),
+)
 
 
 def gemm_tile(shape: ConvShape) -> Tile:
-    """Return the tile that loads the fewest values, counting its overhang."""
-    return min(GEMM_TILES, key=lambda tile: gemm_tiles(shape, tile) * (tile.patch + tile.filters))
+    """Return the tile with which the GEMM kernels load the fewest values. A tile that is not full counts in full."""
+
+    def loads_per_window(tile: Tile) -> int:
+        return gemm_tiles(shape, tile) * (tile.patch + tile.filters)
+
+    return min(GEMM_TILES, key=loads_per_window)
 
 
 def gemm_tiles(shape: ConvShape, tile: Tile) -> int:
-    """Return how many tiles cover one record's gradient."""
+    """Return how many tiles cover one record's gradient in the GEMM kernels, where each tile lies within one group."""
     return shape.groups * ceil_div(shape.filters, tile.filters) * ceil_div(shape.patch, tile.patch)
 
 
 def depthwise_tile(shape: ConvShape) -> Tile:
-    return next((tile for tile in DEPTHWISE_TILES if tile.patch >= shape.patch), DEPTHWISE_TILES[-1])
+    """Return the first tile that holds a whole patch, or else the one that holds the most of it."""
+    for tile in DEPTHWISE_TILES:
+        if tile.patch >= shape.patch:
+            return tile
+    return DEPTHWISE_TILES[-1]
 
 
 def depthwise_tiles(shape: ConvShape, tile: Tile) -> int:
-    """Return how many tiles cover one record's gradient. A tile spans groups."""
+    """Return how many tiles cover one record's gradient in the depthwise kernel, where a tile may span groups."""
     return ceil_div(shape.groups * shape.filters, tile.filters) * ceil_div(shape.patch, tile.patch)
 
 
 def record_steps(shape: ConvShape, tile: Tile) -> int:
-    """Return how many blocks of windows one record has."""
+    """Return how many steps it takes to add up all the windows in all the rows of one record."""
     return shape.rows * ceil_div(shape.geometry.windows, tile.windows)
 
 
-def share(work: int, programs: int, least: int = 1) -> tuple[int, int]:
-    """Cut `work` items into runs so that `programs` x runs fills the GPU. Return the runs and their length."""
-    length = max(least, ceil_div(work, ceil_div(PROGRAMS, max(1, programs))))
-    return ceil_div(work, length), length
+def split_work(items: int, programs: int, min_length: int = 1) -> tuple[int, int]:
+    """Split a loop over `items` items, which each of `programs` programs would run, into parts that run in parallel.
+
+    Return the number of parts and their length. There are just enough parts for about `PROGRAMS` programs in all, but
+    the length is at least `min_length`. The last part may be shorter.
+    """
+    wanted_parts = ceil_div(PROGRAMS, max(1, programs))
+    length = max(min_length, ceil_div(items, wanted_parts))
+    return ceil_div(items, length), length

@@ -1,6 +1,10 @@
-"""Unfold and fold. Each output value is written by one program, so there are no atomics."""
+"""The kernels for `unfold` and `fold`. Their twins in plain torch are in `grad_samplers/windows.py`.
 
-# Triton reads annotations as part of a kernel.
+Each output value is written by exactly one program, so there are no atomic operations. In shapes, N is the number of
+rows in the batch and C the number of channels.
+"""
+
+# Triton gives a meaning of its own to a kernel's annotations, so kernels cannot have the usual ones.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
 # ruff: noqa: ANN001, ANN201, ANN202
 
@@ -11,57 +15,98 @@ from torch import Tensor
 from dpgrad.grad_samplers.geometry import Geometry
 from dpgrad.grad_samplers.kernels.indexing import accumulator, launch, load_taps, strides_3d, unravel, window_arguments
 
-# (channels or patch entries, positions)
+#: The tile sizes, as (HEIGHT, WIDTH). The width runs over positions: windows in `unfold`, and pixels in `fold`. The
+#: height runs over patch entries in `unfold`, and over channels in `fold`.
 TILES = ((32, 32), (4, 256))
 
 
 def choose_tile(positions: int) -> tuple[int, int]:
-    return TILES[positions >= 192]
+    """Return the wide tile if `positions` fill at least three quarters of it, and otherwise the square one."""
+    square, wide = TILES
+    return wide if positions >= 192 else square
 
 
 def gather_windows(image: Tensor, geometry: Geometry) -> Tensor:
-    """Return a new [N, C * taps, windows] tensor with the windows of [N, C, *geometry.image]."""
+    """Return a new [N, C * taps, windows] tensor, in which each column holds one window of [N, C, *spatial] `image`."""
+    rows = len(image)
     patch = image.shape[1] * geometry.taps
-    columns = image.new_empty(len(image), patch, geometry.windows)
+    columns = image.new_empty(rows, patch, geometry.windows)
     height, width = choose_tile(geometry.windows)
-    programs = len(image) * triton.cdiv(patch, height) * triton.cdiv(geometry.windows, width)
+    programs = rows * triton.cdiv(patch, height) * triton.cdiv(geometry.windows, width)
     launch(
-        unfold_kernel, programs, image, columns, strides=strides_3d(image), patch=patch,
-        **window_arguments(geometry, image, columns), HEIGHT=height, WIDTH=width,
-    )  # fmt: skip
+        unfold_kernel,
+        programs,
+        image,
+        columns,
+        strides=strides_3d(image),
+        patch=patch,
+        **window_arguments(geometry, image, columns),
+        HEIGHT=height,
+        WIDTH=width,
+    )
     return columns
 
 
 def add_windows(columns: Tensor, geometry: Geometry) -> Tensor:
-    """Return the [N, C, *geometry.image] sum of [N, C * taps, windows] `columns`, each put back where it was read."""
+    """Return the [N, C, *spatial] image that results from adding each value of `columns` to the pixel it belongs to.
+
+    `columns` is [N, C * taps, windows], as `gather_windows` returns it.
+    """
+    rows = len(columns)
     channels = columns.shape[1] // geometry.taps
-    image = columns.new_empty(len(columns), channels, *geometry.image)
+    image = columns.new_empty(rows, channels, *geometry.image)
     height, width = choose_tile(geometry.pixels)
-    programs = len(image) * triton.cdiv(channels, height) * triton.cdiv(geometry.pixels, width)
+    programs = rows * triton.cdiv(channels, height) * triton.cdiv(geometry.pixels, width)
     launch(
-        fold_kernel, programs, columns, image, strides=columns.stride(), channels=channels, pixels=geometry.pixels,
-        **window_arguments(geometry, image, columns), SUM=accumulator(columns), HEIGHT=height, WIDTH=width,
-    )  # fmt: skip
+        fold_kernel,
+        programs,
+        columns,
+        image,
+        strides=columns.stride(),
+        channels=channels,
+        pixels=geometry.pixels,
+        **window_arguments(geometry, image, columns),
+        SUM=accumulator(columns),
+        HEIGHT=height,
+        WIDTH=width,
+    )
     return image
 
 
 @triton.jit
 def _tile(height, width, INDEX: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
-    """Return this program's row, and its [HEIGHT, 1] and [1, WIDTH] indices into a height x width matrix."""
+    """Return which row this program works on, and its tile of that row's `height` x `width` matrix.
+
+    The tile is given as [HEIGHT, 1] vertical and [1, WIDTH] horizontal indices, which may reach past the matrix's edge.
+    Programs are numbered across the matrix first, then down it, then by row.
+    """
     program = tl.program_id(0).to(INDEX)
-    down, across = tl.cdiv(height, HEIGHT), tl.cdiv(width, WIDTH)
-    vertical = program // across % down * HEIGHT + tl.arange(0, HEIGHT)
-    horizontal = program % across * WIDTH + tl.arange(0, WIDTH)
-    return (program // across // down).to(tl.int64), vertical[:, None], horizontal[None, :]
+    tiles_down, tiles_across = tl.cdiv(height, HEIGHT), tl.cdiv(width, WIDTH)
+    vertical = program // tiles_across % tiles_down * HEIGHT + tl.arange(0, HEIGHT)
+    horizontal = program % tiles_across * WIDTH + tl.arange(0, WIDTH)
+    return (program // tiles_across // tiles_down).to(tl.int64), vertical[:, None], horizontal[None, :]
 
 
 @triton.jit
 def unfold_kernel(
-    image, columns, strides, patch, size, output, windows,
-    KERNEL: tl.constexpr, STRIDE: tl.constexpr, DILATION: tl.constexpr, BEFORE: tl.constexpr,
-    INDEX: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+    image,
+    columns,
+    strides,
+    patch,
+    size,
+    output,
+    windows,
+    KERNEL: tl.constexpr,
+    STRIDE: tl.constexpr,
+    DILATION: tl.constexpr,
+    BEFORE: tl.constexpr,
+    INDEX: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """Write one tile of one row's [patch, windows] matrix in `columns`. `strides` are those of `image`."""
     TAPS: tl.constexpr = KERNEL[0] * KERNEL[1] * KERNEL[2]
+    # An entry of the patch is `channel * TAPS + tap`.
     row, entry, window = _tile(patch, windows, INDEX, HEIGHT, WIDTH)
     mask = (entry < patch) & (window < windows)
     values = load_taps(
@@ -73,26 +118,43 @@ def unfold_kernel(
 
 @triton.jit
 def _window_of(offset, count, STRIDE: tl.constexpr):
-    """Return the window that starts at `offset` on one axis, and whether there is one."""
+    """Return which of the `count` windows on one axis starts at `offset` in the padded image, and whether any does."""
     return offset // STRIDE, (offset >= 0) & (offset % STRIDE == 0) & (offset // STRIDE < count)
 
 
 @triton.jit
 def fold_kernel(
-    columns, image, strides, channels, pixels, size, output, windows,
-    KERNEL: tl.constexpr, STRIDE: tl.constexpr, DILATION: tl.constexpr, BEFORE: tl.constexpr,
-    INDEX: tl.constexpr, SUM: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+    columns,
+    image,
+    strides,
+    channels,
+    pixels,
+    size,
+    output,
+    windows,
+    KERNEL: tl.constexpr,
+    STRIDE: tl.constexpr,
+    DILATION: tl.constexpr,
+    BEFORE: tl.constexpr,
+    INDEX: tl.constexpr,
+    SUM: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """Write one tile of one row's [channels, pixels] matrix in `image`. `strides` are those of `columns`.
+
+    Each tap reads a given pixel in at most one window. So each pixel adds up that window's value for each tap.
+    """
     TAPS: tl.constexpr = KERNEL[0] * KERNEL[1] * KERNEL[2]
     row, channel, pixel = _tile(channels, pixels, INDEX, HEIGHT, WIDTH)
     mask = (channel < channels) & (pixel < pixels)
-    d, h, w = unravel(pixel, size)
+    pixel_d, pixel_h, pixel_w = unravel(pixel, size)
     total = tl.full((HEIGHT, WIDTH), 0, SUM)
     for tap in range(TAPS):
-        td, th, tw = unravel(tap, KERNEL)
-        wd, has_d = _window_of(d + (BEFORE[0] - td * DILATION[0]), output[0], STRIDE[0])
-        wh, has_h = _window_of(h + (BEFORE[1] - th * DILATION[1]), output[1], STRIDE[1])
-        ww, has_w = _window_of(w + (BEFORE[2] - tw * DILATION[2]), output[2], STRIDE[2])
-        offset = (channel * TAPS + tap) * strides[1] + ((wd * output[1] + wh) * output[2] + ww) * strides[2]
+        tap_d, tap_h, tap_w = unravel(tap, KERNEL)
+        win_d, has_d = _window_of(pixel_d + (BEFORE[0] - tap_d * DILATION[0]), output[0], STRIDE[0])
+        win_h, has_h = _window_of(pixel_h + (BEFORE[1] - tap_h * DILATION[1]), output[1], STRIDE[1])
+        win_w, has_w = _window_of(pixel_w + (BEFORE[2] - tap_w * DILATION[2]), output[2], STRIDE[2])
+        offset = (channel * TAPS + tap) * strides[1] + ((win_d * output[1] + win_h) * output[2] + win_w) * strides[2]
         total += tl.load(columns + row * strides[0] + offset, mask=mask & (has_d & has_h & has_w), other=0.0).to(SUM)
     tl.store(image + row * channels * pixels + (channel * pixels + pixel), total, mask=mask)

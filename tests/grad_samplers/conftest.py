@@ -31,7 +31,7 @@ def set_precision():
 
 @pytest.fixture
 def set_chunk(monkeypatch):
-    """Return a function that sets the size of the routes' buffers, so that small tensors take many pieces."""
+    """Return a function that sets the size of the routes' buffers, so that small tensors take many chunks."""
 
     def set_chunk(elements):
         for device in conv_shape.CHUNK_ELEMENTS:
