@@ -1,4 +1,8 @@
-"""Adding up the ranks' clipped sums, a few tensors at a time."""
+"""Add up the ranks' clipped sums.
+
+Tensors are sent in *buckets* of several at a time. That takes fewer messages than sending each alone, and less memory
+than sending all at once.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -8,76 +12,132 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpgrad.distributed.ranks import Ranks
-from dpgrad.distributed.shards import layout_of, local
+from dpgrad.distributed.shards import layout_of, local, sharded_axis
+from dpgrad.grad_samplers.geometry import ceil_div
 from dpgrad.grad_samplers.sample_grads import wide_type
 
-Key = TypeVar("Key")
+Item = TypeVar("Item")
+#: A parameter, and this rank's clipped sum for the whole of it. None stands for a sum of zeros.
+ParameterSum = tuple[Tensor, Tensor | None]
 
+# A bucket is full once it holds this many bytes: 25 MiB.
 _BUCKET_BYTES = 25 << 20
 
 
-def _buckets(items: Iterable[Key], describe: Callable[[Key], tuple[object, int]]) -> Iterator[list[Key]]:
-    """Group `items` in order. `describe` gives what a bucket's items must have in common, and an item's bytes."""
-    filling: dict[object, tuple[list[Key], int]] = {}
+def _buckets(
+    items: Iterable[Item], kind_of: Callable[[Item], object], bytes_of: Callable[[Item], int]
+) -> Iterator[list[Item]]:
+    """Group `items`, in order, into buckets that each hold one kind of item. Yield each bucket as soon as it is full.
+
+    The buckets that never fill up come last.
+    """
+    open_buckets: dict[object, tuple[list[Item], int]] = {}  # for each kind, its items so far and their bytes
     for item in items:
-        kind, size = describe(item)
-        bucket, total = filling.pop(kind, ([], 0))
+        kind = kind_of(item)
+        bucket, filled_bytes = open_buckets.pop(kind, ([], 0))
         bucket.append(item)
-        if total + size >= _BUCKET_BYTES:
+        filled_bytes += bytes_of(item)
+        if filled_bytes >= _BUCKET_BYTES:
             yield bucket
         else:
-            filling[kind] = bucket, total + size
-    yield from (bucket for bucket, _ in filling.values())
+            open_buckets[kind] = (bucket, filled_bytes)
+    for bucket, _ in open_buckets.values():
+        yield bucket
 
 
 def add_up(ranks: Ranks, tensors: list[Tensor], add_noise: Callable[[list[Tensor]], None]) -> None:
-    """Replace each tensor by its sum over the ranks. Exactly one rank calls `add_noise` on each element of that."""
+    """Overwrite each of `tensors` with its sum over `ranks`, plus noise. Every rank gets the same result.
+
+    `add_noise` adds noise in place to the tensors that it is given. Each element of the sum is given to it on exactly
+    one rank, so the noise is added once, and the ranks share the work of drawing it.
+    """
     if ranks.size == 1:
         add_noise(tensors)
         return
-    for bucket in _buckets(tensors, lambda tensor: (tensor.dtype, tensor.nbytes)):
-        sizes = [tensor.numel() for tensor in bucket]
-        rows = bucket[0].new_zeros(ranks.size, -(-sum(sizes) // ranks.size), device=ranks.device)
-        places = rows.view(-1)[: sum(sizes)].split(sizes)
-        for tensor, place in zip(bucket, places, strict=True):
-            place.view(tensor.shape).copy_(tensor)
-        own = ranks.add_scattered(rows)
-        add_noise([own])
-        ranks.share(own, rows)
-        for tensor, place in zip(bucket, places, strict=True):
-            tensor.copy_(place.view(tensor.shape))
+    for bucket in _buckets(tensors, kind_of=lambda tensor: tensor.dtype, bytes_of=lambda tensor: tensor.nbytes):
+        _add_up_bucket(ranks, bucket, add_noise)
 
 
-def scatter(sums: Iterable[tuple[Tensor, Tensor | None]]) -> Iterator[tuple[Tensor, Tensor]]:
-    """From each parameter's sum on this rank, yield the shard that this rank keeps of all ranks' sums.
+def _add_up_bucket(ranks: Ranks, bucket: list[Tensor], add_noise: Callable[[list[Tensor]], None]) -> None:
+    # Lay the tensors end to end in a matrix with one row for each rank. Zeros fill the rest of it.
+    sizes = [tensor.numel() for tensor in bucket]
+    total_size = sum(sizes)
+    rows = bucket[0].new_zeros(ranks.size, ceil_div(total_size, ranks.size), device=ranks.device)
+    segments = rows.view(-1)[:total_size].split(sizes)
+    for tensor, segment in zip(bucket, segments, strict=True):
+        segment.view(tensor.shape).copy_(tensor)
 
-    None stands for zeros. `sums` is read a bucket at a time, so that the whole of it never exists. Sums of
-    parameters that are not sharded pass through.
+    # Each rank gets one row of the sum, adds the noise to it, and sends it to all the others.
+    own_row = ranks.add_scattered(rows)
+    add_noise([own_row])
+    ranks.share(own_row, rows)
+
+    for tensor, segment in zip(bucket, segments, strict=True):
+        tensor.copy_(segment.view(tensor.shape))
+
+
+def scatter(sums: Iterable[ParameterSum]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Add up each sharded parameter's sum over the ranks that share it. Yield it with this rank's shard of the total.
+
+    `sums` is read one bucket at a time, so the unsharded sums of all the parameters never exist at once. A parameter
+    that is not sharded is yielded with its sum unchanged, or left out if that is None.
     """
-
-    def describe(item: tuple[Tensor, Tensor | None]) -> tuple[object, int]:
-        layout, dtype = layout_of(item[0]), wide_type(item[0])
-        return (layout.shards, dtype) if layout else None, item[0].numel() * dtype.itemsize
-
-    for bucket in _buckets(sums, describe):
-        layout = layout_of(bucket[0][0])
+    for bucket in _buckets(sums, kind_of=_kind_of_sum, bytes_of=_bytes_of_sum):
+        first_parameter = bucket[0][0]
+        layout = layout_of(first_parameter)
         if layout is None:
-            yield from ((p, total) for p, total in bucket if total is not None)
-            continue
-        parameters = [p for p, _ in bucket]
-        rows = [_by_rank(*bucket.pop(0), layout.shards) for _ in parameters]
-        own = layout.shards.add_scattered(torch.cat(rows, 1)).split([row.shape[1] for row in rows])
-        del rows
-        for p, flat in zip(parameters, own, strict=True):
-            axis, shard = p.placements[-1].dim, local(p)  # type: ignore[attr-defined]
-            shape = shard.movedim(axis, 0).shape
-            yield p, flat[: shape.numel()].view(shape).movedim(0, axis).to(shard.device, copy=True)
+            yield from ((parameter, total) for parameter, total in bucket if total is not None)
+        else:
+            yield from _scatter_bucket(bucket, layout.shards)
 
 
-def _by_rank(parameter: Tensor, total: Tensor | None, ranks: Ranks) -> Tensor:
-    """Return [ranks, n]: each rank's shard of `total`, padded to the size of the first."""
-    axis, dtype = parameter.placements[-1].dim, wide_type(parameter)  # type: ignore[attr-defined]
+def _kind_of_sum(item: ParameterSum) -> object:
+    """Return what the sums in one message must have in common: their ranks and their dtype. None if not sharded."""
+    parameter, _ = item
+    layout = layout_of(parameter)
+    if layout is None:
+        return None
+    return layout.shards, wide_type(parameter)
+
+
+def _bytes_of_sum(item: ParameterSum) -> int:
+    parameter, _ = item
+    return parameter.numel() * wide_type(parameter).itemsize
+
+
+def _scatter_bucket(bucket: list[ParameterSum], ranks: Ranks) -> Iterator[tuple[Tensor, Tensor]]:
+    """Do `scatter` for one bucket of sharded parameters. It empties `bucket`, so that each sum can be freed early."""
+    parameters = [parameter for parameter, _ in bucket]
+    blocks = []
+    while bucket:
+        blocks.append(_as_row_per_rank(*bucket.pop(0), ranks))
+    widths = [block.shape[1] for block in blocks]
+    own_row = ranks.add_scattered(torch.cat(blocks, dim=1))
+    del blocks  # this generator would keep them alive while its caller works
+    for parameter, flat_shard in zip(parameters, own_row.split(widths), strict=True):
+        yield parameter, _as_shard(parameter, flat_shard)
+
+
+def _as_row_per_rank(parameter: Tensor, total: Tensor | None, ranks: Ranks) -> Tensor:
+    """Return `total`, of the parameter's whole shape, as a [ranks, n] matrix in which row r is rank r's shard.
+
+    Each shard is flattened with its sharded axis first, and padded with zeros to the size n of the first shard.
+    """
+    axis = sharded_axis(parameter)
+    dtype = wide_type(parameter)
     if total is None:
         total = torch.zeros(parameter.shape, dtype=dtype, device=ranks.device)
-    lines = total.to(dtype).movedim(axis, 0).reshape(parameter.shape[axis], -1)
-    return F.pad(lines, (0, 0, 0, -len(lines) % ranks.size)).reshape(ranks.size, -1)
+    length = parameter.shape[axis]
+    slices = total.to(dtype).movedim(axis, 0).reshape(length, -1)
+    missing_slices = ceil_div(length, ranks.size) * ranks.size - length
+    padded = F.pad(slices, (0, 0, 0, missing_slices))
+    return padded.reshape(ranks.size, -1)
+
+
+def _as_shard(parameter: Tensor, flat_shard: Tensor) -> Tensor:
+    """Undo `_as_row_per_rank` for this rank's row. Return a copy with the shape and device of the parameter's shard."""
+    axis = sharded_axis(parameter)
+    parameter_shard = local(parameter)
+    axis_first_shape = parameter_shard.movedim(axis, 0).shape
+    without_padding = flat_shard[: axis_first_shape.numel()]
+    return without_padding.view(axis_first_shape).movedim(0, axis).to(parameter_shard.device, copy=True)

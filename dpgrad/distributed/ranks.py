@@ -1,4 +1,4 @@
-"""The processes that train one model together, and the messages between them."""
+"""The processes that train one model together, called *ranks*, and the messages that they exchange."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -22,25 +22,38 @@ SEVERAL_RANKS = (
 
 def world_size() -> int:
     """Return the number of processes in this job."""
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return 1
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """A process group. Every method is a collective call; the default is one process, which sends nothing."""
+    """A process group, as one of its members sees it. The default is a group of one process.
 
+    The methods are collective calls: every rank must make the same ones, in the same order. In a group of one they send
+    nothing, except for `share` and `copy_first`, which need a real process group.
+    """
+
+    #: torch's process group.
     group: Any = None
+    #: The number of this process within the group, from 0.
     rank: int = 0
+    #: The number of processes in the group.
     size: int = 1
+    #: The device of the tensors that are sent.
     device: torch.device | None = None
-    #: Whether the model's own passes talk to the other ranks, so that all must make equally many.
+    #: Whether the model's own forward and backward passes make collective calls, as under FSDP2. If so, all ranks
+    #: must make the same number of passes.
     lockstep: bool = False
 
     @classmethod
     def of(cls, group: Any, device: torch.device, lockstep: bool = False) -> "Ranks":
+        """Return the ranks of torch's process group `group`."""
         return cls(group, dist.get_rank(group), dist.get_world_size(group), device, lockstep)
 
     def _send(self, collective: Callable[..., Any], *args: Any, **options: Any) -> None:
+        """Call one of torch's collectives on this group. If it fails, raise an error that says what to do."""
         try:
             collective(*args, group=self.group, **options)
         except RuntimeError as error:
@@ -50,14 +63,14 @@ class Ranks:
             ) from error
 
     def gather(self, value: Value) -> list[Value]:
-        """Return each rank's `value`."""
+        """Return each rank's `value`, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
             self._send(dist.all_gather_object, values, value)
         return values
 
     def maximum(self, numbers: list[int]) -> list[int]:
-        """Return the largest of each entry over the ranks."""
+        """Return, for each entry of `numbers`, the largest value that any rank has there."""
         if self.size == 1:
             return numbers
         largest = torch.tensor(numbers, dtype=torch.int64, device=self.device)
@@ -65,15 +78,23 @@ class Ranks:
         return largest.tolist()
 
     def compare(self, value: Value) -> list[Value]:
-        """As `gather`, but sends only a digest if all ranks have the same plain value."""
+        """Return what `gather` does, but send only a digest if all ranks have the same `value`, as they usually do.
+
+        The digest is that of `repr(value)`, so `value` must be plain data that its `repr` shows in full.
+        """
         if self.size == 1:
             return [value]
-        own = digest(repr(value).encode())
-        highest, lowest = self.maximum([own, -own])
-        return [value] * self.size if highest == -lowest else self.gather(value)
+        own_digest = digest(repr(value).encode())
+        # The maximum of the negated digests gives their minimum, so one message finds both.
+        highest, negated_lowest = self.maximum([own_digest, -own_digest])
+        lowest = -negated_lowest
+        if highest == lowest:
+            return [value] * self.size
+        return self.gather(value)
 
     def together(self, action: Callable[[], Value]) -> Value:
-        """Return what `action` returns, or raise on every rank if it fails on any."""
+        """Return `action()`. If it raises on any rank, raise on every rank, so that none is left waiting."""
+        # Either way, each rank calls `compare` once: with its error's message, or with None.
         try:
             result = action()
         except Exception as error:
@@ -85,36 +106,48 @@ class Ranks:
         return result
 
     def add_scattered(self, rows: Tensor) -> Tensor:
-        """Return this rank's row of the sum of all ranks' [size, n] `rows`."""
+        """Add up all ranks' [size, n] `rows`, and return the [n] row of that sum whose number is this rank's.
+
+        This is a reduce-scatter.
+        """
         if self.size == 1:
             return rows[0]
-        own = rows.new_empty(rows.shape[1])
-        self._send(getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor), own, rows.view(-1))
-        return own
+        own_row = rows.new_empty(rows.shape[1])
+        # Newer versions of torch have renamed this collective, and the one in `share`.
+        reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        self._send(reduce_scatter, own_row, rows.view(-1))
+        return own_row
 
-    def share(self, own: Tensor, rows: Tensor) -> None:
-        """Fill [size, n] `rows` with each rank's `own`."""
-        self._send(getattr(dist, "all_gather_single", dist.all_gather_into_tensor), rows.view(-1), own)
+    def share(self, own_row: Tensor, rows: Tensor) -> None:
+        """Fill [size, n] `rows` with each rank's [n] `own_row`. This is an all-gather."""
+        all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        self._send(all_gather, rows.view(-1), own_row)
 
     def copy_first(self, tensor: Tensor) -> None:
-        """Overwrite `tensor` with the first rank's."""
+        """Overwrite `tensor` with that of rank 0. This is a broadcast."""
         self._send(dist.broadcast, tensor, group_src=0)
 
 
+#: The ranks of a run that is not distributed.
 ALONE = Ranks()
 
 
 def digest(data: bytes) -> int:
-    """Return a number by which ranks can tell whether they hold the same `data`."""
-    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
+    """Return a hash by which ranks can tell whether they hold the same `data`. It and its negative fit an int64."""
+    hashed = hashlib.blake2b(data, digest_size=7).digest()
+    return int.from_bytes(hashed, "little")
 
 
 def require_equal(facts: Sequence[Mapping[str, Any]], remedy: str) -> None:
-    """Raise unless every rank has stated the same facts."""
-    for rank, theirs in enumerate(facts):
-        for name, value in facts[0].items():
-            if theirs[name] != value:
+    """Raise unless every rank has stated the same facts as rank 0. The error ends with `remedy`.
+
+    `facts` has one mapping for each rank, from the name of a fact, as the error should give it, to its value.
+    """
+    for rank, rank_facts in enumerate(facts):
+        for name, expected in facts[0].items():
+            actual = rank_facts[name]
+            if actual != expected:
                 raise DpgradError(
-                    f"The ranks disagree on {name}: rank 0 has {value!r:.80} and rank {rank} has "
-                    f"{theirs[name]!r:.80}. {remedy}"
+                    f"The ranks disagree on {name}: rank 0 has {expected!r:.80} and rank {rank} has "
+                    f"{actual!r:.80}. {remedy}"
                 )
