@@ -12,15 +12,18 @@ from dpgrad import PrivacyEngine
 from dpgrad.demo.idx import CLASSES, Split
 
 _BATCH_SIZE = 500
+_TEST_BATCH_SIZE = 1000
 _MAX_GRAD_NORM = 0.1
 _LEARNING_RATE = 4.0
 
 
 def train_and_report(train: Split, test: Split, *, epochs: int, epsilon: float, seed: int | None) -> None:
+    """Train on `train` within the budget `epsilon`, then print the accuracy on `test` and the privacy spent."""
     if seed is not None:
         torch.manual_seed(seed)
     records = len(train.labels)
-    delta = min(1e-5, 0.6 / records)
+    delta = min(1e-5, 0.6 / records)  # δ should be below 1 / records
+    noise_generator = None if seed is None else torch.Generator().manual_seed(seed)
 
     model = _network()
     engine = PrivacyEngine()
@@ -32,17 +35,19 @@ def train_and_report(train: Split, test: Split, *, epochs: int, epsilon: float, 
         target_delta=delta,
         epochs=epochs,
         max_grad_norm=_MAX_GRAD_NORM,
-        noise_generator=None if seed is None else torch.Generator().manual_seed(seed),
+        noise_generator=noise_generator,
     )
     steps = epochs * len(loader)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1.0, end_factor=0.0, total_iters=steps)
 
-    # The bar shows no training loss, because the guarantee would not cover it.
-    with tqdm(total=steps, desc="Training", unit="step", mininterval=0.1 if sys.stderr.isatty() else 5) as bar:
+    seconds_between_updates = 0.1 if sys.stderr.isatty() else 5  # in a log file, every update takes more room
+    # The bar shows no training loss, because the privacy guarantee would not cover it.
+    with tqdm(total=steps, desc="Training", unit="step", mininterval=seconds_between_updates) as bar:
         for _ in range(epochs):
             for images, labels in loader:
                 optimizer.zero_grad()
-                F.cross_entropy(model(images), labels).backward()
+                loss = F.cross_entropy(model(images), labels)
+                loss.backward()
                 optimizer.step()
                 schedule.step()
                 bar.update()
@@ -52,18 +57,26 @@ def train_and_report(train: Split, test: Split, *, epochs: int, epsilon: float, 
 
 
 def as_dataset(split: Split) -> TensorDataset:
-    """Return images [N, 1, 28, 28] in [0, 1], and labels [N]. Scaling by the data's own statistics would leak them."""
-    return TensorDataset(torch.from_numpy(split.images).unsqueeze(1) / 255, torch.from_numpy(split.labels).long())
+    """Return the N examples of `split` as float32 images, [N, 1, 28, 28] in [0, 1], and int64 labels, [N]."""
+    # Scale by a constant. Normalising with the data's own mean or variance would leak those statistics.
+    images = torch.from_numpy(split.images).unsqueeze(1) / 255
+    labels = torch.from_numpy(split.labels).long()
+    return TensorDataset(images, labels)
 
 
 @torch.no_grad()
 def accuracy(model: nn.Module, dataset: TensorDataset) -> float:
-    batches = zip(*(tensor.split(1000) for tensor in dataset.tensors), strict=True)
-    return sum(int((model(images).argmax(1) == labels).sum()) for images, labels in batches) / len(dataset)
+    """Return the share of the images in `dataset` that `model` classifies correctly."""
+    all_images, all_labels = dataset.tensors
+    correct = 0
+    for images, labels in zip(all_images.split(_TEST_BATCH_SIZE), all_labels.split(_TEST_BATCH_SIZE), strict=True):
+        predictions = model(images).argmax(1)
+        correct += int((predictions == labels).sum())
+    return correct / len(dataset)
 
 
 def _network() -> nn.Module:
-    """A small network, since noise grows with the number of parameters."""
+    """Return a small network, because the norm of the noise grows with the number of parameters."""
     return nn.Sequential(
         nn.Conv2d(1, 16, 8, stride=2, padding=2),
         nn.Tanh(),
