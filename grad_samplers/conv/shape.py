@@ -21,6 +21,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import version_of
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.grad_samplers.geometry import Geometry, Padding, PerAxis, Sizes
 
@@ -94,7 +95,7 @@ class ConvFactors:
 
     def _current_versions(self) -> tuple[int, int]:
         """Return torch's counts of the in-place writes to the image and to the signal."""
-        return self.image._version, self.signal._version
+        return version_of(self.image), version_of(self.signal)
 
     def check_unchanged(self) -> None:
         """Raise if either tensor has been written to: a norm from before the write would not bound a sum from after."""
