@@ -108,7 +108,7 @@ def load_taps(image, strides, size, output, channel, tap, window, mask, KERNEL, 
         tap_w * DILATION[2] - BEFORE[2],
     )
     win_d, win_h, win_w = win_d * STRIDE[0], win_h * STRIDE[1], win_w * STRIDE[2]
-    # An address is a tap's offset plus a window's. Each is a vector, so only their addition covers the whole tile.
+    # An address is a tap's offset plus a window's. Only the addition of those two has to be done for the whole tile.
     tap_offset = channel * strides[1] + tap_d * strides[2] + tap_h * strides[3] + tap_w * strides[4]
     window_offset = win_d * strides[2] + win_h * strides[3] + win_w * strides[4]
     # A pixel is inside the image if 0 <= window + tap < size along every axis.
