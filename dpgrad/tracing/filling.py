@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from dpgrad.tracing.layout import Periodic, View, locate
+from dpgrad.tracing.periodic_rows import Periodic, View, locate
 from dpgrad.tracing.tags import Batch, Mixed, Rows, rows_with_owners
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dpgrad._base.torch_private import base_of, disable_torch_function
 from dpgrad.tracing.filling import Filling
-from dpgrad.tracing.layout import Periodic, locate, view_of
+from dpgrad.tracing.periodic_rows import Periodic, locate, view_of
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, leading_rows
 
 _KEY = "_dpgrad_tag"

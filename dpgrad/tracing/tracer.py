@@ -17,8 +17,8 @@ from dpgrad.tracing.escapes import note_coming_back, note_escape, returning
 from dpgrad.tracing.lent_memory import check_lent, note_traced_write
 from dpgrad.tracing.operation import Constant, Input, Operation, describe
 from dpgrad.tracing.origins import Origin, note_imported, set_origin
+from dpgrad.tracing.output_notes import note_unwritten, prepare_writes, store_origin, store_tag
 from dpgrad.tracing.propagation import output_tag
-from dpgrad.tracing.results import note_unwritten, prepare_writes, store_origin, store_tag
 from dpgrad.tracing.scope import current, drawn_batch, note_work_on, where
 from dpgrad.tracing.storage import is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private
