@@ -14,9 +14,10 @@ from typing import Any
 from dpgrad.accountants.accountant import Accountant
 from dpgrad.accountants.budget import UNLIMITED, Budget
 from dpgrad.accountants.history import covers
-from dpgrad.accountants.ledger import Ledger, Setting
+from dpgrad.accountants.ledger import Ledger
 from dpgrad.accountants.ledger_file import LedgerFile
 from dpgrad.accountants.reservations import Reservations
+from dpgrad.accountants.settings import Setting
 from dpgrad.errors import DpgradError, InvalidArgumentError
 
 #: Runs an action on every rank, and raises on all of them if it fails on one.

@@ -10,7 +10,7 @@ import numpy as np
 from dpgrad.accountants.history import Row, may_be_compacted
 
 if TYPE_CHECKING:
-    from dpgrad.accountants.ledger import Setting
+    from dpgrad.accountants.settings import Setting
 
 _CHECKED_KEYS = ("format", "version", "trained_with", "settings", "broken", "accountant", "run")
 

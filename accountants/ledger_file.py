@@ -8,7 +8,8 @@ from typing import IO, Any
 
 from dpgrad.accountants.files import POSIX, clear_drafts, replace_file
 from dpgrad.accountants.history import Row, covers
-from dpgrad.accountants.ledger import Ledger, decode, encode, read_file
+from dpgrad.accountants.ledger import Ledger, decode
+from dpgrad.accountants.ledger_json import encode, read_file
 from dpgrad.errors import DpgradError, InvalidArgumentError
 
 if POSIX:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from dpgrad.accountants.budget import Allowance
-from dpgrad.accountants.ledger import Setting
+from dpgrad.accountants.settings import Setting
 
 _REMEMBERED_STEPS = 4096
 _TIMED_STEPS = 32

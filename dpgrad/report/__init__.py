@@ -13,8 +13,8 @@ import dpgrad
 from dpgrad.accountants import Ledger, PLDAccountant, RDPAccountant
 from dpgrad.accountants.checks import check_delta
 from dpgrad.accountants.history import Row
-from dpgrad.accountants.ledger import Setting
 from dpgrad.accountants.pld import GDP_SLACK
+from dpgrad.accountants.settings import Setting
 from dpgrad.errors import InvalidArgumentError, PrivacyWarning
 from dpgrad.report.text import as_json, as_markdown, as_text
 

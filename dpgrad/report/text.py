@@ -8,8 +8,8 @@ import textwrap
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import TYPE_CHECKING, Any
 
-from dpgrad.accountants.ledger import Setting
 from dpgrad.accountants.pld import GDP_SLACK
+from dpgrad.accountants.settings import Setting
 
 if TYPE_CHECKING:
     from dpgrad.report import PrivacyReport

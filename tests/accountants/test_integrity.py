@@ -5,7 +5,8 @@ import pytest
 
 from dpgrad import DpgradError
 from dpgrad.accountants import Ledger, RDPAccountant, accountant, history
-from dpgrad.accountants.ledger import MAX_FILE_BYTES, decode, encode
+from dpgrad.accountants.ledger import decode
+from dpgrad.accountants.ledger_json import MAX_FILE_BYTES, encode
 from tests.accountants.test_ledger import FIXTURE, STEP
 
 

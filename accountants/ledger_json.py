@@ -1,0 +1,43 @@
+"""A ledger's state as the bytes of a JSON file."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from dpgrad.accountants.files import read_start
+from dpgrad.accountants.integrity import checksum
+from dpgrad.errors import InvalidArgumentError
+
+MAX_FILE_BYTES = 32 << 20  # The longest history that an accountant stores takes about 1 MiB.
+
+
+def encode(state: Mapping[str, Any]) -> bytes:
+    """Return the contents of a ledger's file: its state as JSON, with a checksum."""
+    sealed = {**state, "checksum": checksum(state)}
+    entries = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in sealed.items())
+    return ("{\n" + ",\n".join(entries) + "\n}\n").encode("ascii")
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    """Return the contents of a ledger's file, unless they are more than a ledger can be."""
+    try:
+        contents = read_start(path, MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InvalidArgumentError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(contents) > MAX_FILE_BYTES:
+        raise InvalidArgumentError(
+            f"{path} is too large for a ledger: the limit is {MAX_FILE_BYTES >> 20} MiB. "
+            "Pass a file that Ledger.save wrote."
+        )
+    return contents
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object. json would keep only the last of two histories, and so lose steps."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise InvalidArgumentError(f"The key {key!r:.60} appears twice. Restore the ledger from a copy.")
+        found[key] = value
+    return found
