@@ -1,4 +1,4 @@
-"""Privacy accounting. NumPy and SciPy only."""
+"""Privacy accounting: from the events that training released to an (ε, δ) guarantee. It needs no torch."""
 
 from dpgrad.accountants.accountant import Accountant
 from dpgrad.accountants.budget import Budget

@@ -1,4 +1,6 @@
-"""The Gaussian DP accountant."""
+"""The Gaussian DP accountant, which summarises the privacy loss distribution by one number, μ."""
+
+import math
 
 from dpgrad.accountants.gaussian import gaussian_epsilon
 from dpgrad.accountants.history import Row, unamplified_mu
@@ -11,6 +13,10 @@ class GDPAccountant(PLDAccountant):
     mechanism = "gdp"
 
     def _bound(self, rows: list[Row], delta: float) -> float:
+        # The fitted curve holds only up to a slack in δ, which is taken out of the δ that was asked for.
         slack = min(GDP_SLACK, delta / 100)
-        fitted = gaussian_epsilon(fitted_mu(rows, slack), delta - slack) if slack else float("inf")
-        return min(fitted, gaussian_epsilon(unamplified_mu(rows), delta))
+        fitted = math.inf
+        if slack:  # It underflows for the very smallest δ.
+            fitted = gaussian_epsilon(fitted_mu(rows, slack), delta - slack)
+        unamplified = gaussian_epsilon(unamplified_mu(rows), delta)
+        return min(fitted, unamplified)

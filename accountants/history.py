@@ -1,8 +1,11 @@
-"""Histories: rows of (σ, q, steps), each for repeats of one Poisson-subsampled Gaussian mechanism."""
+"""Histories: lists of (σ, q, steps) rows. A row stands for `steps` times the event PoissonGaussian(σ, q).
+
+A *kind* of step is one pair of σ and q. A query's time grows with the number of kinds, so a long schedule is rounded
+to fewer: σ down and q up, which can only raise ε.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,7 @@ Row = tuple[float, float, int]
 
 MAX_KINDS = 512  # distinct (σ, q) that a query composes; more are rounded together
 MAX_ROWS = 20_000  # rows that an accountant stores
-_MAX_BITS = 14  # of σ and q, that rounding keeps
+_MAX_BITS = 14  # the most bits of σ and q that rounding keeps
 
 
 def check_history(history: Any) -> list[Row]:
@@ -30,10 +33,14 @@ def check_history(history: Any) -> list[Row]:
                 f"history[{index}] must be (noise_multiplier, sample_rate, steps), not {row!r:.60}."
             )
         try:
-            rows.append((check_noise(row[0]), check_rate(row[1]), check_count("steps", row[2])))
+            sigma = check_noise(row[0])
+            rate = check_rate(row[1])
+            steps = check_count("steps", row[2])
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"history[{index}]: {error}") from None
-    return _merge_neighbours(row for row in rows if row[2])
+        if steps:
+            rows.append((sigma, rate, steps))
+    return _merge_neighbours(rows)
 
 
 def total_steps(rows: Iterable[Row]) -> int:
@@ -43,15 +50,22 @@ def total_steps(rows: Iterable[Row]) -> int:
 
 def continues(later: Sequence[Row], earlier: Sequence[Row]) -> bool:
     """Return whether the history `later` begins with all the steps of `earlier`."""
-    if not earlier or len(later) < len(earlier):
-        return not earlier
-    last, same = earlier[-1], later[len(earlier) - 1]
-    return list(later[: len(earlier) - 1]) == list(earlier[:-1]) and same[:2] == last[:2] and same[2] >= last[2]
+    if not earlier:
+        return True
+    if len(later) < len(earlier):
+        return False
+    last = len(earlier) - 1
+    if list(later[:last]) != list(earlier[:last]):
+        return False
+    # The last row of `earlier` may have gained steps since.
+    sigma, rate, steps = earlier[last]
+    later_sigma, later_rate, later_steps = later[last]
+    return later_sigma == sigma and later_rate == rate and later_steps >= steps
 
 
 def covers(later: Sequence[Row], earlier: Sequence[Row]) -> bool:
     """Return whether `later` has a step for each one of `earlier`, with no more noise and no lower q."""
-    if sum(row[2] for row in later) < sum(row[2] for row in earlier):
+    if total_steps(later) < total_steps(earlier):
         return False
     if _covers_in_order(later, earlier):
         return True
@@ -60,71 +74,102 @@ def covers(later: Sequence[Row], earlier: Sequence[Row]) -> bool:
 
 
 def _covers_in_order(later: Sequence[Row], earlier: Sequence[Row]) -> bool:
-    rows = iter(later)
-    own_sigma, own_rate, left = 0.0, 0.0, 0
+    """Compare the two histories step by step. `later` must have at least as many steps."""
+    later_rows = iter(later)
+    later_steps = 0  # not yet matched, in the current row of `later`
     for sigma, rate, steps in earlier:
         while steps:
-            if not left:
-                own_sigma, own_rate, left = next(rows)
-            if own_sigma > sigma or own_rate < rate:
+            if not later_steps:
+                later_sigma, later_rate, later_steps = next(later_rows)
+            if later_sigma > sigma or later_rate < rate:
                 return False
-            matched = min(steps, left)
-            steps, left = steps - matched, left - matched
+            matched = min(steps, later_steps)
+            steps -= matched
+            later_steps -= matched
     return True
 
 
 def kinds(rows: Iterable[Row]) -> list[Row]:
-    """Return one sorted row per distinct (σ, q), without those that release nothing. Order does not affect ε."""
-    return _merge_neighbours(sorted(row for row in rows if row[1] and row[2]))
+    """Return one row for each kind, by rising σ, without those that release nothing. Order does not affect ε."""
+    releasing = [(sigma, rate, steps) for sigma, rate, steps in rows if rate and steps]
+    return _merge_neighbours(sorted(releasing))
 
 
 def coarsen(rows: Iterable[Row], limit: int = MAX_KINDS, *, optimistic: bool = False) -> list[Row]:
     """Return at most `limit` kinds that leak at least as much as `rows` (at most as much, if `optimistic`)."""
     distinct = kinds(rows)
-    return distinct if len(distinct) <= limit else kinds(_rounded(distinct, limit, optimistic))
+    if len(distinct) <= limit:
+        return distinct
+    return kinds(_rounded(distinct, limit, optimistic))
 
 
 def compact(rows: Sequence[Row]) -> list[Row]:
     """Shorten an overlong history by the rounding that a query applies anyway. Keep its order if that fits."""
     rounded = _rounded(rows, MAX_KINDS, optimistic=False)
-    ordered = _merge_neighbours(rounded)
-    return ordered if len(ordered) <= MAX_ROWS // 2 else _merge_neighbours(sorted(rounded))
+    in_order = _merge_neighbours(rounded)
+    if len(in_order) <= MAX_ROWS // 2:
+        return in_order
+    return _merge_neighbours(sorted(rounded))
 
 
 def may_be_compacted(rows: Sequence[Row]) -> bool:
     """Return whether `compact` can have rounded this history: it is long enough, and starts with a round σ or q."""
-    if sum(row[2] for row in rows) <= MAX_ROWS:
+    if total_steps(rows) <= MAX_ROWS:
         return False
-    return any(math.ldexp(math.frexp(value)[0], _MAX_BITS).is_integer() for value in rows[0][:2])
+    first_sigma, first_rate, _ = rows[0]
+    return _is_round(first_sigma) or _is_round(first_rate)
 
 
 def unamplified_mu(rows: Iterable[Row]) -> float:
     """Return μ of the one Gaussian mechanism that the rows would compose to if every q were 1."""
-    return math.hypot(*(math.sqrt(steps) / sigma if sigma else math.inf for sigma, _, steps in rows))
+    # Each step is μ-GDP with μ = 1/σ, and the μ of several steps add in squares.
+    mus = [math.sqrt(steps) / sigma if sigma else math.inf for sigma, _, steps in rows]
+    return math.hypot(*mus)
 
 
 def _merge_neighbours(rows: Iterable[Row]) -> list[Row]:
-    runs = groupby(rows, key=lambda row: (row[0], row[1]))
-    return [(sigma, rate, sum(row[2] for row in run)) for (sigma, rate), run in runs]
+    merged: list[Row] = []
+    for sigma, rate, steps in rows:
+        if merged:
+            last_sigma, last_rate, last_steps = merged[-1]
+            if last_sigma == sigma and last_rate == rate:
+                merged[-1] = (last_sigma, last_rate, last_steps + steps)
+                continue
+        merged.append((sigma, rate, steps))
+    return merged
 
 
 def _rounded(rows: Sequence[Row], limit: int, optimistic: bool) -> list[Row]:
     """Round σ down and q up (the reverse if `optimistic`) until at most `limit` kinds are left, row for row."""
-    sigmas, rates = (np.array([row[column] for row in rows]) for column in (0, 1))
+    sigmas = np.array([sigma for sigma, _, _ in rows])
+    rates = np.array([rate for _, rate, _ in rows])
+    counts = [steps for _, _, steps in rows]
     # Dropping mantissa bits gives nested grids, so a coarser rounding never gives a lower ε than a finer one.
     for bits in range(_MAX_BITS, 0, -1):
-        new_sigmas, new_rates = _keep_bits(sigmas, bits, up=optimistic), _keep_bits(rates, bits, up=not optimistic)
-        if len(np.unique(new_sigmas + 1j * new_rates)) <= limit:
+        new_sigmas = _keep_bits(sigmas, bits, up=optimistic)
+        new_rates = _keep_bits(rates, bits, up=not optimistic)
+        pairs = new_sigmas + 1j * new_rates  # As complex numbers, np.unique can count them.
+        if len(np.unique(pairs)) <= limit:
             break
     else:
+        # Even powers of two are too many. Make `limit` groups by σ, and give each group its extreme values.
         for group in np.array_split(np.argsort(sigmas), limit):
             new_sigmas[group] = sigmas[group].max() if optimistic else sigmas[group].min()
             new_rates[group] = rates[group].min() if optimistic else rates[group].max()
-    return list(zip(new_sigmas.tolist(), new_rates.tolist(), (row[2] for row in rows), strict=True))
+    return list(zip(new_sigmas.tolist(), new_rates.tolist(), counts, strict=True))
 
 
 def _keep_bits(values: np.ndarray, bits: int, *, up: bool) -> np.ndarray:
-    if values.min() == values.max():  # a constant q stays exact under a σ schedule
+    """Round each value up or down to `bits` significant bits."""
+    if values.min() == values.max():  # A constant q stays exact under a σ schedule.
         return values.copy()
-    mantissa, exponent = np.frexp(values)
-    return np.ldexp((np.ceil if up else np.floor)(np.ldexp(mantissa, bits)), exponent - bits)
+    mantissas, exponents = np.frexp(values)
+    scaled = np.ldexp(mantissas, bits)
+    whole = np.ceil(scaled) if up else np.floor(scaled)
+    return np.ldexp(whole, exponents - bits)
+
+
+def _is_round(value: float) -> bool:
+    """Return whether `value` has no more significant bits than rounding keeps."""
+    mantissa, _ = math.frexp(value)
+    return math.ldexp(mantissa, _MAX_BITS).is_integer()

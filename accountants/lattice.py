@@ -2,15 +2,18 @@
 
 A step's output follows Q = N(0, 1) without the record and P = (1 - q) N(0, 1) + q N(1/σ, 1) with it, in units of
 the noise. Removing the record has the loss log(P/Q) drawn under P; adding it has log(Q/P) drawn under Q.
+
+The lattice's points are *nodes*. A *cell* is the range of losses between two neighbouring nodes, or beyond an end node.
 """
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-_ULP = 2.0**-52
+ULP = 2.0**-52  # the spacing of float64 at 1
 
 
 @dataclass(frozen=True)
@@ -26,24 +29,45 @@ class Lattice:
     def losses(self) -> np.ndarray:
         return (self.start + np.arange(len(self.masses), dtype=float)) * self.spacing
 
+    def tilted(self, tilt: float) -> tuple[np.ndarray, float]:
+        """Return masses * exp(tilt * loss) scaled to sum to 1, and the log of their sum before."""
+        with np.errstate(divide="ignore"):
+            logs = np.log(self.masses) + tilt * self.losses
+        peak = max(float(logs.max()), -1e300)
+        weights = np.exp(np.maximum(logs - peak, -600))  # The floor avoids slow subnormal numbers.
+        total = float(weights.sum())
+        return weights / total, peak + math.log(total)
+
+
+class Part(NamedTuple):
+    """One step's loss, and how many such steps there are. The total loss is the sum over all parts."""
+
+    step: Lattice
+    steps: int
+
+
+class _Cells(NamedTuple):
+    """The probability of each cell, and a bound on its round-off."""
+
+    masses: np.ndarray
+    errors: np.ndarray
+
 
 def loss_range(sigma: float, rate: float, tail: float, cap: float, *, adding: bool) -> tuple[float, float]:
     """Return a range of log(P/Q) that misses about `tail` of the probability, cut to [-cap, cap]."""
+    # First the range of the output, which follows Q for adding a record and P for removing one.
     reach = -float(ndtri(tail))
-    low, high = -reach, reach
+    low = -reach
+    high = reach
     if not adding:
-        low += 1 / sigma if rate == 1 else 0
+        if rate == 1:
+            low += 1 / sigma
         high = max(high, 1 / sigma - float(ndtri(min(tail / rate, 0.5))))
 
-    def loss(z: float) -> float:
-        log_ratio = z / sigma - 0.5 / sigma**2
-        if rate == 1:
-            return log_ratio
-        if log_ratio < 30:
-            return math.log1p(rate * math.expm1(log_ratio))
-        return float(np.logaddexp(math.log1p(-rate), math.log(rate) + log_ratio))
+    def capped_loss(output: float) -> float:
+        return min(max(_loss_at(sigma, rate, output), -cap), cap)
 
-    return min(max(loss(low), -cap), cap), min(max(loss(high), -cap), cap)
+    return capped_loss(low), capped_loss(high)
 
 
 def dominating(sigma: float, rate: float, span: tuple[float, float], spacing: float, *, adding: bool) -> Lattice:
@@ -55,41 +79,76 @@ def dominating(sigma: float, rate: float, span: tuple[float, float], spacing: fl
     """
     start, nodes = _nodes(span, spacing)
     log_ratios = _log_ratios(rate, nodes)
-    absent, absent_error = _normal_cells(sigma * log_ratios + 0.5 / sigma)
-    present, present_error = _normal_cells(sigma * log_ratios - 0.5 / sigma)
-    # Order the cells by this direction's loss. `raised` is what each cell above the first gives to its upper end,
-    # times 1 - exp(-spacing), with its round-off added. Capped exponents can only raise it or are out of reach.
+    absent, present = _gaussian_cells(sigma, log_ratios)
+    # Order the cells by this direction's loss. `raised` is what each cell above the first gives to its upper end.
     if adding:
-        start, cells = -(start + len(nodes) - 1), absent[::-1]
-        scale = rate * np.exp(np.minimum(-nodes, 700))
-        weight = np.exp(np.minimum(math.log(rate) + log_ratios - nodes, 0))
-        raised = (weight * (absent + absent_error)[:-1] - scale * (present - present_error)[:-1])[::-1]
+        start = -(start + len(nodes) - 1)
+        cells = absent.masses[::-1]
+        raised = _raised_for_adding(rate, nodes, log_ratios, absent, present)
     else:
-        cells = (1 - rate) * absent + rate * present
-        weight = np.where(np.isinf(log_ratios), np.expm1(np.minimum(nodes, 0)) + rate, 0.0)
-        weight += np.exp(np.minimum(math.log(rate) + log_ratios, 700))
-        raised = rate * (present + present_error)[1:] - weight * absent[1:] + np.abs(weight) * absent_error[1:]
-    raised[:-1] /= -math.expm1(-spacing)
+        cells = (1 - rate) * absent.masses + rate * present.masses
+        raised = _raised_for_removing(rate, nodes, log_ratios, absent, present)
+    raised[:-1] /= -math.expm1(-spacing)  # The last cell is infinitely wide, so its divisor is 1.
     raised = np.clip(raised, 0, cells[1:])
+
     masses = cells[1:] - raised
     masses[0] += cells[0]
     masses[1:] += raised[:-1]
-    return Lattice(start, spacing, masses, float(raised[-1]))
+    return Lattice(start, spacing, masses, infinite=float(raised[-1]))
 
 
 def rounded(sigma: float, rate: float, span: tuple[float, float], spacing: float) -> tuple[Lattice, Lattice]:
     """Return the laws under P and under Q of log(P/Q) rounded to the nearest node: a statistic an attacker can use."""
     start, nodes = _nodes(span, spacing)
-    log_ratios = _log_ratios(rate, nodes[:-1] + spacing / 2)
-    absent, _ = _normal_cells(sigma * log_ratios + 0.5 / sigma)
-    present, _ = _normal_cells(sigma * log_ratios - 0.5 / sigma)
-    # Q must not lose mass to underflow: that would flatter the attack.
-    return Lattice(start, spacing, (1 - rate) * absent + rate * present), Lattice(start, spacing, absent + 1e-300)
+    midpoints = nodes[:-1] + spacing / 2
+    absent, present = _gaussian_cells(sigma, _log_ratios(rate, midpoints))
+    under_p = (1 - rate) * absent.masses + rate * present.masses
+    # Q must not lose mass to underflow, which would make the attack look stronger than it is.
+    under_q = absent.masses + 1e-300
+    return Lattice(start, spacing, under_p), Lattice(start, spacing, under_q)
+
+
+def _raised_for_adding(
+    rate: float, nodes: np.ndarray, log_ratios: np.ndarray, absent: _Cells, present: _Cells
+) -> np.ndarray:
+    """Return the mass that each cell but the first gives to its upper end, times 1 - exp(-its width).
+
+    Round-off is added to it. The caps on the exponents can only raise it, or are out of reach.
+    """
+    present_weight = rate * np.exp(np.minimum(-nodes, 700))
+    absent_weight = np.exp(np.minimum(math.log(rate) + log_ratios - nodes, 0))
+    most_absent = absent.masses + absent.errors
+    least_present = present.masses - present.errors
+    raised = absent_weight * most_absent[:-1] - present_weight * least_present[:-1]
+    return raised[::-1]
+
+
+def _raised_for_removing(
+    rate: float, nodes: np.ndarray, log_ratios: np.ndarray, absent: _Cells, present: _Cells
+) -> np.ndarray:
+    """Return the same as `_raised_for_adding`, for the loss of removing a record."""
+    # The weight is exp(node) - (1 - q). It is negative at a node below the least possible loss.
+    absent_weight = np.where(np.isinf(log_ratios), np.expm1(np.minimum(nodes, 0)) + rate, 0.0)
+    absent_weight += np.exp(np.minimum(math.log(rate) + log_ratios, 700))
+    most_present = present.masses + present.errors
+    return rate * most_present[1:] - absent_weight * absent.masses[1:] + np.abs(absent_weight) * absent.errors[1:]
+
+
+def _loss_at(sigma: float, rate: float, output: float) -> float:
+    """Return log(P/Q) at one output."""
+    log_ratio = output / sigma - 0.5 / sigma**2
+    if rate == 1:
+        return log_ratio
+    if log_ratio < 30:
+        return math.log1p(rate * math.expm1(log_ratio))
+    return float(np.logaddexp(math.log1p(-rate), math.log(rate) + log_ratio))
 
 
 def _nodes(span: tuple[float, float], spacing: float) -> tuple[int, np.ndarray]:
-    start = math.floor(span[0] / spacing)
-    count = max(math.ceil(span[1] / spacing) - start, 1) + 1
+    """Return the first node's index and the losses of at least two nodes that cover `span`."""
+    low, high = span
+    start = math.floor(low / spacing)
+    count = max(math.ceil(high / spacing) - start, 1) + 1
     return start, (start + np.arange(count, dtype=float)) * spacing
 
 
@@ -97,16 +156,26 @@ def _log_ratios(rate: float, losses: np.ndarray) -> np.ndarray:
     """Return the log likelihood ratio of the two Gaussians at which log(P/Q) takes each value; -inf below its least."""
     if rate == 1:
         return losses
+    # Above a loss of 40, the log ratio grows as the loss does, and the exponential could overflow.
+    ratios_less_one = np.expm1(np.minimum(losses, 40)) / rate
     with np.errstate(divide="ignore"):
-        return np.log1p(np.maximum(np.expm1(np.minimum(losses, 40)) / rate, -1)) + np.maximum(losses - 40, 0)
+        return np.log1p(np.maximum(ratios_less_one, -1)) + np.maximum(losses - 40, 0)
 
 
-def _normal_cells(edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the standard normal's mass below, between and above rising `edges`, and a bound on its round-off."""
+def _gaussian_cells(sigma: float, log_ratios: np.ndarray) -> tuple[_Cells, _Cells]:
+    """Return the cells between `log_ratios` if the record is absent from the draw, and if it is present."""
+    absent = _normal_cells(sigma * log_ratios + 0.5 / sigma)
+    present = _normal_cells(sigma * log_ratios - 0.5 / sigma)
+    return absent, present
+
+
+def _normal_cells(edges: np.ndarray) -> _Cells:
+    """Return the standard normal's mass below, between and above rising `edges`."""
     z = np.concatenate([[-np.inf], edges, [np.inf]])
-    tails = ndtr(-np.abs(z))  # the nearer tail keeps its relative precision
+    tails = ndtr(-np.abs(z))  # The nearer tail keeps its relative precision.
     masses = np.abs(np.diff(tails))
+    # The cell around 0 has one edge in each tail.
     centre = int(np.searchsorted(z, 0.0)) - 1
     masses[centre] = max(1 - tails[centre] - tails[centre + 1], 0)
-    errors = _ULP * (8 + 2 * np.minimum(np.abs(z), 40) ** 2) * tails
-    return masses, errors[:-1] + errors[1:] + 8 * _ULP * masses
+    tail_errors = ULP * (8 + 2 * np.minimum(np.abs(z), 40) ** 2) * tails
+    return _Cells(masses, tail_errors[:-1] + tail_errors[1:] + 8 * ULP * masses)

@@ -8,6 +8,7 @@ terms only, so divergences as small as 1e-13 keep their relative precision.
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import gammaln
@@ -15,15 +16,16 @@ from scipy.special import gammaln
 from dpgrad.accountants.accountant import Accountant
 from dpgrad.accountants.history import Row
 
+#: The orders α that are tried.
 ORDERS = (
     *(1.01, 1.02, 1.05),
-    *(tenths / 10 for tenths in range(11, 110)),
+    *(tenths / 10 for tenths in range(11, 110)),  # 1.1 to 10.9
     *range(11, 64),
-    *(round(64 * 2 ** (half / 2)) for half in range(13)),
+    *(round(64 * 2 ** (half / 2)) for half in range(13)),  # 64 to 4096, each √2 times the last
 )
 _ALPHAS = np.array(ORDERS, dtype=float)
-_MAX_NODES = 8192
-_ROUND_OFF = 1 + 1e-11
+_MAX_NODES = 8192  # of the quadrature
+_ROUND_OFF = 1 + 1e-11  # Divergences are raised by this factor, so that round-off cannot make them too low.
 
 
 class RDPAccountant(Accountant):
@@ -48,8 +50,9 @@ def rdp_delta(rows: Sequence[Row], epsilon: float) -> float:
     """Bound δ by the same conversion."""
     total = _composed(rows)
     with np.errstate(over="ignore"):
-        logs = (_ALPHAS - 1) * (total - epsilon + np.log1p(-1 / _ALPHAS)) - np.log(_ALPHAS)
-    return min(_total_variation(total), math.exp(min(0.0, max(-690.0, logs.min()))))
+        log_deltas = (_ALPHAS - 1) * (total - epsilon + np.log1p(-1 / _ALPHAS)) - np.log(_ALPHAS)
+    log_delta = min(0.0, max(-690.0, log_deltas.min()))  # The floor keeps δ from underflowing to 0.
+    return min(_total_variation(total), math.exp(log_delta))
 
 
 def divergences(sigma: float, rate: float, orders: Sequence[float]) -> np.ndarray:
@@ -61,11 +64,13 @@ def divergences(sigma: float, rate: float, orders: Sequence[float]) -> np.ndarra
     if rate == 1:
         return alphas / (2 * sigma**2)
     whole = alphas == np.floor(alphas)
+    fractional = ~whole
     log_moments = np.empty(len(alphas))
     with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-        for chosen, method in ((whole, _binomial_sum), (~whole, _quadrature)):
-            if chosen.any():
-                log_moments[chosen] = method(sigma, rate, alphas[chosen])
+        if whole.any():
+            log_moments[whole] = _binomial_sum(sigma, rate, alphas[whole])
+        if fractional.any():
+            log_moments[fractional] = _quadrature(sigma, rate, alphas[fractional])
     return log_moments / (alphas - 1)
 
 
@@ -75,59 +80,84 @@ def _at_default_orders(sigma: float, rate: float) -> np.ndarray:
 
 
 def _composed(rows: Sequence[Row]) -> np.ndarray:
-    return _ROUND_OFF * np.sum([float(steps) * _at_default_orders(sigma, rate) for sigma, rate, steps in rows], axis=0)
+    """Return the divergence of all steps together, at each of the default orders."""
+    by_row = [float(steps) * _at_default_orders(sigma, rate) for sigma, rate, steps in rows]
+    return _ROUND_OFF * np.sum(by_row, axis=0)
 
 
 def _total_variation(total: np.ndarray) -> float:
     """Bound δ at ε = 0 by the Bretagnolle-Huber inequality; every order's divergence is at least the KL."""
-    return math.sqrt(-math.expm1(-max(total.min(), 1e-290)))
+    most_kl = max(total.min(), 1e-290)
+    return math.sqrt(-math.expm1(-most_kl))
+
+
+class _BinomialTerms(NamedTuple):
+    """The terms k = 2..α of several whole orders α, end to end in flat arrays."""
+
+    k: np.ndarray
+    alpha_minus_k: np.ndarray
+    log_binomials: np.ndarray
+    #: How many terms each order has.
+    counts: np.ndarray
 
 
 @lru_cache(maxsize=4)
-def _binomial_terms(orders: tuple[int, ...]) -> tuple[np.ndarray, ...]:
-    """Return k, α - k and log C(α, k) for k = 2..α of all orders end to end, and each order's term count."""
+def _binomial_terms(orders: tuple[int, ...]) -> _BinomialTerms:
     counts = np.array(orders) - 1
     k = np.concatenate([np.arange(2, order + 1) for order in orders])
-    rest = np.repeat(orders, counts) - k
-    return k, rest, gammaln(k + rest + 1) - gammaln(k + 1) - gammaln(rest + 1), counts
+    alpha_minus_k = np.repeat(orders, counts) - k
+    log_binomials = gammaln(k + alpha_minus_k + 1) - gammaln(k + 1) - gammaln(alpha_minus_k + 1)
+    return _BinomialTerms(k, alpha_minus_k, log_binomials, counts)
 
 
 def _binomial_sum(sigma: float, rate: float, alphas: np.ndarray) -> np.ndarray:
-    k, rest, log_binomials, counts = _binomial_terms(tuple(int(alpha) for alpha in alphas))
-    powers = np.arange(alphas.max() + 1)
-    exponents = powers * (powers - 1) / (2 * sigma**2)
-    by_power = powers * math.log(rate) + exponents + np.log(-np.expm1(-exponents))
-    terms = log_binomials + by_power[k] + rest * math.log1p(-rate)
+    """Return log E[(1 + u)^α] for whole orders.
+
+    The moment is 1 plus the sum over k = 2..α of C(α, k) q^k (1 - q)^(α - k) (exp(k (k - 1) / 2σ²) - 1).
+    """
+    k, alpha_minus_k, log_binomials, counts = _binomial_terms(tuple(int(alpha) for alpha in alphas))
+    # The factors that depend on k alone are computed once for all orders.
+    every_k = np.arange(alphas.max() + 1)
+    exponents = every_k * (every_k - 1) / (2 * sigma**2)
+    log_factors = every_k * math.log(rate) + exponents + np.log(-np.expm1(-exponents))
+    log_terms = log_binomials + log_factors[k] + alpha_minus_k * math.log1p(-rate)
+
+    # Sum each order's terms, relative to its largest.
     starts = np.cumsum(counts) - counts
-    peaks = np.maximum.reduceat(terms, starts)
-    scaled = np.exp(np.maximum(terms - np.repeat(peaks, counts), -60))  # the floor avoids slow underflow
-    return np.logaddexp(0, peaks + np.log(np.add.reduceat(scaled, starts)))
+    peaks = np.maximum.reduceat(log_terms, starts)
+    scaled = np.exp(np.maximum(log_terms - np.repeat(peaks, counts), -60))  # The floor avoids slow underflow.
+    log_excess = peaks + np.log(np.add.reduceat(scaled, starts))
+    return np.logaddexp(0, log_excess)
 
 
 def _quadrature(sigma: float, rate: float, alphas: np.ndarray) -> np.ndarray:
+    """Return log E[(1 + u)^α] for any orders, by integrating over the noise z, in standard deviations."""
     # The integrand is analytic within πσ of the real line, so the trapezoid rule is exact to round-off.
     spacing = 0.5 * min(1.0, sigma)
-    top = max(2.0, alphas.max()) / sigma + 11
-    if (top + 11) / spacing > _MAX_NODES:  # σ is tiny, and Jensen's inequality is nearly tight
+    margin = 11  # beyond the integrand's peaks, which are between 0 and α/σ
+    top = max(2.0, alphas.max()) / sigma + margin
+    if (top + margin) / spacing > _MAX_NODES:  # σ is tiny, and Jensen's inequality is nearly tight.
         return np.logaddexp(math.log1p(-rate), math.log(rate) + alphas * (alphas - 1) / (2 * sigma**2))
-    z = np.arange(-11, top, spacing)
+
+    z = np.arange(-margin, top, spacing)
     log_ratio = z / sigma - 0.5 / sigma**2
-    loss = np.where(
+    loss = np.where(  # log(1 + u)
         log_ratio < 30,
         np.log1p(rate * np.expm1(log_ratio)),
         np.logaddexp(math.log1p(-rate), math.log(rate) + log_ratio),
     )
     alpha = alphas[:, None]
     power = alpha * loss
-    # log((1 + u)^α - 1 - αu), where 1 + u = exp(loss)
-    log_excess = np.where(
+    # log((1 + u)^α - 1 - αu). The mean of u is 0, so subtracting αu only makes every term positive.
+    log_integrand = np.where(
         power < 30,
         np.log(np.maximum(_exp_remainder(power) - alpha * _exp_remainder(loss), 1e-300)),
         power + np.log1p((alpha - 1) * np.exp(-power) - alpha * np.exp(loss - power)),
     )
-    terms = log_excess - z**2 / 2 + math.log(spacing / math.sqrt(2 * math.pi))
-    peaks = terms.max(axis=1)
-    return np.logaddexp(0, peaks + np.log(np.exp(terms - peaks[:, None]).sum(axis=1)))
+    log_terms = log_integrand - z**2 / 2 + math.log(spacing / math.sqrt(2 * math.pi))
+    peaks = log_terms.max(axis=1)
+    log_excess = peaks + np.log(np.exp(log_terms - peaks[:, None]).sum(axis=1))
+    return np.logaddexp(0, log_excess)
 
 
 def _exp_remainder(x: np.ndarray) -> np.ndarray:

@@ -7,45 +7,63 @@ slope, and the last pass takes h from them. Every pass is a valid bound by itsel
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from dpgrad.accountants.composition import MAX_WINDOW, Part, Plan, compose, mean_loss, plan
-from dpgrad.accountants.history import Row, coarsen, unamplified_mu
-from dpgrad.accountants.lattice import dominating, loss_range, rounded
+from dpgrad.accountants.composition import compose, log_tail_sums, mean_loss
+from dpgrad.accountants.history import Row, coarsen, total_steps, unamplified_mu
+from dpgrad.accountants.lattice import Part, dominating, loss_range, rounded
+from dpgrad.accountants.planning import MAX_WINDOW, Plan, plan
 from dpgrad.accountants.profile import Profile
 
-_ROUGH_ERROR, _FINE_ERROR = 5e-3, 2e-4  # relative to ε
-_ROUGH_KINDS = 24
-_MAX_PASSES = 12
-# Nodes in one array, and in all rows' arrays together. These bound memory and time; a larger need coarsens the lattice.
-_MAX_LATTICE, _MAX_LATTICES = 2**20, 2**23
-_MAX_WINDOWS = 2**26
+#: The least δ that lattices are used for.
 MIN_DELTA = 1e-100
+
+# The error that a rough and a fine pass aim for, relative to ε.
+_ROUGH_ERROR = 5e-3
+_FINE_ERROR = 2e-4
+_ROUGH_KINDS = 24  # Rough passes round the history to so many kinds.
+_MAX_PASSES = 12
+# Limits on the number of nodes, which bound memory and time. A larger need makes the lattice coarser.
+_MAX_LATTICE = 2**20  # in one row's lattice
+_MAX_LATTICES = 2**23  # in all rows' lattices together
+_MAX_WINDOWS = 2**26  # in the FFT's window, times the number of rows
 
 
 @dataclass(frozen=True)
 class Bound:
-    """A valid (ε, δ) for one direction, with what the pass that found it learned."""
+    """A valid (ε, δ) for adding a record or for removing one, with what the next pass needs to know."""
 
     epsilon: float
     delta: float
+    #: An estimate of -d log δ / dε there.
     slope: float
-    lead: float | None = None  # ε minus the mean loss, which lattices shift far less than ε itself
+    #: ε minus the mean loss. A change of lattice shifts that far less than ε itself.
+    lead: float | None = None
     profile: Profile | None = None
-    well_aimed: bool = True  # ε was near where the tilt was planned for, so round-off did not hold it up
+    #: Whether ε was near where the tilt was planned for. If not, round-off may have kept it too high.
+    well_aimed: bool = True
 
     @classmethod
     def known(cls, epsilon: float, delta: float, rows: Sequence[Row]) -> "Bound":
         """Start from a bound found another way, with the slope of a Gaussian tail."""
-        return cls(epsilon, delta, (2 - 2 * math.log(delta)) / max(epsilon, _spread(rows)))
+        slope = (2 - 2 * math.log(delta)) / max(epsilon, _spread(rows))
+        return cls(epsilon, delta, slope)
+
+
+class _PlannedSum(NamedTuple):
+    """The arguments of one call of `compose`."""
+
+    parts: list[Part]
+    plan: Plan
 
 
 def in_range(rows: Sequence[Row], delta: float) -> bool:
     """Return whether float64 lattices can serve these rows at this δ."""
     usable = all(1e-3 <= sigma <= 1e12 and rate >= 1e-30 for sigma, rate, _ in rows)
-    return usable and delta >= MIN_DELTA and sum(row[2] for row in rows) <= 1e12
+    return usable and delta >= MIN_DELTA and total_steps(rows) <= 1e12
 
 
 def refine(
@@ -57,25 +75,34 @@ def refine(
     enough: float = 0.0,
     tolerance: float = _FINE_ERROR,
 ) -> Bound:
-    """Lower the ε of `bound` if `keep_delta`, else its δ. Stop early once that is at most `enough`."""
-    rough_rows, fine = _fold_gaussians(coarsen(rows, _ROUGH_KINDS)), False
+    """Tighten `bound` by rough passes until they settle, and then by fine ones.
+
+    Args:
+        rows: The history.
+        bound: A valid bound to start from.
+        adding: Whether the bound is for adding a record, or for removing one.
+        keep_delta: Whether to lower ε at the bound's δ, or δ at the bound's ε.
+        enough: Stop early once the number that is being lowered is at most this.
+        tolerance: The relative error that a fine pass aims for.
+    """
+    rough_rows = _fold_gaussians(coarsen(rows, _ROUGH_KINDS))
     rows = _fold_gaussians(rows)
+    fine = False
     for _ in range(_MAX_PASSES):
-        if (bound.epsilon if keep_delta else bound.delta) <= enough or bound.delta < MIN_DELTA:
+        lowered = bound.epsilon if keep_delta else bound.delta
+        if lowered <= enough or bound.delta < MIN_DELTA:
             break
         error = tolerance if fine else max(tolerance, _ROUGH_ERROR)
         spacing = _spacing(rows, bound, error, keep_delta)
         previous = bound
         bound = _one_pass(rows if fine else rough_rows, bound, spacing, adding, keep_delta)
-        settled = (
-            _spacing(rows, bound, error, keep_delta) > 0.6 * spacing
-            and bound.well_aimed
-            and bound.epsilon >= 0.6 * previous.epsilon
-            and bound.delta >= 0.01 * previous.delta
-        )
-        if fine and settled:
-            break
-        fine = fine or settled
+
+        spacing_was_right = _spacing(rows, bound, error, keep_delta) > 0.6 * spacing
+        moved_little = bound.epsilon >= 0.6 * previous.epsilon and bound.delta >= 0.01 * previous.delta
+        if spacing_was_right and bound.well_aimed and moved_little:
+            if fine:
+                break
+            fine = True
     return bound
 
 
@@ -83,113 +110,137 @@ def attack_epsilon(rows: Sequence[Row], upper: Bound) -> float:
     """Return an ε that the true one is at least, given the refined bound for removing a record.
 
     An attacker adds up the steps' rounded losses and compares the sum with a threshold. Each threshold shows that
-    exp(ε) >= (P(above) - δ) / Q(above).
+    exp(ε) >= (P(above) - δ) / Q(above), where P is the law with the record and Q the law without it.
     """
     rows = _fold_gaussians(rows)
     spans = _spans(rows, upper, adding=False)
     log_delta = math.log(upper.delta)
 
-    def prepare(spacing: float) -> list[tuple[list[Part], Plan]]:
-        laws = [rounded(sigma, rate, span, spacing) for (sigma, rate, _), span in zip(rows, spans, strict=True)]
-        with_record, without = ([(law[i], row[2]) for law, row in zip(laws, rows, strict=True)] for i in (0, 1))
-        anchor = _anchor(with_record, upper)
-        # Q is P tilted by -1, so tilting it back puts both on the same scale.
+    def prepare(spacing: float) -> list[_PlannedSum]:
+        p_parts = []
+        q_parts = []
+        for (sigma, rate, steps), span in zip(rows, spans, strict=True):
+            under_p, under_q = rounded(sigma, rate, span, spacing)
+            p_parts.append(Part(under_p, steps))
+            q_parts.append(Part(under_q, steps))
+        anchor = _anchor(p_parts, upper)
         floor = anchor - 3 * _reach(upper) - 1e-3 * upper.epsilon
-        second = plan(without, anchor, log_delta - upper.epsilon, floor=floor, base=1.0)
-        return [(with_record, plan(with_record, anchor, log_delta)), (without, second)]
+        # Q is P tilted by -1, so tilting it back puts both on the same scale.
+        q_plan = plan(q_parts, anchor, log_delta - upper.epsilon, floor=floor, base=1.0)
+        p_plan = plan(p_parts, anchor, log_delta)
+        return [_PlannedSum(p_parts, p_plan), _PlannedSum(q_parts, q_plan)]
 
-    prepared = _fitted(prepare, spans, _spacing(rows, upper, _FINE_ERROR, keep_delta=True))
+    prepared = _prepare_within_limits(prepare, spans, _spacing(rows, upper, _FINE_ERROR, keep_delta=True))
     if not prepared:
         return 0.0
-    hits, start = compose(*prepared[0]).lower_tails() - upper.delta, prepared[0][1].start
-    without = compose(*prepared[1])
-    log_false = np.logaddexp(np.logaddexp.accumulate(without.log_upper()[::-1])[::-1], without.log_beyond())
-    thresholds = np.flatnonzero(hits > 0)
-    places = thresholds + (start - without.plan.start)
-    shared = (places >= 0) & (places < len(log_false))
-    epsilons = np.log(hits[thresholds[shared]]) - log_false[places[shared]]
+    p_sum, q_sum = prepared
+    numerators = compose(p_sum.parts, p_sum.plan).lower_tails() - upper.delta
+    q_law = compose(q_sum.parts, q_sum.plan)
+    log_denominators = np.logaddexp(log_tail_sums(q_law.log_upper()), q_law.log_beyond())
+
+    # Try each threshold that is in both windows and has a positive numerator.
+    p_nodes = np.flatnonzero(numerators > 0)
+    q_nodes = p_nodes + (p_sum.plan.start - q_sum.plan.start)
+    in_both = (q_nodes >= 0) & (q_nodes < len(log_denominators))
+    epsilons = np.log(numerators[p_nodes[in_both]]) - log_denominators[q_nodes[in_both]]
     return float(epsilons.max(initial=0.0)) * (1 - 1e-9)
 
 
 def _one_pass(rows: Sequence[Row], bound: Bound, spacing: float, adding: bool, keep_delta: bool) -> Bound:
+    """Compose the rows on one lattice, and return a bound that is no worse than `bound`."""
     spans = _spans(rows, bound, adding)
 
-    def prepare(spacing: float) -> list[tuple[list[Part], Plan]]:
+    def prepare(spacing: float) -> list[_PlannedSum]:
         parts = [
-            (dominating(sigma, rate, span, spacing, adding=adding), steps)
+            Part(dominating(sigma, rate, span, spacing, adding=adding), steps)
             for (sigma, rate, steps), span in zip(rows, spans, strict=True)
         ]
-        return [(parts, plan(parts, _anchor(parts, bound) if keep_delta else bound.epsilon, math.log(bound.delta)))]
+        anchor = _anchor(parts, bound) if keep_delta else bound.epsilon
+        return [_PlannedSum(parts, plan(parts, anchor, math.log(bound.delta)))]
 
-    prepared = _fitted(prepare, spans, spacing)
+    prepared = _prepare_within_limits(prepare, spans, spacing)
     if not prepared:
         return bound
-    parts, chosen = prepared[0]
-    profile = Profile.of(compose(parts, chosen))
+    parts, chosen_plan = prepared[0]
+    profile = Profile.of(compose(parts, chosen_plan))
+
+    epsilon = bound.epsilon
+    delta = bound.delta
     if keep_delta:
-        epsilon, delta = profile.epsilon_at(bound.delta), bound.delta
+        epsilon = profile.epsilon_at(delta)
     else:
-        epsilon, delta = bound.epsilon, float(profile.delta_at(bound.epsilon))
-    run = profile.epsilon_at(0.8 * delta) - epsilon
+        delta = float(profile.delta_at(epsilon))
     if math.isinf(epsilon):
         return bound
-    return replace(
-        bound,
+
+    # Measure the slope from how far ε must rise for δ to fall by a fifth.
+    rise = profile.epsilon_at(0.8 * delta) - epsilon
+    slope = -math.log(0.8) / rise if 0 < rise < math.inf else bound.slope
+    well_aimed = not keep_delta or chosen_plan.tilt * (_anchor(parts, bound) - epsilon) < 4
+    return Bound(
         epsilon=min(bound.epsilon, max(epsilon, 0.0) * (1 + 1e-12)),
         delta=min(bound.delta, delta),
-        slope=-math.log(0.8) / run if 0 < run < math.inf else bound.slope,
-        lead=epsilon - chosen.mean,
+        slope=slope,
+        lead=epsilon - chosen_plan.mean,
         profile=profile,
-        well_aimed=not keep_delta or chosen.tilt * (_anchor(parts, bound) - epsilon) < 4,
+        well_aimed=well_aimed,
     )
 
 
-def _fitted(
-    prepare: Callable[[float], list[tuple[list[Part], Plan]]], spans: Sequence[tuple[float, float]], spacing: float
-) -> list[tuple[list[Part], Plan]]:
+def _prepare_within_limits(
+    prepare: Callable[[float], list[_PlannedSum]], spans: Sequence[tuple[float, float]], spacing: float
+) -> list[_PlannedSum]:
     """Call `prepare` with `spacing`, or with a wider one that fits in memory. Return nothing if none does."""
     widths = [high - low for low, high in spans]
     spacing = max(spacing, max(widths) / _MAX_LATTICE, sum(widths) / _MAX_LATTICES)
     limit = min(MAX_WINDOW, _MAX_WINDOWS // len(spans))
     for attempt in range(1, 9):
         prepared = prepare(spacing)
-        size = max(chosen.size for _, chosen in prepared)
+        size = max(planned.plan.size for planned in prepared)
         if size <= limit:
             return prepared
         spacing *= (1.1 * size / limit) ** attempt
-        del prepared
+        del prepared  # Free these lattices before the next ones are built.
     return []
 
 
 def _spacing(rows: Sequence[Row], bound: Bound, error: float, keep_delta: bool) -> float:
-    # An ε near 0 cannot be had to a relative error. For δ, an error in ε counts times the slope.
+    """Return the spacing h for a relative `error`, by the formula at the top of this file."""
+    # An ε near 0 cannot be found to a relative error, hence the floor. For δ, an error in ε counts times the slope.
     scale = max(bound.epsilon, 0.01 / bound.slope) if keep_delta else 3 / bound.slope
-    return math.sqrt(12 * error * scale / (sum(row[2] for row in rows) * (1 + bound.slope)))
+    return math.sqrt(12 * error * scale / (total_steps(rows) * (1 + bound.slope)))
 
 
 def _spans(rows: Sequence[Row], bound: Bound, adding: bool) -> list[tuple[float, float]]:
-    tail = 2e-5 * bound.delta / sum(row[2] for row in rows)
+    """Return the range of losses that each row's lattice must cover."""
+    tail = 2e-5 * bound.delta / total_steps(rows)
     # A loss that the other steps cannot pull back to ε needs no nodes: its δ is linear in exp(-loss) from there on.
     cap = bound.epsilon + _reach(bound) + min(5 * _spread(rows), 12)
     return [loss_range(sigma, rate, tail, cap, adding=adding) for sigma, rate, _ in rows]
 
 
 def _anchor(parts: Sequence[Part], bound: Bound) -> float:
-    return bound.epsilon if bound.lead is None else mean_loss(parts) + bound.lead
+    """Return where ε is expected to be on these lattices."""
+    if bound.lead is None:
+        return bound.epsilon
+    return mean_loss(parts) + bound.lead
 
 
 def _reach(bound: Bound) -> float:
-    """Return how far from ε a pass must still see: over this distance δ changes by a factor of e."""
+    """Return how far from ε a pass must still be precise: over this distance δ changes by a factor of e."""
     return 1 / bound.slope
 
 
 def _spread(rows: Sequence[Row]) -> float:
     """Return an estimate, on the high side, of the standard deviation of the total loss."""
-    by_chi_squared = math.sqrt(sum(n * rate**2 * math.expm1(min(sigma**-2, 200)) for sigma, rate, n in rows))
-    return min(by_chi_squared, unamplified_mu(rows))
+    chi_squared = sum(steps * rate**2 * math.expm1(min(sigma**-2, 200)) for sigma, rate, steps in rows)
+    return min(math.sqrt(chi_squared), unamplified_mu(rows))
 
 
 def _fold_gaussians(rows: Sequence[Row]) -> list[Row]:
     """Replace the rows with q = 1 by the one Gaussian mechanism that they compose to."""
-    mu = unamplified_mu(row for row in rows if row[1] == 1)
-    return [row for row in rows if row[1] < 1] + ([(1 / mu, 1.0, 1)] if mu else [])
+    folded = [(sigma, rate, steps) for sigma, rate, steps in rows if rate < 1]
+    mu = unamplified_mu((sigma, rate, steps) for sigma, rate, steps in rows if rate == 1)
+    if mu:
+        folded.append((1 / mu, 1.0, 1))
+    return folded

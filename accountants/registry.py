@@ -1,4 +1,4 @@
-"""Accountants by name."""
+"""Creating an accountant from its name."""
 
 from dpgrad.accountants.accountant import Accountant
 from dpgrad.accountants.gdp import GDPAccountant
@@ -15,7 +15,14 @@ ACCOUNTANTS: dict[str, type[Accountant]] = {
 
 
 def create_accountant(name: str) -> Accountant:
-    """Return a new accountant: "pld" (also called "prv"), "rdp" or "gdp"."""
+    """Return a new accountant without steps.
+
+    Args:
+        name: "pld" (the tightest, also called "prv"), "rdp" or "gdp".
+
+    Raises:
+        DpgradError: If there is no such accountant.
+    """
     if not isinstance(name, str) or name not in ACCOUNTANTS:
         raise InvalidArgumentError(
             f"There is no accountant {name!r:.60}. Use 'pld' (the tightest, also called 'prv'), 'rdp' or 'gdp'."

@@ -16,10 +16,14 @@ class Curve:
     unamplified_mu: float
 
     def true_positive_rate(self, false_positive_rate: float) -> float:
-        """Bound the power of any test at this size. Each pair limits both kinds of error."""
-        growth = np.exp(np.minimum(self.epsilons, 700))
-        usable = self.epsilons <= 700 if false_positive_rate else slice(None)
-        direct = (self.deltas + growth * false_positive_rate)[usable]
+        """Bound the true-positive rate of any attack that has this false-positive rate.
+
+        Each (ε, δ) pair gives two bounds: TPR <= δ + exp(ε) FPR, and the same for the two negative rates.
+        """
+        direct = self.deltas + np.exp(np.minimum(self.epsilons, 700)) * false_positive_rate
+        if false_positive_rate:
+            # Where ε was capped to avoid overflow, the bound is too low.
+            direct = direct[self.epsilons <= 700]
         mirrored = 1 - (1 - false_positive_rate - self.deltas) * np.exp(-self.epsilons)
         return float(min(direct.min(), mirrored.min(), 1))
 
@@ -27,9 +31,15 @@ class Curve:
         """Return a μ whose Gaussian δ, plus `slack`, is at least this history's δ at every ε >= 0."""
         if self.deltas[-1] > slack or not np.isfinite(self.unamplified_mu):
             return self.unamplified_mu
-        # Both curves fall, so comparing each δ with the Gaussian's at the next ε covers everything in between.
-        count = int(np.argmax(self.deltas <= slack))
-        needed, later = self.deltas[:count] - slack, self.epsilons[1 : count + 1]
-        if not count:
+        above_slack = int(np.argmax(self.deltas <= slack))  # the number of pairs that constrain μ
+        if not above_slack:
             return 0.0
-        return bisect(lambda mu: (gaussian_delta(mu, later, -1) >= needed).all(), 0.0, self.unamplified_mu, 1e-7)[1]
+        # Both curves fall, so comparing each δ with the Gaussian's at the next ε covers everything in between.
+        needed_deltas = self.deltas[:above_slack] - slack
+        next_epsilons = self.epsilons[1 : above_slack + 1]
+
+        def is_above_curve(mu: float) -> bool:
+            return (gaussian_delta(mu, next_epsilons, upper=False) >= needed_deltas).all()
+
+        _, mu = bisect(is_above_curve, 0.0, self.unamplified_mu, tolerance=1e-7)
+        return mu

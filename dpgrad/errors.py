@@ -1,4 +1,4 @@
-"""The error and the warning that every part of dpgrad shares. This module imports nothing."""
+"""The errors and the warning that every part of dpgrad shares. This module imports nothing."""
 
 
 class DpgradError(Exception):

@@ -1,12 +1,13 @@
-"""A privacy report in words: plain text, Markdown and JSON. Shortened numbers round against the user."""
+"""A privacy report in words: plain text, Markdown and JSON. Rounding never makes a guarantee look better."""
 
 import json
 import math
 import re
 import sys
 import textwrap
+from collections.abc import Mapping, Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dpgrad.accountants.pld import GDP_SLACK
 from dpgrad.accountants.settings import Setting
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from dpgrad.report import PrivacyReport
 
 _WIDTH = 100
+_MARKUP = re.compile(r"([\\`*|\[\]$]|(?<!\w)_)")  # An underscore within a word is not markup.
 _ACCOUNTANTS = {
     "pld": "PLD (privacy loss distribution)",
     "rdp": "RDP (Rényi DP)",
@@ -32,7 +34,19 @@ _NOISE_SOURCES = {
     "secure": "a cryptographic generator (secure)",
 }
 
-_Section = tuple[str, list[tuple[str, str]]]  # a heading, and (label, text) rows; no label makes a bullet
+
+class _Line(NamedTuple):
+    """A row of a table, or a bullet point if it has no label."""
+
+    label: str
+    text: str
+
+
+class _Section(NamedTuple):
+    """A heading, and under it either rows of a table or bullet points."""
+
+    heading: str
+    lines: list[_Line]
 
 
 def round_up(value: float, digits: int = 4) -> str:
@@ -40,128 +54,170 @@ def round_up(value: float, digits: int = 4) -> str:
     return _rounded(value, digits, ROUND_CEILING)
 
 
-def as_json(value: Any) -> str:
-    """Write one key of a dict per line. Infinity becomes a string: JSON lacks it, and null might be read as 0."""
-    entries = (
-        f"  {json.dumps(name)}: {json.dumps('Infinity' if item == math.inf else item, allow_nan=False)}"
-        for name, item in value.items()
-    )
-    return "{\n" + ",\n".join(entries) + "\n}"
+def as_json(values: Mapping[str, Any]) -> str:
+    """Write strict JSON with one key on each line."""
+    lines = []
+    for name, value in values.items():
+        if value == math.inf:
+            value = "Infinity"  # JSON has no such number, and null might be read as 0.
+        lines.append(f"  {json.dumps(name)}: {json.dumps(value, allow_nan=False)}")
+    return "{\n" + ",\n".join(lines) + "\n}"
 
 
 def as_text(report: "PrivacyReport") -> str:
+    """Write the report for a terminal, with the labels of all sections in one column."""
     sections = _sections(report)
-    column = max(len(label) for _, rows in sections for label, _ in rows) + 2
-    lines = [f"Privacy report: {headline(report)}"]
-    for heading, rows in sections:
-        lines += ["", heading]
-        for label, text in rows:
-            lead = f"  {label:<{column}}" if label else "  - "
-            lines += textwrap.wrap(
+    label_width = max(len(line.label) for section in sections for line in section.lines) + 2
+    output = [f"Privacy report: {headline(report)}"]
+    for heading, lines in sections:
+        output += ["", heading]
+        for label, text in lines:
+            lead = f"  {label:<{label_width}}" if label else "  - "
+            output += textwrap.wrap(
                 _printable(text), _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
             )
-    return "\n".join(lines)
+    return "\n".join(output)
 
 
 def as_markdown(report: "PrivacyReport") -> str:
-    lines = ["## Privacy report", "", f"**{headline(report)}**"]
-    for heading, rows in _sections(report):
-        if rows[0][0]:
-            lines += ["", f"| {heading} | |", "|:--|:--|", *(f"| {label} | {_escaped(text)} |" for label, text in rows)]
+    """Write the report as Markdown tables and lists."""
+    output = ["## Privacy report", "", f"**{headline(report)}**"]
+    for heading, lines in _sections(report):
+        is_table = bool(lines[0].label)
+        if is_table:
+            output += ["", f"| {heading} | |", "|:--|:--|"]
+            output += [f"| {line.label} | {_escaped(line.text)} |" for line in lines]
         else:
-            lines += ["", f"### {heading}", "", *(f"- {_escaped(text)}" for _, text in rows)]
-    return "\n".join(lines) + "\n"
+            output += ["", f"### {heading}", ""]
+            output += [f"- {_escaped(line.text)}" for line in lines]
+    return "\n".join(output) + "\n"
 
 
 def headline(report: "PrivacyReport") -> str:
-    claim = f"ε = {round_up(report.epsilon)} at δ = {round_up(report.delta, 6)} after {_steps(report.steps)}"
-    return claim + (", with broken assumptions" if report.broken_assumptions else "")
+    """Write the guarantee in one line."""
+    steps = "1 step" if report.steps == 1 else f"{report.steps:,} steps"
+    claim = f"ε = {round_up(report.epsilon)} at δ = {round_up(report.delta, 6)} after {steps}"
+    if report.broken_assumptions:
+        claim += ", with broken assumptions"
+    return claim
 
 
 def _sections(report: "PrivacyReport") -> list[_Section]:
-    def bullets(texts: tuple[str, ...]) -> list[tuple[str, str]]:
-        return [("", text) for text in texts]
-
-    guarantee = [
-        ("Privacy unit", report.privacy_unit),
-        ("Adjacency", _ADJACENCIES[report.adjacency]),
-        ("Accountant", _ACCOUNTANTS.get(report.accountant, report.accountant)),
-        ("Its error", _error(report)),
-        ("RDP, to compare", f"ε = {round_up(report.rdp_epsilon)}"),
-        ("μ-GDP", f"μ = {round_up(report.mu)}, up to a δ of {GDP_SLACK:g}"),
-    ]
-    attack = [
-        (f"At {100 * size:g}% false positives", f"at most {round_up(round(100 * power, 11), 3)}% true positives")
-        for size, power in report.attack
-    ]
-    training = [
-        (f"Training, part {index}" if len(report.settings) > 1 else "Training", _training(setting))
-        for index, setting in enumerate(report.settings, start=1)
-    ]
-    if report.steps > sum(setting.steps for setting in report.settings):
-        sigmas, rates, _ = zip(*report.history, strict=True)
-        spans = [("Noise multiplier σ", _span(sigmas)), ("Sample rate q", _span(rates))]
-        training.append(("Whole history", [("Steps", f"{report.steps:,}"), *spans]))
-    versions = [("Trained with", "; ".join(report.trained_with))] if report.trained_with else []
-    versions.append(("Reported with", ", ".join(f"{name} {number}" for name, number in report.versions.items())))
+    """Return the sections that have something to say, in the order of printing."""
     sections = [
-        ("Broken assumptions", bullets(report.broken_assumptions)),
-        ("Warnings", bullets(report.warnings)),
-        ("Guarantee", guarantee),
-        ("Best possible membership attack", attack),
-        *training,
-        ("Assumptions", bullets(report.assumptions)),
-        ("Not covered", bullets(report.not_covered)),
-        ("Versions", versions),
+        _Section("Broken assumptions", _bullets(report.broken_assumptions)),
+        _Section("Warnings", _bullets(report.warnings)),
+        _Section("Guarantee", _guarantee_lines(report)),
+        _Section("Best possible membership attack", _attack_lines(report)),
+        *_training_sections(report),
+        _Section("Assumptions", _bullets(report.assumptions)),
+        _Section("Not covered", _bullets(report.not_covered)),
+        _Section("Versions", _version_lines(report)),
     ]
-    return [section for section in sections if section[1]]
+    return [section for section in sections if section.lines]
 
 
-def _error(report: "PrivacyReport") -> str:
-    upper, lower = report.epsilon, report.epsilon_lower_bound
+def _bullets(texts: Sequence[str]) -> list[_Line]:
+    return [_Line("", text) for text in texts]
+
+
+def _guarantee_lines(report: "PrivacyReport") -> list[_Line]:
+    return [
+        _Line("Privacy unit", report.privacy_unit),
+        _Line("Adjacency", _ADJACENCIES[report.adjacency]),
+        _Line("Accountant", _ACCOUNTANTS.get(report.accountant, report.accountant)),
+        _Line("Its error", _accountant_error(report)),
+        _Line("RDP, to compare", f"ε = {round_up(report.rdp_epsilon)}"),
+        _Line("μ-GDP", f"μ = {round_up(report.mu)}, up to a δ of {GDP_SLACK:g}"),
+    ]
+
+
+def _accountant_error(report: "PrivacyReport") -> str:
+    upper = report.epsilon
+    lower = report.epsilon_lower_bound
     text = f"the exact ε is from {_rounded(lower, 5, ROUND_FLOOR)} to {round_up(upper, 5)}"
     if lower > 0 and upper < 2 * lower:
-        text += f", so at most {round_up(max(100 * (1 - lower / upper), 0.001), 2)}% lower than stated"
+        percent = max(100 * (1 - lower / upper), 0.001)
+        text += f", so at most {round_up(percent, 2)}% lower than stated"
     return text
 
 
-def _training(setting: Setting) -> list[tuple[str, str]]:
-    rows = [
-        ("Steps", f"{setting.steps:,}"),
-        ("Sampling", _SAMPLINGS[setting.sampling]),
-        ("Sample rate q", _span(setting.sample_rate)),
-        ("Dataset size N", "unknown" if setting.dataset_size is None else f"{setting.dataset_size:,}"),
+def _attack_lines(report: "PrivacyReport") -> list[_Line]:
+    lines = []
+    for false_positive_rate, true_positive_rate in report.attack:
+        percent = round(100 * true_positive_rate, 11)  # so that round-off alone is not rounded up
+        label = f"At {100 * false_positive_rate:g}% false positives"
+        lines.append(_Line(label, f"at most {round_up(percent, 3)}% true positives"))
+    return lines
+
+
+def _training_sections(report: "PrivacyReport") -> list[_Section]:
+    """Return a section for each setting, and one for the whole history if the settings leave steps out."""
+    sections = []
+    for number, setting in enumerate(report.settings, start=1):
+        heading = f"Training, part {number}" if len(report.settings) > 1 else "Training"
+        sections.append(_Section(heading, _setting_lines(setting)))
+    if report.steps > sum(setting.steps for setting in report.settings):
+        sigmas, rates, _ = zip(*report.history, strict=True)
+        lines = [
+            _Line("Steps", f"{report.steps:,}"),
+            _Line("Noise multiplier σ", _span(sigmas)),
+            _Line("Sample rate q", _span(rates)),
+        ]
+        sections.append(_Section("Whole history", lines))
+    return sections
+
+
+def _setting_lines(setting: Setting) -> list[_Line]:
+    lines = [
+        _Line("Steps", f"{setting.steps:,}"),
+        _Line("Sampling", _SAMPLINGS[setting.sampling]),
+        _Line("Sample rate q", _span(setting.sample_rate)),
+        _Line("Dataset size N", "unknown" if setting.dataset_size is None else f"{setting.dataset_size:,}"),
     ]
     if setting.batch_size:
-        rows.append(
-            ("Expected batch size" if setting.sampling == "poisson" else "Batch size", _span(setting.batch_size))
-        )
-    included = ", including the cost of adapting C" if setting.clipping == "adaptive" else ""
-    return [
-        *rows,
-        ("Noise multiplier σ", _span(setting.noise_multiplier) + included),
-        ("Clipping norm C", f"{_span(setting.max_grad_norm)} ({setting.clipping})"),
-        ("Noise source", _NOISE_SOURCES[setting.noise_source]),
-    ]
+        label = "Expected batch size" if setting.sampling == "poisson" else "Batch size"
+        lines.append(_Line(label, _span(setting.batch_size)))
+    noise = _span(setting.noise_multiplier)
+    if setting.clipping == "adaptive":
+        noise += ", including the cost of adapting C"
+    lines.append(_Line("Noise multiplier σ", noise))
+    lines.append(_Line("Clipping norm C", f"{_span(setting.max_grad_norm)} ({setting.clipping})"))
+    lines.append(_Line("Noise source", _NOISE_SOURCES[setting.noise_source]))
+    return lines
 
 
-def _span(values: tuple[float, ...]) -> str:
-    def number(value: float) -> str:
-        return f"{value:,}" if isinstance(value, int) else "∞" if value >= sys.float_info.max else f"{value:.6g}"
+def _version_lines(report: "PrivacyReport") -> list[_Line]:
+    lines = []
+    if report.trained_with:
+        lines.append(_Line("Trained with", "; ".join(report.trained_with)))
+    packages = [f"{name} {version}" for name, version in report.versions.items()]
+    lines.append(_Line("Reported with", ", ".join(packages)))
+    return lines
 
-    least, most = number(min(values)), number(max(values))
+
+def _span(values: Sequence[float]) -> str:
+    least = _number(min(values))
+    most = _number(max(values))
     return least if least == most else f"between {least} and {most}"
 
 
-def _steps(count: int) -> str:
-    return f"{count:,} step{'' if count == 1 else 's'}"
+def _number(value: float) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
+    if value >= sys.float_info.max:  # A ledger stores an infinite clipping norm as the largest float.
+        return "∞"
+    return f"{value:.6g}"
 
 
 def _rounded(value: float, digits: int, rounding: str) -> str:
     if math.isinf(value):
         return "∞"
     # From repr, so that 0.1 is not rounded up for the excess of its binary form.
-    return f"{float(Context(prec=digits, rounding=rounding).plus(Decimal(repr(value)))):.{max(digits, 7)}g}"
+    exact = Decimal(repr(value))
+    rounded = Context(prec=digits, rounding=rounding).plus(exact)
+    precision = max(digits, 7)  # so that numbers in the millions are still written without an exponent
+    return f"{float(rounded):.{precision}g}"
 
 
 def _printable(text: str) -> str:
@@ -170,4 +226,5 @@ def _printable(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*|\[\]$]|(?<!\w)_)", r"\\\1", _printable(text)).replace("<", "&lt;")
+    """Keep Markdown from reading any of `text` as markup or HTML."""
+    return _MARKUP.sub(r"\\\1", _printable(text)).replace("<", "&lt;")
