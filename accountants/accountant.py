@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from dpgrad.accountants.checks import check_count, check_delta, check_noise, check_rate
+from dpgrad.accountants.checks import check_count, check_delta
 from dpgrad.accountants.events import Event, PoissonGaussian, require_poisson_gaussian
 from dpgrad.accountants.history import MAX_ROWS, Row, check_history, coarsen, compact, total_steps
 from dpgrad.accountants.migrations import Migration, upgrade
@@ -86,13 +86,13 @@ class Accountant(ABC):
         Raises:
             DpgradError: If an argument is out of range. Nothing is recorded.
         """
-        sigma = check_noise(noise_multiplier)
-        rate = check_rate(sample_rate)
+        event = PoissonGaussian(noise_multiplier, sample_rate)
+        require_support(self, event)
         steps = check_count("steps", steps)
         if steps == 0:
             return
         try:
-            self._append(sigma, rate, steps)
+            self._append(event.sigma, event.q, steps)
             self._steps += steps
         except BaseException:
             # After Ctrl-C, the steps may be in the rows and not yet in the count.

@@ -1,4 +1,4 @@
-"""Checks of the numbers that accounting takes. Each returns a plain Python number."""
+"""Checks of the arguments that accounting takes. Each returns a plain Python value, or raises with the name."""
 
 import math
 from collections.abc import Callable
@@ -6,13 +6,19 @@ from typing import Any
 
 from dpgrad.errors import InvalidArgumentError
 
-MAX_COUNT = 2**53  # counts are exact in float64 up to here
+#: Counts up to this are exact in float64.
+MAX_COUNT = 2**53
+
+_NOT_NUMBERS = (str, bytes, bool)  # although float() takes them
 
 
 def check_number(name: str, value: Any, wanted: str, accepts: Callable[[float], bool]) -> float:
-    """Return `value` as a float if `accepts` holds for it. NaN, text and booleans never pass."""
+    """Return `value` as a float if `accepts` holds for it. NaN, text and booleans never pass.
+
+    `wanted` says in words what `accepts` tests, for the error.
+    """
     try:
-        number = math.nan if isinstance(value, str | bytes | bool) else float(value)
+        number = math.nan if isinstance(value, _NOT_NUMBERS) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         number = math.nan
     if math.isnan(number) or not accepts(number):
@@ -41,5 +47,13 @@ def check_positive(name: str, value: Any) -> float:
 
 
 def check_count(name: str, value: Any, least: int = 0) -> int:
+    if type(value) is int and least <= value <= MAX_COUNT:  # The usual case, which each step meets several times.
+        return value
     wanted = f"a whole number from {least} to 2**53"
     return int(check_number(name, value, wanted, lambda x: least <= x <= MAX_COUNT and x.is_integer()))
+
+
+def check_text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise InvalidArgumentError(f"{name} must be some text, not {value!r:.60}.")
+    return str(value)

@@ -1,4 +1,7 @@
-"""A ledger that is on disk before each step's weights change, so that no crash can forget a step."""
+"""A ledger that is on disk before each step's weights change, so that no crash can forget a step.
+
+`ledger_file.py` locks and writes the file. `reservations.py` decides how many steps to write down ahead.
+"""
 
 import contextlib
 import multiprocessing.util
@@ -11,10 +14,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dpgrad.accountants.accountant import Accountant
-from dpgrad.accountants.budget import UNLIMITED, Budget
+from dpgrad.accountants.accountant import Accountant, stored_rows
+from dpgrad.accountants.budget import UNLIMITED, Allowance, Budget, allowance_of
+from dpgrad.accountants.events import Event
 from dpgrad.accountants.history import covers
-from dpgrad.accountants.ledger import Ledger
+from dpgrad.accountants.ledger import Description, Ledger, copy_contents, description_of, set_description, state_with
 from dpgrad.accountants.ledger_file import LedgerFile
 from dpgrad.accountants.reservations import Reservations
 from dpgrad.accountants.settings import Setting
@@ -23,16 +27,18 @@ from dpgrad.errors import DpgradError, InvalidArgumentError
 #: Runs an action on every rank, and raises on all of them if it fails on one.
 Together = Callable[[Callable[[], None]], None]
 
-# The ledger that last locked each path in this process. A notebook's old engine is often still alive.
+# The ledger that last locked each path in this process. In a notebook, an old engine is often still alive, and must
+# hand the file over to the new one.
 _WRITERS: "weakref.WeakValueDictionary[Path, DurableLedger]" = weakref.WeakValueDictionary()
 
 
 def _alone(action: Callable[[], None]) -> None:
+    """Run `action` in a program that has one rank."""
     action()
 
 
 class DurableLedger(Ledger):
-    """A ledger that carries on from the file at `path`, and whose steps are never fewer there than here.
+    """A ledger that carries on from the file at `path`, and keeps every step that it is charged in that file.
 
     The file is an ordinary ledger, which may also count reserved steps. This object counts only those really taken,
     so a budget never sees its own reservations. What is spent never goes down, whatever is loaded.
@@ -40,34 +46,39 @@ class DurableLedger(Ledger):
 
     def __init__(self, accountant: Accountant, path: str | os.PathLike[str], budget: Budget | None) -> None:
         super().__init__(accountant)
-        #: The name in this ledger's checkpoints. None for a file that `Ledger.save` wrote, which may be any run's.
+        #: The run's name, which its checkpoints carry too. None for a file that `Ledger.save` wrote, which may be
+        #: any run's.
         self.run_name: str | None = uuid.uuid4().hex
         #: How many steps this object has been charged.
         self.own_steps = 0
         self._budget = budget
         self._reservations = Reservations()
+        #: How long the last write for a step took.
         self._write_seconds = 0.0
-        #: Whether there is something besides steps under a reservation that the file lacks.
+        #: Whether the file may differ from this ledger in more than its reservations.
         self._unsaved = False
         #: Held during a charge, so that no signal handler or thread settles the file without that step.
         self._busy = threading.Lock()
+        #: Whether this is the one rank that writes the file.
         self._writes = True
         self._together: Together = _alone
         self._watch_accountant()
         # No lock yet: every rank builds an engine, and it is not known which of them will write.
         self._file = LedgerFile(path)
-        if (writer := _WRITERS.get(self._file.path)) is not None:
+        writer = _WRITERS.get(self._file.path)
+        if writer is not None:
             writer.settle()
         self._catch_up()
 
     def __getstate__(self) -> dict[str, Any]:
+        # A copy must not use the reservations of its original, and locks and ranks cannot be pickled.
         return vars(self) | {"_reservations": Reservations(), "_together": _alone, "_busy": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _busy=threading.Lock())
 
     def __del__(self) -> None:
-        if hasattr(self, "_file"):
+        if hasattr(self, "_file"):  # __init__ may have raised before it.
             self.close()
 
     @classmethod
@@ -76,9 +87,10 @@ class DurableLedger(Ledger):
 
     def open(self, writes: bool, together: Together) -> None:
         """Get ready to train. The one rank that `writes` locks the file, and takes in what was added to it."""
-        self._writes, self._together = writes, together
+        self._writes = writes
+        self._together = together
 
-        def take_over() -> None:
+        def take_over_if_writer() -> None:
             if not writes:
                 return
             self._lock()
@@ -89,12 +101,19 @@ class DurableLedger(Ledger):
                 self._file.unlock()
                 raise
 
-        together(take_over)
-        # What another rank read earlier may have included steps that have been given back since.
-        together(lambda: None if writes else self._catch_up())
+        def catch_up_if_reader() -> None:
+            # What this rank read earlier may have included reserved steps that have been given back since.
+            if not writes:
+                self._catch_up()
+
+        together(take_over_if_writer)
+        together(catch_up_if_reader)
 
     def settle(self) -> None:
-        """Make the file say exactly what is here. If that fails, it still counts every step, and the next retries."""
+        """Make the file equal to this ledger, without reserved steps.
+
+        If the write fails, the file still counts every step, and the next step writes again.
+        """
         out_of_date = self._unsaved or self._reservations.held or self._changed_directly()
         if out_of_date and not self._busy.locked():
             with self._busy, contextlib.suppress(DpgradError):
@@ -114,7 +133,7 @@ class DurableLedger(Ledger):
             self.settle()
 
     def state_dict(self) -> dict[str, Any]:
-        # So that the file's history always begins with that of a checkpoint.
+        # Settle first, so that the file's history always begins with that of a checkpoint.
         self.settle()
         return super().state_dict()
 
@@ -132,34 +151,37 @@ class DurableLedger(Ledger):
 
     def check_related(self, other: Ledger, run_name: str | None) -> None:
         """Raise unless the steps of `other`, from the run `run_name`, are all here, or include all that are."""
-        own, theirs = self.accountant.history, other.accountant.history
-        # Two runs with the same settings have like histories, but each has spent its own steps.
-        same_run = None in (run_name, self.run_name) or run_name == self.run_name
-        if own and theirs and not (same_run and (covers(own, theirs) or covers(theirs, own))):
+        own = self.accountant.history
+        theirs = other.accountant.history
+        if not own or not theirs:
+            return
+        # Two runs with the same settings have equal histories, but each has spent its own steps.
+        may_be_same_run = run_name is None or self.run_name is None or run_name == self.run_name
+        related = may_be_same_run and (covers(own, theirs) or covers(theirs, own))
+        if not related:
             raise InvalidArgumentError(
                 f"It and the ledger {self._file.path} each have steps that the other does not know of. "
                 "Use the ledger_path that it was trained with, or a new one."
             )
 
-    def _charge(self, setting: Setting) -> None:
+    def _charge(self, event: Event, steps: Setting) -> None:
         with self._busy:
-            self._together(lambda: self._put_on_disk(setting))
-            super()._charge(setting)
+            self._together(lambda: self._put_on_disk(event, steps))
+            super()._charge(event, steps)
             self.own_steps += 1
             self._unsaved = False
-            self._reservations.note_taken(setting)
+            self._reservations.note_taken(steps)
             self._watch_accountant()
 
-    def _put_on_disk(self, step: Setting) -> None:
+    def _put_on_disk(self, event: Event, step: Setting) -> None:
+        """Make the file count `step`: by using a reservation, or else by writing it with new reservations."""
         if not self._writes:
             return
         up_to_date = self._file.locked and not self._unsaved and not self._changed_directly()
         if up_to_date and self._reservations.use(step):
             return
-        started, allowance = time.perf_counter(), UNLIMITED
-        if self._budget is not None:  # Even after a crash, the file must show an ε within the budget.
-            allowance = self._budget._allowance(self.accountant, step.noise_multiplier[0], step.sample_rate[0])
-        reserved = self._reservations.plan(step, self._write_seconds, allowance)
+        started = time.perf_counter()
+        reserved = self._reservations.plan(step, self._write_seconds, self._allowance_for(event))
         was_locked = self._file.locked
         try:
             self._lock()
@@ -171,7 +193,14 @@ class DurableLedger(Ledger):
         self._reservations.hold(reserved)
         self._write_seconds = time.perf_counter() - started
 
+    def _allowance_for(self, event: Event) -> Allowance:
+        """Return the steps that may be reserved. Even after a crash, the file must show an ε within the budget."""
+        if self._budget is None:
+            return UNLIMITED
+        return allowance_of(self._budget, self.accountant, event)
+
     def _write_exactly(self) -> None:
+        """Write this ledger without reservations, and leave the file locked only if it was."""
         if not self._writes:
             return
         was_locked = self._file.locked
@@ -185,21 +214,19 @@ class DurableLedger(Ledger):
     def _write(self, *ahead: Setting) -> None:
         """Put this ledger on disk, with the steps `ahead` added."""
         self._keep_history()
-        # Wherever this is cut short, the next step finds no reservation and writes again.
+        # If this is interrupted at any point, the next step finds no reservation and writes again.
         self._reservations.hold([])
         self._unsaved = True
-        copy = Ledger(type(self.accountant)())
-        copy._copy_from(self)
-        for setting in ahead:
-            copy._charge(setting)
-        self._file.write(copy.state_dict() | {"run": self.run_name})
+        self._file.write(state_with(self, ahead) | {"run": self.run_name})
         self._unsaved = bool(ahead)
         self._watch_accountant()
 
     def _lock(self) -> None:
+        """Lock the file, and take it over from any other ledger in this process."""
         if self._file.locked:
             return
-        if (writer := _WRITERS.get(self._file.path)) is not None:
+        writer = _WRITERS.get(self._file.path)
+        if writer is not None:
             writer.close()
         self._reservations.hold([])
         self._file.lock()
@@ -209,42 +236,54 @@ class DurableLedger(Ledger):
 
     def _catch_up(self) -> None:
         """Take in what the file holds now."""
-        found = self._file.read()
-        if found is None:
+        in_file = self._file.read()
+        if in_file is None:
             return
-        saved, state = found
-        if self.own_steps or self._unsaved or self._changed_directly():
+        saved, state = in_file
+        has_own_changes = self.own_steps or self._unsaved or self._changed_directly()
+        if has_own_changes:
             try:
                 self._absorb(saved)
             except InvalidArgumentError as error:
                 raise DpgradError(f"This engine cannot go on. {error}") from None
         else:
-            self._copy_from(saved)  # This may be fewer steps, if another process has given back its reserved ones.
+            # This may be fewer steps, if another process has given back its reserved ones.
+            copy_contents(saved, self)
             self._watch_accountant()
-        if saved.accountant.steps or (state.get("run") and not self.accountant.steps):
-            self.run_name = state.get("run")
+        # A file without steps names the run only if this ledger has none either.
+        saved_name = state.get("run")
+        if saved.accountant.steps or (saved_name and not self.accountant.steps):
+            self.run_name = saved_name
         self._file.mark_seen(saved)
 
     def _absorb(self, other: Ledger) -> None:
+        """Take the steps of `other` if it is further on, and keep the broken assumptions and versions of both."""
         self._keep_history()
         self.check_related(other, None)
-        broken = other._broken | self._broken
-        trained_with = list(dict.fromkeys([*self._trained_with, *other._trained_with]))
+        own = description_of(self)
+        theirs = description_of(other)
+        settings = own.settings
         if not covers(self.accountant.history, other.accountant.history):
-            self._copy_from(other)
+            copy_contents(other, self)
             self._watch_accountant()
-        self._broken, self._trained_with = broken, trained_with
+            settings = theirs.settings
+        broken = theirs.broken + own.broken
+        trained_with = own.trained_with + theirs.trained_with
+        set_description(self, Description(settings, broken, trained_with))
 
     def _watch_accountant(self) -> None:
-        self._known_rows, self._known_steps = self.accountant._rows, self.accountant.steps
+        """Remember the accountant as it is now, for `_changed_directly`."""
+        self._known_rows = stored_rows(self.accountant)
+        self._known_steps = self.accountant.steps
 
     def _changed_directly(self) -> bool:
-        """Return whether the accountant has been given steps or a history behind this ledger's back."""
-        return self.accountant._rows is not self._known_rows or self.accountant.steps != self._known_steps
+        """Return whether the accountant has been given steps or a history other than through this ledger."""
+        return stored_rows(self.accountant) is not self._known_rows or self.accountant.steps != self._known_steps
 
     def _keep_history(self) -> None:
         """Undo, and refuse, a replacement of the accountant's history that has lost steps."""
-        if self.accountant._rows is not self._known_rows and not covers(self.accountant._rows, self._known_rows):
+        rows = stored_rows(self.accountant)
+        if rows is not self._known_rows and not covers(rows, self._known_rows):
             self.accountant.history = self._known_rows
             self._watch_accountant()
             raise DpgradError(
@@ -254,5 +293,6 @@ class DurableLedger(Ledger):
 
 
 def _close(reference: "weakref.ref[DurableLedger]") -> None:
-    if (ledger := reference()) is not None:
+    ledger = reference()
+    if ledger is not None:
         ledger.close()

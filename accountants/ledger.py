@@ -1,25 +1,31 @@
-"""The record of what training released, and its file format."""
+"""The ledger: the events that training released, with the facts about them that a privacy report states.
 
-import json
+The functions after the class are for the rest of dpgrad. They are not methods, so that they stay out of the public API.
+"""
+
 import os
 import sys
-from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import dpgrad
 from dpgrad.accountants.accountant import Accountant, copy_history, current_state, require_support
+from dpgrad.accountants.checks import check_text
 from dpgrad.accountants.events import RECORD, Adjacency, Event, PoissonGaussian, require_poisson_gaussian
 from dpgrad.accountants.files import write_atomically
 from dpgrad.accountants.integrity import checksum, contradiction
-from dpgrad.accountants.ledger_json import encode, read_file, without_repeats
+from dpgrad.accountants.ledger_json import encode, parse, read_file
 from dpgrad.accountants.migrations import Migration, upgrade
 from dpgrad.accountants.registry import create_accountant
-from dpgrad.accountants.settings import Setting, check_setting, check_text
+from dpgrad.accountants.settings import Setting, SettingKey, check_setting  # Pickles of 0.1 look for Setting here.
 from dpgrad.errors import InvalidArgumentError
 
-_FORMAT, _VERSION = "dpgrad-ledger", 1
+_FORMAT = "dpgrad-ledger"
+# In version 1, the privacy unit is the record and every event is a PoissonGaussian. The adjacency is add-or-remove,
+# or zero-out if a setting is unamplified. A ledger refuses to record what its format cannot state.
+_VERSION = 1
 _MIGRATIONS: dict[int, Migration] = {}
+
 _REPLACED = (
     "The accountant's history was replaced after steps had been recorded, so ε may leave those steps out. "
     "Import a history before training."
@@ -27,7 +33,11 @@ _REPLACED = (
 
 
 class Ledger:
-    """An accountant, with the facts about its steps that a privacy report states. It holds nothing about the data."""
+    """An accountant, with the facts about its steps that a privacy report states. It holds nothing about the data.
+
+    Args:
+        accountant: Keeps the events and computes ε. Any steps that it already has count as imported.
+    """
 
     def __init__(self, accountant: Accountant) -> None:
         if not isinstance(accountant, Accountant):
@@ -35,7 +45,7 @@ class Ledger:
                 f"Ledger takes an accountant, not {accountant!r:.60}. Pass create_accountant('pld'), for example."
             )
         self.accountant = accountant
-        self._settings: dict[tuple[Any, ...], Setting] = {}
+        self._settings: dict[SettingKey, Setting] = {}
         self._broken: dict[str, None] = {}  # an ordered set
         self._trained_with: list[str] = []
 
@@ -81,12 +91,7 @@ class Ledger:
             unit: The privacy unit that `event` is stated for. It must be the ledger's.
             adjacency: The adjacency that `event` is stated for. It must be the ledger's once this step is in it, or
                 add-or-remove, which implies zero-out.
-            max_grad_norm: As in `record`.
-            sampling: As in `record`.
-            dataset_size: As in `record`.
-            batch_size: As in `record`.
-            clipping: As in `record`.
-            noise_source: As in `record`.
+            max_grad_norm, sampling, dataset_size, batch_size, clipping, noise_source: As in `record`.
 
         Raises:
             DpgradError: If the accountant does not support the event, the ledger's file could not hold it, the unit
@@ -108,24 +113,6 @@ class Ledger:
             noise_source=noise_source,
         )
 
-    def _require_unit(self, unit: str) -> None:
-        if unit != self.unit:
-            raise InvalidArgumentError(
-                f"The step's privacy unit is {unit!r:.60} and the ledger's is {self.unit!r}. Guarantees for different "
-                "units do not compose, so the step was not recorded. State its event for the ledger's unit."
-            )
-
-    def _require_adjacency(self, adjacency: Adjacency, sampling: str) -> None:
-        if adjacency is Adjacency.ADD_OR_REMOVE:
-            return
-        # A ledger's file has no field for the adjacency. It is zero-out exactly if a step is unamplified.
-        own = Adjacency.ZERO_OUT if sampling == "unamplified" else self.adjacency
-        if adjacency is not own:
-            raise InvalidArgumentError(
-                f"The step's adjacency is {adjacency!r:.60} and the ledger's is {own!r}. Guarantees for different "
-                "adjacencies do not compose, so the step was not recorded. State its event for the ledger's adjacency."
-            )
-
     def record(
         self,
         *,
@@ -138,88 +125,77 @@ class Ledger:
         clipping: str,
         noise_source: str,
     ) -> None:
-        """Charge one released step to the accountant. Bad arguments change nothing.
+        """Charge one released step whose event is `PoissonGaussian(noise_multiplier, sample_rate)`.
 
-        `sampling` is "poisson", or "unamplified" with a `sample_rate` of 1. `noise_source` is "os-seeded",
-        "user-generator" or "secure". `noise_multiplier` must include the cost of anything else the step released.
+        Args:
+            noise_multiplier: σ. It must include the cost of anything else that the step released.
+            sample_rate: q, the probability that a record was in the draw.
+            max_grad_norm: C, the clipping norm.
+            sampling: "poisson", or "unamplified" with a `sample_rate` of 1.
+            dataset_size: The number of records that were sampled from, or None if it is unknown.
+            batch_size: The expected size of a draw, or None if it is unknown.
+            clipping: The name of the clipping rule, such as "flat".
+            noise_source: "os-seeded", "user-generator" or "secure".
+
+        Raises:
+            DpgradError: If an argument is bad. Nothing is recorded.
         """
-        setting = check_setting(
+        step = check_setting(
             {
                 "sampling": sampling,
                 "clipping": clipping,
                 "noise_source": noise_source,
                 "dataset_size": dataset_size,
                 "steps": 1,
-                "noise_multiplier": (noise_multiplier,) * 2,
-                "sample_rate": (sample_rate,) * 2,
-                "max_grad_norm": (max_grad_norm,) * 2,
-                "batch_size": None if batch_size is None else (batch_size,) * 2,
+                "noise_multiplier": (noise_multiplier, noise_multiplier),
+                "sample_rate": (sample_rate, sample_rate),
+                "max_grad_norm": (max_grad_norm, max_grad_norm),
+                "batch_size": None if batch_size is None else (batch_size, batch_size),
             }
         )
-        require_support(self.accountant, PoissonGaussian(noise_multiplier, sample_rate))
-        self._charge(setting)
-
-    def _charge(self, setting: Setting) -> None:
-        """Add the steps of `setting`, which has one σ and one q."""
-        event = PoissonGaussian(setting.noise_multiplier[0], setting.sample_rate[0])
-        earlier = self._settings.get(setting.key)
-        joined = earlier.joined(setting) if earlier else setting
-        steps_before = self.accountant.steps
-        try:
-            self.accountant.compose(event, setting.steps)
-            self._describe(joined)
-        except BaseException:
-            # After Ctrl-C, the steps may be in the accountant and not yet in the settings.
-            if self.accountant.steps != steps_before:
-                self._describe(joined)
-            raise
-
-    def _describe(self, setting: Setting) -> None:
-        """Store `setting` and the versions of the software. Doing so twice changes nothing."""
-        self._settings[setting.key] = setting
-        # Importing torch here would slow every budget query; if it trains, it is loaded already.
-        torch_version = getattr(sys.modules.get("torch"), "__version__", None)
-        software = f"dpgrad {dpgrad.__version__}" + (f" with torch {torch_version}" if torch_version else "")
-        if software not in self._trained_with:
-            self._trained_with.append(software)
+        event = PoissonGaussian(noise_multiplier, sample_rate)
+        require_support(self.accountant, event)  # before a durable ledger writes the step to its file
+        self._charge(event, step)
 
     def note_broken(self, text: str) -> None:
-        """Record, once, that an assumption of the guarantee was broken. The report lists it."""
+        """Record, once, that an assumption of the guarantee was broken.
+
+        Args:
+            text: The line that the report lists.
+        """
         self._broken[check_text("A broken assumption", text)] = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the ledger in plain types, for JSON or `torch.load(weights_only=True)`."""
-        settings, broken = list(self._settings.values()), self._broken
+        settings = list(self._settings.values())
+        broken = self._broken
         if contradiction(settings, self.accountant.history):
             # Saved as it is, the ledger would be refused as damaged, and a checkpoint's weights with it.
-            settings, broken = [], broken | {_REPLACED: None}
+            settings = []
+            broken = broken | {_REPLACED: None}
         return {
             "format": _FORMAT,
             "version": _VERSION,
             "trained_with": list(self._trained_with),
-            "settings": [
-                {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(setting).items()}
-                for setting in settings
-            ],
+            "settings": [setting.as_entry() for setting in settings],
             "broken": list(broken),
             "accountant": self.accountant.state_dict(),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Replace the contents by a ledger's state, or by the history in a dpgrad or Opacus accountant's state.
+        """Replace the contents by saved ones. The accountant object stays, whichever kind wrote the state.
 
-        The accountant object stays, whichever kind wrote the state. A bad state changes nothing.
+        Args:
+            state_dict: A ledger's state, or the state of a dpgrad or Opacus accountant.
+
+        Raises:
+            DpgradError: If the state is damaged, foreign or from a newer dpgrad. Nothing is changed.
         """
-        self._copy_from(Ledger.from_state_dict(state_dict))
-
-    def _copy_from(self, other: "Ledger") -> None:
-        copy_history(other.accountant, self.accountant)
-        self._settings, self._broken = dict(other._settings), dict(other._broken)
-        self._trained_with = list(other._trained_with)
+        copy_contents(Ledger.from_state_dict(state_dict), self)
 
     @classmethod
     def from_state_dict(cls, state_dict: Mapping[str, Any]) -> "Ledger":
-        """Return a new ledger from what `load_state_dict` takes, with the kind of accountant that the state names."""
+        """Return a new ledger, with the kind of accountant that the state names. See `load_state_dict`."""
         if isinstance(state_dict, Mapping) and "format" not in state_dict and "mechanism" in state_dict:
             return cls(_read_accountant(state_dict))
         if not isinstance(state_dict, Mapping) or state_dict.get("format") != _FORMAT:
@@ -230,13 +206,8 @@ class Ledger:
         state = upgrade("ledger", state_dict, newest=_VERSION, steps=_MIGRATIONS)
         try:
             ledger = cls(_read_accountant(state.get("accountant")))
-            for entry in _list_at(state, "settings"):
-                _add(ledger._settings, check_setting(entry))
-            for text in _list_at(state, "broken"):
-                ledger.note_broken(text)
-            ledger._trained_with = [check_text("A version", text) for text in _list_at(state, "trained_with")]
-            if found := contradiction(ledger._settings.values(), ledger.accountant.history):
-                raise InvalidArgumentError(found)
+            ledger._read_description(state)
+            # The checksum is of the state as it was saved, before any migration.
             if "checksum" in state_dict and state_dict["checksum"] != checksum(state_dict):
                 raise InvalidArgumentError("Its checksum does not match, so a value has changed since it was saved.")
         except InvalidArgumentError as error:
@@ -244,7 +215,14 @@ class Ledger:
         return ledger
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the ledger as JSON. The file is either the old one or the whole new one, even after a crash."""
+        """Write the ledger as JSON. The file is either the old one or the whole new one, even after a crash.
+
+        Args:
+            path: The file to create or replace.
+
+        Raises:
+            DpgradError: If the file cannot be written.
+        """
         contents = encode(self.state_dict())
         try:
             write_atomically(path, lambda file: file.write(contents))
@@ -255,17 +233,119 @@ class Ledger:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Ledger":
-        """Read a file that `save` wrote, or an Opacus accountant's state saved as JSON."""
-        return decode(read_file(path), path, cls)[0]
+        """Return the ledger in a file.
+
+        Args:
+            path: A file that `save` wrote, or an Opacus accountant's state saved as JSON.
+
+        Raises:
+            DpgradError: If the file is unreadable, too large, damaged, foreign or from a newer dpgrad.
+        """
+        ledger, _ = decode(read_file(path), path, cls)
+        return ledger
+
+    def _require_unit(self, unit: str) -> None:
+        if unit != self.unit:
+            raise InvalidArgumentError(
+                f"The step's privacy unit is {unit!r:.60} and the ledger's is {self.unit!r}. Guarantees for different "
+                "units do not compose, so the step was not recorded. State its event for the ledger's unit."
+            )
+
+    def _require_adjacency(self, adjacency: Adjacency, sampling: str) -> None:
+        if adjacency is Adjacency.ADD_OR_REMOVE:
+            return
+        # A ledger's file has no field for the adjacency. It is zero-out exactly if a step is unamplified.
+        claimed = Adjacency.ZERO_OUT if sampling == "unamplified" else self.adjacency
+        if adjacency is not claimed:
+            raise InvalidArgumentError(
+                f"The step's adjacency is {adjacency!r:.60} and the ledger's is {claimed!r}. Guarantees for "
+                "different adjacencies do not compose, so the step was not recorded. State its event for the ledger's."
+            )
+
+    def _charge(self, event: Event, steps: Setting) -> None:
+        """Add the checked `steps`, each of which released `event`. `DurableLedger` overrides this."""
+        setting = self._joined_with(steps)
+        steps_before = self.accountant.steps
+        try:
+            self.accountant.compose(event, steps.steps)
+            self._describe(setting)
+        except BaseException:
+            # After Ctrl-C, the steps may be in the accountant and not yet in the settings.
+            if self.accountant.steps != steps_before:
+                self._describe(setting)
+            raise
+
+    def _joined_with(self, steps: Setting) -> Setting:
+        """Return the setting of `steps` and of the earlier steps that were taken the same way."""
+        earlier = self._settings.get(steps.key)
+        return steps if earlier is None else earlier.joined(steps)
+
+    def _describe(self, setting: Setting) -> None:
+        """Store `setting` and the versions of the software. Doing so twice changes nothing."""
+        self._settings[setting.key] = setting
+        software = _running_software()
+        if software not in self._trained_with:
+            self._trained_with.append(software)
+
+    def _read_description(self, state: Mapping[str, Any]) -> None:
+        """Fill a new ledger with what `state` says about its accountant's steps. Raise if that does not fit them."""
+        for entry in _list_at(state, "settings"):
+            setting = self._joined_with(check_setting(entry))
+            self._settings[setting.key] = setting
+        for text in _list_at(state, "broken"):
+            self.note_broken(text)
+        self._trained_with = [check_text("A version", text) for text in _list_at(state, "trained_with")]
+        problem = contradiction(self._settings.values(), self.accountant.history)
+        if problem:
+            raise InvalidArgumentError(problem)
+
+
+class Description(NamedTuple):
+    """A snapshot of all that a ledger holds beside its accountant."""
+
+    settings: tuple[Setting, ...]
+    broken: tuple[str, ...]
+    #: The versions of dpgrad and torch that took the steps.
+    trained_with: tuple[str, ...]
+
+    @property
+    def largest_dataset_size(self) -> int:
+        """The size of the largest dataset that was trained on, or 0 if none is known."""
+        return max((setting.dataset_size or 0 for setting in self.settings), default=0)
+
+
+def description_of(ledger: Ledger) -> Description:
+    return Description(tuple(ledger._settings.values()), tuple(ledger._broken), tuple(ledger._trained_with))
+
+
+def set_description(ledger: Ledger, description: Description) -> None:
+    """Replace all that `ledger` holds beside its accountant. Of a repeated line, only the first is kept."""
+    ledger._settings = {setting.key: setting for setting in description.settings}
+    ledger._broken = dict.fromkeys(description.broken)
+    ledger._trained_with = list(dict.fromkeys(description.trained_with))
+
+
+def copy_contents(source: Ledger, target: Ledger) -> None:
+    """Give `target` the steps and the description of `source`. It keeps its own accountant object."""
+    copy_history(source.accountant, target.accountant)
+    set_description(target, description_of(source))
+
+
+def state_with(ledger: Ledger, ahead: Iterable[Setting]) -> dict[str, Any]:
+    """Return the state that `ledger` would have after the steps `ahead`. Each setting has one σ and one q."""
+    future = Ledger(type(ledger.accountant)())
+    copy_contents(ledger, future)
+    for steps in ahead:
+        future._charge(PoissonGaussian(steps.least_sigma, steps.most_rate), steps)
+    return future.state_dict()
 
 
 def decode(contents: bytes, path: object, kind: type[Ledger] = Ledger) -> tuple[Ledger, dict[str, Any]]:
-    """Return the ledger in a file's `contents`, and the state that it was built from."""
+    """Return the ledger in a file's `contents`, and its state as it was saved. `path` names the file in errors."""
     if not contents:
         raise InvalidArgumentError(f"{path} is empty, so it was truncated or never written. Restore it from a copy.")
     try:
-        # Given bytes, json detects byte-order marks and UTF-16, which Windows tools add.
-        state = json.loads(contents, object_pairs_hook=without_repeats)
+        state = parse(contents)
         return kind.from_state_dict(state), state
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{path}: {error}") from None
@@ -275,19 +355,23 @@ def decode(contents: bytes, path: object, kind: type[Ledger] = Ledger) -> tuple[
         ) from None
 
 
-def _add(settings: dict[tuple[Any, ...], Setting], setting: Setting) -> None:
-    earlier = settings.get(setting.key)
-    settings[setting.key] = earlier.joined(setting) if earlier else setting
+def _running_software() -> str:
+    # Importing torch here would slow every budget query. A program that trains has loaded it already.
+    torch_version = getattr(sys.modules.get("torch"), "__version__", None)
+    if torch_version:
+        return f"dpgrad {dpgrad.__version__} with torch {torch_version}"
+    return f"dpgrad {dpgrad.__version__}"
 
 
-def _read_accountant(state: Any) -> Accountant:
-    state = current_state(state)
+def _read_accountant(saved: Any) -> Accountant:
+    state = current_state(saved)
     accountant = create_accountant(state["mechanism"])
     accountant.history = state["history"]
     return accountant
 
 
 def _list_at(state: Mapping[str, Any], key: str) -> list[Any]:
-    if not isinstance(state.get(key), list):
-        raise InvalidArgumentError(f"{key!r} must be a list, not {state.get(key)!r:.60}.")
-    return state[key]
+    value = state.get(key)
+    if not isinstance(value, list):
+        raise InvalidArgumentError(f"{key!r} must be a list, not {value!r:.60}.")
+    return value

@@ -32,14 +32,16 @@ class LedgerFile:
         if self.path.exists() and not self.path.is_file():
             raise InvalidArgumentError(f"ledger_path {self.path} is not a regular file. Name one, such as ledger.json.")
         self._lock: IO[bytes] | None = None
+        #: The process that took the lock.
         self._locked_by: int | None = None
         #: The contents that this engine last saw there, and their history.
         self._contents: bytes | None = None
         self._history: list[Row] = []
-        #: The contents of a write that was cut short, and so may be there too.
+        #: The contents of the last write that was begun. If that was interrupted, they may be there too.
         self._attempted: bytes | None = None
 
     def __getstate__(self) -> dict[str, Any]:
+        # A copy does not hold the lock.
         return vars(self) | {"_lock": None, "_locked_by": None}
 
     @property
@@ -58,14 +60,15 @@ class LedgerFile:
                 # Not flock: a loader's workers would inherit that, and hold it after their parent was killed.
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            # Any other error means a file system without locks, where the check in `write` is all there is.
+            # Any other error means a file system without locks. There, only the check in `write` protects the steps.
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 lock.close()
                 raise DpgradError(
                     f"Another process is training with the ledger {self.path}, and two could overspend it together. "
                     "Wait until it ends or calls engine.detach, or use another ledger_path."
                 ) from None
-        self._lock, self._locked_by = lock, os.getpid()
+        self._lock = lock
+        self._locked_by = os.getpid()
         clear_drafts(self.path.parent)
 
     def unlock(self) -> None:
@@ -80,25 +83,35 @@ class LedgerFile:
 
     def mark_seen(self, ledger: Ledger) -> None:
         """Allow `write` to replace the steps of `ledger`, which the engine has taken in."""
-        self._contents, self._history = None, ledger.accountant.history
+        self._contents = None
+        self._history = ledger.accountant.history
 
     def write(self, state: Mapping[str, Any]) -> None:
-        """Put `state` on disk, unless another engine has added steps to the file."""
-        found = self._read_contents()
-        if found is not None and found not in (self._contents, self._attempted):
-            theirs = decode(found, self.path)[0]
-            if not covers(self._history, theirs.accountant.history) or not {*theirs.broken} <= {*state["broken"]}:
-                raise DpgradError(
-                    f"Another engine has written to {self.path} since this one did, so this one cannot go on. "
-                    "Train with the newer engine, or call make_private again to take its steps in."
-                )
-        self._contents = found
-        contents = self._attempted = encode(state)
+        """Put `state` on disk, unless another engine has added steps or broken assumptions to the file."""
+        on_disk = self._read_contents()
+        if on_disk is not None and on_disk not in (self._contents, self._attempted):
+            self._refuse_unseen_changes(on_disk, state)
+        self._contents = on_disk
+        contents = encode(state)
+        history = [tuple(row) for row in state["accountant"]["history"]]
+        self._attempted = contents
         try:
             replace_file(self.path, lambda file: file.write(contents))
         except OSError as error:
             raise self._unwritable(error) from error
-        self._contents, self._history = contents, [tuple(row) for row in state["accountant"]["history"]]
+        self._contents = contents
+        self._history = history
+
+    def _refuse_unseen_changes(self, on_disk: bytes, state: Mapping[str, Any]) -> None:
+        """Raise if replacing the contents `on_disk` by `state` would lose what another engine wrote."""
+        theirs, _ = decode(on_disk, self.path)
+        steps_seen = covers(self._history, theirs.accountant.history)
+        broken_kept = set(theirs.broken) <= set(state["broken"])
+        if not steps_seen or not broken_kept:
+            raise DpgradError(
+                f"Another engine has written to {self.path} since this one did, so this one cannot go on. "
+                "Train with the newer engine, or call make_private again to take its steps in."
+            )
 
     def _read_contents(self) -> bytes | None:
         # Not Path.exists, for which a file that cannot be reached may count as missing.

@@ -1,4 +1,4 @@
-"""A ledger's state as the bytes of a JSON file."""
+"""A ledger's state as the bytes of a JSON file, and back. `ledger.py` says what the state means."""
 
 import json
 import os
@@ -13,14 +13,21 @@ MAX_FILE_BYTES = 32 << 20  # The longest history that an accountant stores takes
 
 
 def encode(state: Mapping[str, Any]) -> bytes:
-    """Return the contents of a ledger's file: its state as JSON, with a checksum."""
-    sealed = {**state, "checksum": checksum(state)}
-    entries = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in sealed.items())
-    return ("{\n" + ",\n".join(entries) + "\n}\n").encode("ascii")
+    """Return the contents of a ledger's file: its state and a checksum, as JSON with one key on each line."""
+    with_checksum = {**state, "checksum": checksum(state)}
+    lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in with_checksum.items()]
+    text = "{\n" + ",\n".join(lines) + "\n}\n"
+    return text.encode("ascii")
+
+
+def parse(contents: bytes) -> Any:
+    """Return the JSON value in `contents`, and refuse an object that has a key twice."""
+    # Given bytes, json detects byte-order marks and UTF-16, which Windows tools add.
+    return json.loads(contents, object_pairs_hook=_dict_without_repeats)
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
-    """Return the contents of a ledger's file, unless they are more than a ledger can be."""
+    """Return the contents of a ledger's file. Refuse a file that is larger than a ledger can be."""
     try:
         contents = read_start(path, MAX_FILE_BYTES + 1)
     except OSError as error:
@@ -33,11 +40,11 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
     return contents
 
 
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Build a JSON object. json would keep only the last of two histories, and so lose steps."""
-    found: dict[str, Any] = {}
+    entries: dict[str, Any] = {}
     for key, value in pairs:
-        if key in found:
+        if key in entries:
             raise InvalidArgumentError(f"The key {key!r:.60} appears twice. Restore the ledger from a copy.")
-        found[key] = value
-    return found
+        entries[key] = value
+    return entries

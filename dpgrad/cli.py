@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,12 +17,14 @@ from dpgrad._base.archives import MAX_PICKLE_BYTES, check_archive
 from dpgrad.accountants import Ledger, create_accountant, get_batch_size, get_noise_multiplier, get_steps
 from dpgrad.accountants.calibration import count_steps
 from dpgrad.accountants.checks import check_count, check_rate
+from dpgrad.accountants.ledger import description_of
 from dpgrad.accountants.registry import ACCOUNTANTS
 from dpgrad.errors import DpgradError, InvalidArgumentError, PrivacyWarning
 from dpgrad.report import PrivacyReport, delta_warning
 from dpgrad.report.text import as_json, round_up
 
 _SPELLED = {"ε": "epsilon", "δ": "delta", "σ": "sigma", "μ": "mu", "∞": "infinity", "é": "e"}
+# Errors name the Python arguments, and the user of a command needs its flags.
 _FLAGS = {
     "noise_multiplier": "--noise-multiplier",
     "sample_rate": "--sample-rate",
@@ -30,7 +32,11 @@ _FLAGS = {
     "target_epsilon": "--epsilon",
     "target_delta": "--delta",
 }
-_GROUPED = re.compile(r"\+?(?!0+\D)\d{1,3}([.,'’\s]\d{2,3})*[.,'’\s]\d{3}")  # 14.000, 1,000,000, 1,00,000, 14 000
+# Numbers such as 14.000, 1,000,000, 1,00,000 and 14 000.
+_WITH_SEPARATORS = re.compile(r"\+?(?!0+\D)\d{1,3}([.,'’\s]\d{2,3})*[.,'’\s]\d{3}")
+# The first bytes of what torch.save writes: a zip archive, or in its old format a pickle.
+_ZIP_START = b"PK"
+_PICKLE_START = b"\x80\x02"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,21 +47,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.run(args)
         sys.stdout.flush()
     except DpgradError as error:
-        message = " ".join(str(error).split())
-        if args.command in ("epsilon", "calibrate"):
-            for name, flag in _FLAGS.items():
-                message = message.replace(name, flag)
-        print(f"dpgrad {args.command}: error: {message}", file=sys.stderr)
+        print(f"dpgrad {args.command}: error: {_one_line(error, args.command)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # the reader, such as `head`, has left; keep Python's last flush from failing too
+        return 130  # as a shell reports SIGINT
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Keep Python's last flush from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141  # as a shell reports SIGPIPE
     return 0
 
 
+def _one_line(error: DpgradError, command: str) -> str:
+    message = " ".join(str(error).split())
+    if command in ("epsilon", "calibrate"):
+        for name, flag in _FLAGS.items():
+            message = message.replace(name, flag)
+    return message
+
+
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors are one line, without the usage."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}. See '{self.prog} --help'.\n")
 
@@ -65,15 +78,18 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"dpgrad {dpgrad.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, summary: str, more: str = "") -> argparse.ArgumentParser:
-        description = f"{summary[0].upper()}{summary[1:]}. {more}"
-        added = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
-        added.set_defaults(run=run)
-        return added
+    def command(
+        name: str, run: Callable[[argparse.Namespace], None], summary: str, details: str = ""
+    ) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}. {details}"
+        subparser = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        subparser.set_defaults(run=run)
+        return subparser
 
     demo.add_arguments(command("demo", demo.run, "train a small network privately on Fashion-MNIST"))
 
-    _add_run_arguments(command("epsilon", _epsilon, "compute the ε of a planned run"), needs_noise=True)
+    epsilon = command("epsilon", _epsilon, "compute the ε of a planned run")
+    _add_run_arguments(epsilon, required=True)
 
     calibrate = command(
         "calibrate",
@@ -82,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
         "Leave out the one to solve for: --noise-multiplier, --steps or --batch-size.",
     )
     calibrate.add_argument("--epsilon", "--target-epsilon", type=float, required=True, help="the ε to stay within")
-    _add_run_arguments(calibrate, needs_noise=False)
+    _add_run_arguments(calibrate, required=False)
 
     report = command("report", _report, "print the privacy report of a saved ledger or checkpoint")
     report.add_argument("file", type=Path, metavar="FILE", help="a ledger's JSON file, or a checkpoint")
@@ -94,16 +110,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_run_arguments(parser: argparse.ArgumentParser, *, needs_noise: bool) -> None:
+def _add_run_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    """Add the flags that describe a run. `required` says whether its noise and its length must be given."""
     parser.add_argument("--delta", "--target-delta", type=float, required=True, help="well below 1 / dataset size")
     parser.add_argument(
-        "--noise-multiplier", type=float, required=needs_noise, metavar="SIGMA", help="noise / clipping norm"
+        "--noise-multiplier", type=float, required=required, metavar="SIGMA", help="noise / clipping norm"
     )
     parser.add_argument("--dataset-size", type=_count, metavar="N", help="rows in the training set")
     sampling = parser.add_mutually_exclusive_group()
     sampling.add_argument("--batch-size", type=_count, metavar="B", help="expected rows in a Poisson-sampled batch")
     sampling.add_argument("--sample-rate", type=float, metavar="Q", help="each row's chance to be in a batch")
-    length = parser.add_mutually_exclusive_group(required=needs_noise)
+    length = parser.add_mutually_exclusive_group(required=required)
     length.add_argument("--steps", type=_count, help="optimizer steps")
     length.add_argument("--epochs", type=_epochs, help="passes over the data, each of ceil(N / B) steps")
     parser.add_argument("--accountant", choices=ACCOUNTANTS, default="pld", help="default: %(default)s")
@@ -113,10 +130,11 @@ def _add_run_arguments(parser: argparse.ArgumentParser, *, needs_noise: bool) ->
 def _refuse_separators(text: str) -> None:
     """Refuse a number such as 14.000, which is fourteen to some readers and fourteen thousand to others."""
     text = text.strip()
-    if not _GROUPED.fullmatch(text):
+    if not _WITH_SEPARATORS.fullmatch(text):
         return
     remedy = "Write " + re.sub(r"\D", "", text)
     if re.fullmatch(r"\d+\.\d+", text):
+        # Suggest the same decimal number in a form that is not ambiguous: 14.000 as 14, and 2.125 as 2.1250.
         decimal = text.rstrip("0").rstrip(".") if text.endswith("0") else f"{text}0"
         remedy += f", or {decimal} if that is a decimal point"
     raise argparse.ArgumentTypeError(f"{text!r} seems to have a thousands separator. {remedy}")
@@ -151,55 +169,70 @@ def _sample_rate(args: argparse.Namespace) -> float:
 
 
 def _epsilon(args: argparse.Namespace) -> None:
-    _print_run(args, {})
+    _print_run(args, extra_json={})
 
 
 def _calibrate(args: argparse.Namespace) -> None:
+    """Fill in the argument that was left out, and print the run that results."""
     target = {"target_epsilon": args.epsilon, "target_delta": args.delta, "accountant": args.accountant}
     length = {"steps": args.steps, "epochs": args.epochs}
-    given = {
-        "noise_multiplier": args.noise_multiplier is not None,
-        "steps": args.steps is not None or args.epochs is not None,
-        "batch_size": args.batch_size is not None or args.sample_rate is not None,
-    }
-    missing = [name for name, present in given.items() if not present]
+    unknown = _left_out(args)
+    if unknown == "noise_multiplier":
+        sigma = get_noise_multiplier(**target, **length, sample_rate=_sample_rate(args))
+        # As text, σ is shortened. Round it up, so that the printed value meets the target too.
+        args.noise_multiplier = sigma if args.json else float(round_up(sigma, 5))
+    elif unknown == "steps":
+        args.steps = get_steps(**target, noise_multiplier=args.noise_multiplier, sample_rate=_sample_rate(args))
+    else:
+        if args.dataset_size is None:
+            raise InvalidArgumentError("Solving for the batch size needs --dataset-size.")
+        args.batch_size = get_batch_size(
+            **target, **length, noise_multiplier=args.noise_multiplier, dataset_size=args.dataset_size
+        )
+    if not args.json:
+        print(f"{unknown.replace('_', ' ')} = {getattr(args, unknown)}")
+    _print_run(args, extra_json={"target_epsilon": args.epsilon, "solved_for": unknown})
+
+
+def _left_out(args: argparse.Namespace) -> str:
+    """Return the name of the one argument that `calibrate` is to solve for."""
+    missing = []
+    if args.noise_multiplier is None:
+        missing.append("noise_multiplier")
+    if args.steps is None and args.epochs is None:
+        missing.append("steps")
+    if args.batch_size is None and args.sample_rate is None:
+        missing.append("batch_size")
     if len(missing) != 1:
         raise InvalidArgumentError(
             "Give exactly two of --noise-multiplier, --steps (or --epochs) and --batch-size (or --sample-rate). "
             "The third is solved for."
         )
-    if missing == ["noise_multiplier"]:
-        sigma = get_noise_multiplier(**target, **length, sample_rate=_sample_rate(args))
-        args.noise_multiplier = sigma if args.json else float(round_up(sigma, 5))
-    elif missing == ["steps"]:
-        args.steps = get_steps(**target, noise_multiplier=args.noise_multiplier, sample_rate=_sample_rate(args))
-    elif args.dataset_size is None:
-        raise InvalidArgumentError("Solving for the batch size needs --dataset-size.")
-    else:
-        args.batch_size = get_batch_size(
-            **target, **length, noise_multiplier=args.noise_multiplier, dataset_size=args.dataset_size
-        )
-    if not args.json:
-        print(f"{missing[0].replace('_', ' ')} = {getattr(args, missing[0])}")
-    _print_run(args, {"target_epsilon": args.epsilon, "solved_for": missing[0]})
+    return missing[0]
 
 
-def _print_run(args: argparse.Namespace, extra: dict[str, Any]) -> None:
+def _print_run(args: argparse.Namespace, extra_json: dict[str, Any]) -> None:
+    """Print the ε of the run that `args` describe."""
     rate = _sample_rate(args)
     steps = count_steps(args.steps, args.epochs, rate)
     accountant = create_accountant(args.accountant)
     accountant.step(noise_multiplier=args.noise_multiplier, sample_rate=rate, steps=steps)
     epsilon = accountant.get_epsilon(args.delta)
-    if warning := delta_warning(args.delta, args.dataset_size):
+    warning = delta_warning(args.delta, args.dataset_size)
+    if warning:
         print(f"dpgrad {args.command}: warning: {warning}", file=sys.stderr)
     if args.json:
-        run = {"noise_multiplier": args.noise_multiplier, "sample_rate": rate, "steps": steps}
-        sizes = {"dataset_size": args.dataset_size, "batch_size": args.batch_size}
-        print(
-            as_json(
-                {"epsilon": epsilon, "delta": args.delta, **run, **sizes, "accountant": accountant.mechanism, **extra}
-            )
-        )
+        run = {
+            "epsilon": epsilon,
+            "delta": args.delta,
+            "noise_multiplier": args.noise_multiplier,
+            "sample_rate": rate,
+            "steps": steps,
+            "dataset_size": args.dataset_size,
+            "batch_size": args.batch_size,
+            "accountant": accountant.mechanism,
+        }
+        print(as_json(run | extra_json))
     else:
         print(
             f"ε = {round_up(epsilon)} at δ = {round_up(args.delta, 6)} (σ = {args.noise_multiplier:g}, Poisson "
@@ -209,11 +242,8 @@ def _print_run(args: argparse.Namespace, extra: dict[str, Any]) -> None:
 
 def _report(args: argparse.Namespace) -> None:
     ledger = _read_ledger(args.file)
-    delta = args.delta
-    if delta is None:
-        rows = max((setting.dataset_size or 0 for setting in ledger._settings.values()), default=0)
-        delta = float(f"1e-{max(5, len(str(rows)))}")
-    with warnings.catch_warnings(action="ignore", category=PrivacyWarning):  # the report itself says it
+    delta = _default_delta(ledger) if args.delta is None else args.delta
+    with warnings.catch_warnings(action="ignore", category=PrivacyWarning):  # The report itself has the warning.
         report = PrivacyReport.from_ledger(ledger, delta)
     if args.plot:
         figure = report.plot()
@@ -223,18 +253,41 @@ def _report(args: argparse.Namespace) -> None:
             raise InvalidArgumentError(
                 f"Cannot save the plots ({error}). Name a .png, .svg or .pdf file in a writable folder."
             ) from error
-    print(report.to_json() if args.json else report.to_markdown().rstrip() if args.markdown else report)
+    if args.json:
+        print(report.to_json())
+    elif args.markdown:
+        print(report.to_markdown().rstrip())
+    else:
+        print(report)
+
+
+def _default_delta(ledger: Ledger) -> float:
+    """Return 1e-5, or the first power of ten below 1 / dataset size if that is less."""
+    digits = len(str(description_of(ledger).largest_dataset_size))
+    return float(f"1e-{max(5, digits)}")
 
 
 def _read_ledger(path: Path) -> Ledger:
     """Read a ledger's JSON, or the ledger in a file that `torch.save` wrote. The contents tell which, not the name."""
-    opening = b""
-    if os.path.isfile(path) and os.access(path, os.R_OK):  # a pipe can be read only once
+    start = b""
+    if os.path.isfile(path) and os.access(path, os.R_OK):  # A pipe can be read only once.
         with path.open("rb") as file:
-            opening = file.read(2)
-    if opening not in (b"PK", b"\x80\x02"):
+            start = file.read(2)
+    if start not in (_ZIP_START, _PICKLE_START):
         return Ledger.load(path)
-    if opening == b"PK":
+    checkpoint = _load_checkpoint(path, is_zip=start == _ZIP_START)
+    state = _ledger_state_in(checkpoint)
+    if state is None:
+        raise InvalidArgumentError(f"{path} holds no ledger. Pass a file that engine.save_checkpoint wrote.")
+    try:
+        return Ledger.from_state_dict(state)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{path}: {error}") from None
+
+
+def _load_checkpoint(path: Path, is_zip: bool) -> Any:
+    """Return what `torch.save` wrote, without running its code. Refuse a file that would take too much memory."""
+    if is_zip:
         with path.open("rb") as file:
             check_archive(file, path, limit_pickle=True)
     elif path.stat().st_size > MAX_PICKLE_BYTES:
@@ -246,22 +299,30 @@ def _read_ledger(path: Path) -> Ledger:
     import torch
 
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=opening == b"PK")
-    except Exception as error:  # torch raises many unrelated types for a damaged file
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    except Exception as error:  # torch raises many unrelated types for a damaged file.
         raise InvalidArgumentError(
             f"{path} is truncated, or is not a checkpoint that loads without running code ({type(error).__name__}). "
             "Pass a dpgrad checkpoint or a ledger's JSON file."
         ) from error
-    expected = None
-    if isinstance(saved, dict):  # the second key is where Opacus's checkpoints keep their history
-        expected = saved["run"].get("ledger_checksum") if isinstance(saved.get("run"), dict) else None
-        saved = saved.get("ledger", saved.get("privacy_accountant_state_dict", saved))
-    if not isinstance(saved, dict) or not any(key in saved for key in ("accountant", "mechanism")):
-        raise InvalidArgumentError(f"{path} holds no ledger. Pass a file that engine.save_checkpoint wrote.")
-    try:
-        return Ledger.from_state_dict(saved if expected is None else saved | {"checksum": expected})
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{path}: {error}") from None
+
+
+def _ledger_state_in(checkpoint: Any) -> dict[str, Any] | None:
+    """Return the state of the ledger or accountant in a checkpoint, with its checksum if one was saved."""
+    if not isinstance(checkpoint, dict):
+        return None
+    if "ledger" in checkpoint:
+        state = checkpoint["ledger"]
+    elif "privacy_accountant_state_dict" in checkpoint:  # Opacus's
+        state = checkpoint["privacy_accountant_state_dict"]
+    else:  # The file may be just that state.
+        state = checkpoint
+    if not isinstance(state, dict) or not ("accountant" in state or "mechanism" in state):
+        return None
+    run = checkpoint.get("run")
+    if isinstance(run, dict) and run.get("ledger_checksum") is not None:
+        return state | {"checksum": run["ledger_checksum"]}
+    return state
 
 
 def _spell_out_where_needed() -> None:
@@ -269,7 +330,9 @@ def _spell_out_where_needed() -> None:
 
     def spell(error: UnicodeError) -> tuple[str, int]:
         assert isinstance(error, UnicodeEncodeError)
-        return "".join(_SPELLED.get(letter, "?") for letter in error.object[error.start : error.end]), error.end
+        letters = error.object[error.start : error.end]
+        spelled = "".join(_SPELLED.get(letter, "?") for letter in letters)
+        return spelled, error.end
 
     codecs.register_error("dpgrad-spell", spell)
     for stream in (sys.stdout, sys.stderr):

@@ -12,7 +12,9 @@ import scipy
 import dpgrad
 from dpgrad.accountants import Ledger, PLDAccountant, RDPAccountant
 from dpgrad.accountants.checks import check_delta
+from dpgrad.accountants.events import RECORD
 from dpgrad.accountants.history import Row
+from dpgrad.accountants.ledger import description_of
 from dpgrad.accountants.pld import GDP_SLACK
 from dpgrad.accountants.settings import Setting
 from dpgrad.errors import InvalidArgumentError, PrivacyWarning
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = ["PrivacyReport"]
 
 _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
+_PRIVACY_UNITS = {RECORD: "one row of the dataset"}
 
 _ASSUMPTIONS = (
     "One row of the dataset is one privacy unit. A person with several rows is protected less.",
@@ -40,19 +43,25 @@ _NOT_COVERED = (
     "Losses, accuracies, gradient norms and drawn batch sizes logged from the training data. They carry no noise.",
     "The dataset's size, which is treated as public.",
 )
+_NOISE_NOT_COVERED = "Attacks on the noise's generator or floating-point form. secure_mode hardens both."
 
 
 @dataclass(frozen=True, repr=False)
 class PrivacyReport:
     """A snapshot of a run's guarantee. It prints as text and renders in notebooks. Build it with `from_ledger`."""
 
+    #: The guarantee, and the name of the accountant that gave it.
     epsilon: float
     delta: float
     accountant: str
+    #: The exact ε is between this and `epsilon`.
     epsilon_lower_bound: float
+    #: The Rényi DP bound, to compare with published results.
     rdp_epsilon: float
+    #: The run is μ-GDP, up to a tiny δ.
     mu: float
-    attack: tuple[tuple[float, float], ...]  # (false-positive rate, highest true-positive rate)
+    #: Pairs of a false-positive rate and the highest true-positive rate that a membership attack can have at it.
+    attack: tuple[tuple[float, float], ...]
     privacy_unit: str
     adjacency: str
     steps: int
@@ -62,44 +71,58 @@ class PrivacyReport:
     warnings: tuple[str, ...]
     assumptions: tuple[str, ...]
     not_covered: tuple[str, ...]
+    #: The software that took the steps, and the software that made this report.
     trained_with: tuple[str, ...]
     versions: dict[str, str]
 
     @classmethod
     def from_ledger(cls, ledger: Ledger, delta: float) -> "PrivacyReport":
-        """Report on everything in `ledger`. A δ of 1 / dataset size or more also gets a `PrivacyWarning`."""
+        """Return the report on everything in a ledger.
+
+        Args:
+            ledger: The steps to report on. It is only read.
+            delta: The δ at which ε is stated. One of 1 / dataset size or more also gets a `PrivacyWarning`.
+
+        Raises:
+            DpgradError: If `ledger` is not a `Ledger`, or `delta` is not above 0 and below 1.
+        """
         if not isinstance(ledger, Ledger):
             raise InvalidArgumentError(f"Pass a Ledger, not {ledger!r:.60}. Ledger(accountant) wraps an accountant.")
         delta = check_delta(delta)
-        accountant, settings = ledger.accountant, tuple(ledger._settings.values())
-        tight, renyi = PLDAccountant(), RDPAccountant()
-        tight.history = renyi.history = accountant.history
+        accountant = ledger.accountant
+        description = description_of(ledger)
         epsilon = accountant.get_epsilon(delta)
-        powers = 1 - tight.get_tradeoff(_FALSE_POSITIVE_RATES)
-        weak_delta = delta_warning(delta, max((setting.dataset_size or 0 for setting in settings), default=0))
+
+        # The other figures come from these two, whichever accountant the ledger has.
+        pld = PLDAccountant()
+        pld.history = accountant.history
+        rdp = RDPAccountant()
+        rdp.history = accountant.history
+        true_positive_rates = 1 - pld.get_tradeoff(_FALSE_POSITIVE_RATES)
+
+        cautions = _cautions(epsilon, accountant.steps, description.settings)
+        weak_delta = delta_warning(delta, description.largest_dataset_size)
         if weak_delta:
             warnings.warn(weak_delta, PrivacyWarning, stacklevel=2)
-        not_covered = list(_NOT_COVERED)
-        if not settings or any(setting.noise_source != "secure" for setting in settings):
-            not_covered.append("Attacks on the noise's generator or floating-point form. secure_mode hardens both.")
+            cautions.insert(0, weak_delta)
         return cls(
             epsilon=epsilon,
             delta=delta,
             accountant=accountant.mechanism,
-            epsilon_lower_bound=tight.get_epsilon_lower_bound(delta),
-            rdp_epsilon=renyi.get_epsilon(delta),
-            mu=tight.get_mu(),
-            attack=tuple(zip(_FALSE_POSITIVE_RATES, powers.tolist(), strict=True)),
-            privacy_unit="one row of the dataset",
-            adjacency="zero-out" if any(setting.sampling == "unamplified" for setting in settings) else "add-or-remove",
+            epsilon_lower_bound=pld.get_epsilon_lower_bound(delta),
+            rdp_epsilon=rdp.get_epsilon(delta),
+            mu=pld.get_mu(),
+            attack=tuple(zip(_FALSE_POSITIVE_RATES, true_positive_rates.tolist(), strict=True)),
+            privacy_unit=_PRIVACY_UNITS[ledger.unit],
+            adjacency=ledger.adjacency.value,
             steps=accountant.steps,
-            settings=settings,
+            settings=description.settings,
             history=tuple(accountant.history),
-            broken_assumptions=tuple(ledger.broken),
-            warnings=(*filter(None, [weak_delta]), *_cautions(epsilon, accountant.steps, settings)),
+            broken_assumptions=description.broken,
+            warnings=tuple(cautions),
             assumptions=_ASSUMPTIONS,
-            not_covered=tuple(not_covered),
-            trained_with=tuple(ledger._trained_with),
+            not_covered=_not_covered(description.settings),
+            trained_with=description.trained_with,
             versions={
                 "dpgrad": dpgrad.__version__,
                 "numpy": np.__version__,
@@ -110,9 +133,12 @@ class PrivacyReport:
 
     def to_dict(self) -> dict[str, Any]:
         """Return every field, unrounded, in plain types."""
-        found = {name: _with_lists(value) for name, value in asdict(self).items()}
-        found["attack"] = [{"false_positive_rate": size, "true_positive_rate": power} for size, power in self.attack]
-        return {"format": "dpgrad-report", "version": 1, **found, "mu_slack": GDP_SLACK}
+        fields = _with_lists(asdict(self))
+        fields["attack"] = [
+            {"false_positive_rate": false_positives, "true_positive_rate": true_positives}
+            for false_positives, true_positives in self.attack
+        ]
+        return {"format": "dpgrad-report", "version": 1, **fields, "mu_slack": GDP_SLACK}
 
     def to_json(self) -> str:
         """Return `to_dict()` as strict JSON, in which an infinite number is the string "Infinity"."""
@@ -123,7 +149,11 @@ class PrivacyReport:
         return as_markdown(self)
 
     def plot(self) -> "Figure":
-        """Return a matplotlib figure of ε over the steps, the privacy profile and the trade-off curve."""
+        """Return a matplotlib figure of ε over the steps, the privacy profile and the trade-off curve.
+
+        Raises:
+            DpgradError: If matplotlib is not installed, or ε is infinite.
+        """
         from dpgrad.report.plots import draw_report
 
         return draw_report(self)
@@ -136,6 +166,7 @@ class PrivacyReport:
 
 
 def delta_warning(delta: float, dataset_size: int | None) -> str | None:
+    """Return a warning if `delta` is too large to mean much for a dataset of this size."""
     if not dataset_size or delta < 1 / dataset_size:
         return None
     return (
@@ -145,20 +176,31 @@ def delta_warning(delta: float, dataset_size: int | None) -> str | None:
 
 
 def _cautions(epsilon: float, steps: int, settings: tuple[Setting, ...]) -> list[str]:
-    found = []
+    """Return the warnings that a report gives about a run's steps."""
+    cautions = []
     if math.isinf(epsilon):
-        found.append("ε is infinite, so there is no guarantee: at least one step had no noise, or next to none.")
+        cautions.append("ε is infinite, so there is no guarantee: at least one step had no noise, or next to none.")
     if any(setting.noise_source == "user-generator" for setting in settings):
-        found.append("The caller's generator made the noise. Anyone who knows or guesses its seed can remove it.")
-    if undescribed := steps - sum(setting.steps for setting in settings):
-        found.append(
+        cautions.append("The caller's generator made the noise. Anyone who knows or guesses its seed can remove it.")
+    undescribed = steps - sum(setting.steps for setting in settings)
+    if undescribed:
+        cautions.append(
             f"{undescribed:,} of the steps were imported or given straight to the accountant. They are taken on "
             "trust to have used Poisson sampling at their stated q."
         )
-    return found
+    return cautions
+
+
+def _not_covered(settings: tuple[Setting, ...]) -> tuple[str, ...]:
+    if settings and all(setting.noise_source == "secure" for setting in settings):
+        return _NOT_COVERED
+    return (*_NOT_COVERED, _NOISE_NOT_COVERED)
 
 
 def _with_lists(value: Any) -> Any:
+    """Return `value` with each tuple in it turned into a list."""
     if isinstance(value, dict):
         return {name: _with_lists(item) for name, item in value.items()}
-    return [_with_lists(item) for item in value] if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return [_with_lists(item) for item in value]
+    return value
