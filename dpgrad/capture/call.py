@@ -85,3 +85,7 @@ def is_in_place(func: Any) -> bool:
     if name.startswith("__"):
         return name == "__setitem__" or name[2:-2] in ("iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod")
     return name.endswith("_")
+
+
+def uncaptured(call: CapturedCall) -> Any:
+    return call.func(*call.args, **call.kwargs)

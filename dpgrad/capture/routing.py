@@ -1,7 +1,6 @@
 """Choosing how to capture one torch call."""
 
 import types
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,10 +10,10 @@ from torch import Tensor, nn
 
 from dpgrad._base.containers import substitute, tensors_in
 from dpgrad._base.torch_private import disable_torch_function, pad_packed
-from dpgrad.capture.call import CapturedCall, is_in_place
-from dpgrad.capture.lost_guesses import guard_lost_guess
+from dpgrad.capture.call import CapturedCall, is_in_place, uncaptured
+from dpgrad.capture.guesses import expanded, for_one_record, try_guesses, without_guesses
 from dpgrad.capture.parameters import PENALTY_REMEDY, outsiders
-from dpgrad.capture.rules.broadcasts import broadcast, broadcasts, expands, guess_expansion
+from dpgrad.capture.rules.broadcasts import broadcast, broadcasts, expands
 from dpgrad.capture.rules.embedding_bag import embedding_bag
 from dpgrad.capture.rules.fallback import record_by_record
 from dpgrad.capture.rules.layers import LAYERS
@@ -30,7 +29,6 @@ from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.storage import is_tagged, set_tag, tag_of, write_tag
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows, Tag, is_private, leading_rows
 from dpgrad.tracing.tracer import untraced
-from dpgrad.tracing.unwinding import undoing
 
 _RULES = {**LAYERS, **PRODUCTS}
 #: Calls that the tracer cannot follow, whether or not they train anything.
@@ -49,13 +47,9 @@ def body_of(func: Any) -> Any:
     return body
 
 
-def _uncaptured(call: CapturedCall) -> Any:
-    return call.func(*call.args, **call.kwargs)
-
-
 def _condemned(call: CapturedCall, reason: str) -> Any:
     """Make the call, and mark its result so that a backward pass through it is refused."""
-    result = _uncaptured(call)
+    result = uncaptured(call)
     for out in tensors_in(call.args[0] if is_in_place(call.func) else result):
         if out.requires_grad and tag_of(out) is not None:
             write_tag(out, Mixed(reason), where)
@@ -82,7 +76,7 @@ def _single_record(call: CapturedCall, rows: Rows) -> Any:
     """Capture a call on one record, whose gradient is the ordinary one."""
     result = call.run(lambda source: spread(source, rows, 0, 0))
     lent_only_a_shape = any(out.requires_grad and tag_of(out) is None for out in tensors_in(result))
-    return _uncaptured(call) if lent_only_a_shape and not is_in_place(call.func) else result
+    return uncaptured(call) if lent_only_a_shape and not is_in_place(call.func) else result
 
 
 def _with_guess(call: CapturedCall, batch: Batch) -> Any:
@@ -114,31 +108,6 @@ def _with_guess(call: CapturedCall, batch: Batch) -> Any:
     return result if all(isinstance(tag_of(out), Rows) for out in tensors_in(result)) else NotImplemented
 
 
-def _for_one_record(call: CapturedCall, batch: Batch) -> Any:
-    """Give a result the guess that it would have in a larger batch, so that it can pass through a Function."""
-    rows = leading_rows(batch, guess=True)
-
-    def guessed(out: Tensor) -> Tensor:
-        if out.requires_grad and tag_of(out) is None:
-            out = out.clone()
-            set_tag(out, rows)
-        return out
-
-    return substitute(guessed, call.run(lambda source: spread(source, rows, 0, 0)))
-
-
-def _expanded(call: CapturedCall, batch: Batch) -> Any:
-    if batch.size == 1:
-        return _for_one_record(call, batch)
-    result = _uncaptured(call)
-    originals = call.tensors if isinstance(result, (list, tuple)) else call.tensors[:1]
-    outputs = [
-        guess_expansion(call.among(original)[0], out, batch) if call.among(original) else out
-        for original, out in zip(originals, tensors_in(result), strict=True)
-    ]
-    return type(result)(outputs) if isinstance(result, (list, tuple)) else outputs[0]
-
-
 def _with_a_history(out: Tensor) -> Tensor:
     needs_one = origin_of(out) is Origin.EMPTY_SELECTION and out.is_floating_point() and not out.requires_grad
     return out.requires_grad_().clone() if needs_one else out
@@ -146,7 +115,7 @@ def _with_a_history(out: Tensor) -> Tensor:
 
 def _on_constants(call: CapturedCall) -> Any:
     """Make a call in which no record takes part. Its result is a source in turn."""
-    result = _uncaptured(call)
+    result = uncaptured(call)
     outputs = tensors_in(result)
     if call.sources and outputs and not any(out.numel() for out in outputs):
         # An empty selection of rows must send the parameters no gradient, yet a loss on it must allow `backward`.
@@ -169,12 +138,12 @@ def _route(call: CapturedCall, tags: list[Tag]) -> Any:
     if call.func is torch.embedding_bag and (result := embedding_bag(call, *call.args, **call.kwargs)) is not None:
         return result
     if call.sources and expands(call.func) and batch is not None and batch.size:
-        return _expanded(call, batch)
+        return expanded(call, batch)
     if not tags:
         # Position ids, or values that the model has read out of torch, would get guessed rows in a larger batch.
         may_be_rows = call.func is torch.embedding or (call.func in _RULES and scope is not None and scope.escapes)
         if may_be_rows and call.sources and batch is not None and batch.size == 1:
-            return _for_one_record(call, batch)
+            return for_one_record(call, batch)
         guessed = _with_guess(call, batch) if call.sources and batch is not None and batch.size > 1 else NotImplemented
         if guessed is not NotImplemented:
             return guessed
@@ -182,7 +151,7 @@ def _route(call: CapturedCall, tags: list[Tag]) -> Any:
     if call.func in SEQUENCE_CALLS:
         return sequence(call)
     if not call.sources or any(isinstance(tag, Mixed) for tag in tags):
-        return _uncaptured(call)
+        return uncaptured(call)
     name = next(iter(call.sources.values())).name
     pooled = next((tag for tag in tags if isinstance(tag, Pooled)), None)
     if pooled is not None:
@@ -193,29 +162,6 @@ def _route(call: CapturedCall, tags: list[Tag]) -> Any:
     if scope is not None and scope.batch is not None and scope.batch.join(rows.batch) is None:
         return _condemned(call, f"{where()} applies {name} to records picked by position, or from another batch")
     return _capture(call, rows)
-
-
-def _without_guesses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    meets_records = any(is_private(tag_of(tensor)) for tensor in tensors_in((*args, *kwargs.values())))
-
-    def untag(tensor: Tensor) -> Tensor:
-        tag = tag_of(tensor)
-        if tag is None or is_private(tag):
-            return tensor
-        with untraced():
-            shared = tensor.clone()
-        guard_lost_guess(shared, meets_records)
-        return shared
-
-    return substitute(untag, args), substitute(untag, kwargs)
-
-
-def _try_guesses(attempt: Callable[[], Any]) -> tuple[Any, bool]:
-    """Return what `call` returns, and whether the guessed rows of its arguments held."""
-    before = {"may_retry": current.may_retry, "misguessed": current.misguessed}
-    with undoing(lambda: vars(current).update(before)):
-        current.may_retry, current.misguessed = True, False
-        return attempt(), not current.misguessed
 
 
 def _is_outside_models(tensor: Tensor) -> bool:
@@ -257,13 +203,13 @@ def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if is_in_place(func):
         # A write cannot be taken back, so it is tried on a copy.
         with torch.no_grad():
-            _, held = _try_guesses(lambda: func(args[0].clone(), *args[1:], **kwargs))
+            _, held = try_guesses(lambda: func(args[0].clone(), *args[1:], **kwargs))
         if held:
             return _route(call, tags)
         if is_tagged(args[0]) and not is_private(tag_of(args[0])):
             set_tag(args[0], None)
     else:
-        result, held = _try_guesses(lambda: _route(call, tags))
+        result, held = try_guesses(lambda: _route(call, tags))
         if held:
             return result
-    return route(func, *_without_guesses(args, kwargs))
+    return route(func, *without_guesses(args, kwargs))
