@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from dpgrad._base.containers import substitute, tensors_in
+from dpgrad.capture.autograd_graph import history
 from dpgrad.capture.call import CapturedCall, uncaptured
 from dpgrad.capture.parameters import find_tracked
 from dpgrad.capture.rules.broadcasts import guess_expansion
-from dpgrad.capture.sources import history
 from dpgrad.capture.taps import spread
 from dpgrad.tracing.doubts import unchecked
 from dpgrad.tracing.scope import current, where

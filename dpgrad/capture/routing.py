@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dpgrad._base.containers import substitute, tensors_in
 from dpgrad._base.torch_private import disable_torch_function, pad_packed
+from dpgrad.capture.autograd_graph import history, note_lookup
 from dpgrad.capture.call import CapturedCall, is_in_place, uncaptured
 from dpgrad.capture.guesses import expanded, for_one_record, try_guesses, without_guesses
 from dpgrad.capture.parameters import PENALTY_REMEDY, outsiders
@@ -19,7 +20,7 @@ from dpgrad.capture.rules.fallback import record_by_record
 from dpgrad.capture.rules.layers import LAYERS
 from dpgrad.capture.rules.products import PRODUCTS
 from dpgrad.capture.rules.recurrent import SEQUENCE_CALLS, sequence, unpack
-from dpgrad.capture.sources import Source, UntraceableError, find_source, history, note_lookup
+from dpgrad.capture.sources import Source, UntraceableError, find_source
 from dpgrad.capture.taps import spread
 from dpgrad.tracing.doubts import by_place
 from dpgrad.tracing.escapes import note_coming_back

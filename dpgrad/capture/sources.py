@@ -1,7 +1,7 @@
 """Tensors that are computed from parameters alone, and the way from their gradients back to the parameters."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -15,9 +15,8 @@ from dpgrad._base.torch_private import (
     autograd_vmap,
     disable_subclass_torch_function,
     enable_torch_function,
-    grad_metadata_of,
-    saved_by,
 )
+from dpgrad.capture.autograd_graph import history, noted_lookup, transposes_leaf
 from dpgrad.capture.parameters import TrackedParameter, diverting, find_tracked
 from dpgrad.capture.table_walk import Reached, TableWalk, empty_at
 from dpgrad.errors import InvalidArgumentError
@@ -36,9 +35,6 @@ from dpgrad.grad_samplers.sample_grads import (
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch
 
-_COPIES = ("ToCopyBackward0", "CloneBackward0", "AliasBackward0")
-_RESHAPES = ("ViewBackward", "UnsafeViewBackward", "UnsqueezeBackward", "SqueezeBackward")
-_LOOKUP = "dpgrad lookup"
 _DENSE_LIMIT = 1 << 25
 _DENSE_TABLE_LIMIT = 1 << 22
 
@@ -62,7 +58,7 @@ class Source:
 
     def __post_init__(self) -> None:
         self._node = self.tensor.grad_fn
-        self._lookup = None if self.flipped is not None else _lookup(self._node)
+        self._lookup = None if self.flipped is not None else noted_lookup(self._node)
 
     @property
     def name(self) -> str:
@@ -226,63 +222,11 @@ def _is_too_large(tracked: TrackedParameter, together: list[TrackedParameter], r
     return len(together) <= 2 and records * sum(other.parameter.numel() for other in together) > _DENSE_LIMIT
 
 
-def history(node: Any, through_empty: bool = True) -> Iterator[Any]:
-    """Yield each autograd node that `node` reaches, itself included.
-
-    Without `through_empty`, paths through a tensor with no elements are left out. They carry only zeros.
-    """
-    seen, stack = {node}, [node]
-    while stack:
-        node = stack.pop()
-        if not through_empty and all(0 in result.shape for result in grad_metadata_of(node)):
-            continue
-        yield node
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                stack.append(earlier)
-
-
 def reaches_records(tensor: Tensor) -> bool:
     """Return whether a gradient of `tensor` could bring a tap anything but zeros."""
     return tensor.grad_fn is not None and any(
         hasattr(node, "tapped_rows") for node in history(tensor.grad_fn, through_empty=False)
     )
-
-
-def _flipped(tensor: Tensor) -> bool | None:
-    """Return whether `tensor` is the transpose of a parameter, or None if it is more than a copy or a transpose."""
-    node: Any = tensor.grad_fn
-    flipped = False
-    while not hasattr(node, "variable"):
-        name = node.name()
-        if tensor.ndim == 2 and name == "TBackward0":
-            flipped = not flipped
-        elif tensor.ndim == 2 and name == "TransposeBackward0":
-            flipped ^= (saved_by(node, "dim0") - saved_by(node, "dim1")) % 2 == 1
-        elif tensor.ndim == 2 and name == "PermuteBackward0":
-            flipped ^= saved_by(node, "dims")[0] % 2 == 1
-        elif name not in _COPIES:
-            return None
-        node = node.next_functions[0][0]
-    return flipped if node.variable.device == tensor.device and not tensor.is_complex() else None
-
-
-def note_lookup(
-    rows: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
-) -> None:
-    """Remember which `rows` of a table all records share, so that their gradients need not fill the table."""
-    node: Any = rows.grad_fn
-    node.metadata[_LOOKUP] = indices.clone(), padding_idx, scale_grad_by_freq
-
-
-def _lookup(node: Any) -> tuple[Any, ...] | None:
-    """Return the table's edge and what `note_lookup` remembered, for `node` or the node that it only reshapes."""
-    while node is not None and (node.name() in _COPIES or node.name().startswith(_RESHAPES)):
-        node = node.next_functions[0][0]
-    if node is None or _LOOKUP not in node.metadata:
-        return None
-    return GradientEdge(*node.next_functions[0]), *node.metadata[_LOOKUP]
 
 
 def find_source(tensor: Tensor) -> Source | None:
@@ -311,7 +255,7 @@ def _derived_source(tensor: Tensor, through_empty: bool) -> Source | None:
                 raise UntraceableError
             tapped = True
     # Detaching it would cut off the other leaves. Left attached, it trips the parameters' guards.
-    return Source(tensor, list(leaves), _flipped(tensor), tapped, leaves) if leaves and not foreign else None
+    return Source(tensor, list(leaves), transposes_leaf(tensor), tapped, leaves) if leaves and not foreign else None
 
 
 def penalty_grads(penalty: Tensor) -> dict[Tensor, Tensor]:
