@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from dpgrad._base.containers import find_tensors, map_tensors
 from dpgrad._base.torch_private import disable_torch_function
-from dpgrad.capture.intercept import follow
 from dpgrad.capture.repeatable import NoChance, leaving_no_trace
+from dpgrad.capture.traced_tensors import follow
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.scope import Forward, Scope, current
 from dpgrad.tracing.storage import set_tag, tag_of

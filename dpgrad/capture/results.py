@@ -12,7 +12,7 @@ from torch.utils.hooks import unserializable_hook
 from dpgrad._base.containers import children, find_tensors, replaced
 from dpgrad._base.torch_private import sequence_number_of
 from dpgrad.capture.backward import FROM_MODEL, mixing_error
-from dpgrad.capture.intercept import follow, watch
+from dpgrad.capture.traced_tensors import follow, watch
 from dpgrad.tracing.doubts import came_back
 from dpgrad.tracing.origins import Origin, set_origin
 from dpgrad.tracing.scope import Scope, drawn_batch

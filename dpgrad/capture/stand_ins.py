@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad._base.containers import children, copied, find_tensors, is_sequence, map_tensors, replaced
-from dpgrad.capture.intercept import follow
+from dpgrad.capture.traced_tensors import follow
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Rows, leading_rows, rows_with_owners
 

@@ -24,11 +24,12 @@ from dpgrad.capture.backward import follow_leaves
 from dpgrad.capture.empty_batch import run_empty
 from dpgrad.capture.escape_probe import Probe
 from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
-from dpgrad.capture.intercept import Traced, intercepted
+from dpgrad.capture.intercept import intercepted
 from dpgrad.capture.parameters import Conventions, TrackedParameter, find_tracked, set_aside
 from dpgrad.capture.results import hand_out
 from dpgrad.capture.rules.registered import call_with_sampler, has_sampler
 from dpgrad.capture.settings import Settings
+from dpgrad.capture.traced_tensors import Traced
 from dpgrad.capture.validation import CHECKED_LAYERS, describe_layer, layer_problem
 from dpgrad.distributed.shards import is_sharded
 from dpgrad.errors import DpgradError

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad._base.containers import SCALARS, children, members, replaced, shared_tables
 from dpgrad._base.torch_private import base_of
-from dpgrad.capture.intercept import watch
 from dpgrad.capture.stand_ins import StandIn, offer, packed_rows, record_rows
+from dpgrad.capture.traced_tensors import watch
 from dpgrad.data.batch_parts import Finding, Findings, Kind, Part, Path, emptied, is_collection
 from dpgrad.data.no_numbers import NoScalarTensors, no_numbers
 from dpgrad.data.no_tensors import NoTensors

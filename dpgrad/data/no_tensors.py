@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from dpgrad._base.torch_private import disable_torch_function
-from dpgrad.capture.intercept import watch
+from dpgrad.capture.traced_tensors import watch
 from dpgrad.tracing.storage import set_tag
 from dpgrad.tracing.tags import Batch, leading_rows
 
