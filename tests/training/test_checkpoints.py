@@ -10,7 +10,7 @@ from torch import nn
 
 from dpgrad import DpgradError, PrivacyEngine
 from dpgrad.schedulers import ExponentialGradClip, ExponentialNoise
-from dpgrad.training import checkpoints
+from dpgrad.training import checkpoints, run_state
 from tests.oracle import privatize
 from tests.toy_models import classify, table
 
@@ -280,3 +280,19 @@ def test_saving_again_keeps_the_files_permissions(tmp_path):
     before = (tmp_path / "run.pt").stat().st_mode
     run.save(tmp_path / "run.pt")
     assert (tmp_path / "run.pt").stat().st_mode == before
+
+
+def test_version_1_goes_through_each_migration_and_opens_whole(monkeypatch):
+    expected = Run().load(FIXTURES / "checkpoint-v1.pt").train(10).snapshot()
+    # The first migration takes the weights away, so the load works only if the second has put them back.
+    migrations = {
+        1: lambda state: state | {"weights": state["module_state_dict"], "module_state_dict": None},
+        2: lambda state: state | {"module_state_dict": state["weights"], "migrated": True},
+    }
+    monkeypatch.setattr(run_state, "VERSION", 3)
+    monkeypatch.setattr(run_state, "MIGRATIONS", migrations)
+    run = Run()
+    assert_identical(run.load(FIXTURES / "checkpoint-v1.pt").train(10).snapshot(), expected)
+    assert run.engine.state_dict(run.optimizer)["version"] == 3
+    contents = PrivacyEngine().load_checkpoint(path=FIXTURES / "checkpoint-v1.pt", module=Run().model)
+    assert (contents["version"], contents["migrated"]) == (3, True)

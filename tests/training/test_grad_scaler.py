@@ -64,3 +64,35 @@ def test_scaler_counts_steps_and_not_pieces():
         scaler.step(optimizer)
         scaler.update()
     assert (scaler.get_scale(), scaler.state_dict()["_growth_tracker"]) == (4.0, 1)
+
+
+def test_scaler_counts_steps_in_a_loop_that_unscales_and_steps_by_itself():
+    model, scaler = mlp().float(), torch.amp.GradScaler("cpu", 1.0, growth_interval=2)
+    model, optimizer, loader = privatize(model, [torch.randn(12, 4), table()[1]], max_physical_batch_size=2)
+    for given in (piece for _ in range(5) for piece in loader):
+        scaler.scale(classify(model, *given)).backward()
+        scaler.unscale_(optimizer)
+        optimizer.step()
+        scaler.update()
+    assert (scaler.get_scale(), scaler.state_dict()["_growth_tracker"]) == (4.0, 1)
+
+
+@pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")
+@pytest.mark.parametrize("other", ["ordinary", "private"])
+@pytest.mark.parametrize("other_first", [False, True])
+def test_scaler_that_serves_two_optimizers_counts_steps(other, other_first):
+    model, scaler = mlp().float(), torch.amp.GradScaler("cpu", 1.0, growth_interval=2)
+    batch = [torch.randn(12, 4), table()[1]]
+    model, optimizer, loader = privatize(model, batch, max_physical_batch_size=2)
+    second = mlp().float()
+    second_optimizer = torch.optim.SGD(second.parameters(), 0.0)
+    if other == "private":
+        second, second_optimizer, _ = privatize(second, batch)
+    order = [second_optimizer, optimizer] if other_first else [optimizer, second_optimizer]
+    for given in (piece for _ in range(5) for piece in loader):
+        scaler.scale(classify(model, *given)).backward()
+        scaler.scale(classify(second, *given)).backward()
+        for each in order:
+            scaler.step(each)
+        scaler.update()
+    assert (scaler.get_scale(), scaler.state_dict()["_growth_tracker"]) == (4.0, 1)

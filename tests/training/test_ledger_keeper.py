@@ -162,3 +162,25 @@ def test_optimizer_on_other_data_is_charged_to_no_engine():
             run.train([(torch.randn(len(x), 4), torch.zeros(len(x)).long())], optimizer, model)
             run.train([(x, y)])
     assert run.charged == [(run.rate, 10)]
+
+
+@pytest.mark.parametrize(("owner", "rate"), [("loader", 0.1), ("sampler", 1.0)])
+def test_steps_are_charged_at_the_rate_that_drew_them_whatever_is_set_later(owner, rate):
+    run = Run()
+    if owner == "loader":
+        run.loader.sample_rate = 0.001
+    else:
+        run.loader.batch_sampler.sample_rate = 1.0
+    batches = list(run.loader)
+    run.train(batches)
+    assert sum(len(x) for x, _ in batches) == pytest.approx(10 * 200 * rate, rel=0.2)
+    assert run.charged == [(rate, 10)]
+
+
+def test_rate_that_is_set_within_an_epoch_changes_neither_its_draws_nor_their_charge():
+    run = Run(rows=20_000, batch_size=5_000)
+    for x, y in run.loader:
+        run.loader.batch_sampler.sample_rate = 1.0
+        assert len(x) < 6_000
+        run.train([(x, y)])
+    assert run.charged == [(0.25, 4)]

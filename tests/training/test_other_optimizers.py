@@ -1,5 +1,9 @@
 """Ordinary optimizers that step beside the private one."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -41,3 +45,41 @@ def test_head_that_is_trained_without_noise_is_reported():
     with pytest.warns(PrivacyWarning, match="outside the private model"):
         torch.optim.SGD(head.parameters(), 0.1).step()
     assert "outside the private model" in str(engine.report(1e-5))
+
+
+HOOK_LIFE = """
+import torch
+from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
+
+import dpgrad
+from tests.oracle import privatize
+from tests.toy_models import classify, mlp, table
+
+counts = [len(hooks)]
+engine = dpgrad.PrivacyEngine()
+first, second = (privatize(mlp(), table(), engine=engine)[0] for _ in range(2))
+dpgrad.verify(first, classify, *table())
+counts.append(len(hooks))
+for model in (first, second):
+    engine.detach(model)
+    counts.append(len(hooks))
+
+try:
+    privatize(first, table(), optimizer=torch.optim.SGD(second.parameters(), 0.1))
+except dpgrad.DpgradError:
+    counts.append(len(hooks))
+
+exposed = dpgrad.GradSampleModule(first)
+plain = torch.optim.SGD(first.parameters(), 0.1)
+optimizer = dpgrad.DPOptimizer(plain, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=4)
+counts.append(len(hooks))
+exposed.to_standard_module()
+counts.append(len(hooks))
+print(*counts)
+"""
+
+
+def test_hook_on_all_optimizers_is_there_only_while_a_model_is_private():
+    # In a new process, because other tests' models may still be private.
+    counts = subprocess.check_output([sys.executable, "-c", HOOK_LIFE], cwd=Path(__file__).parents[2], text=True)
+    assert counts.split() == ["0", "1", "1", "0", "0", "1", "0"]
