@@ -149,11 +149,11 @@ def returning(operator: str, numbers: Iterable[float], learning: bool) -> Mixed 
             return Mixed(f"{reader} reads a number from the whole batch with .item(), and `{operator}` uses it")
         divisor = number if operator == "div" else round(1 / number, 6) if operator == "mul" and number else None
         batch = current.last_batch
-        if not learning or divisor not in reads or batch is None or batch.piece is None:
+        if not learning or divisor not in reads or batch is None or batch.draw is None:
             continue
         # This may be chance, so it is no ground for a refusal.
         if divisor > batch.size > 0 and (divisor % batch.size or not reads[divisor].is_even):
-            batch.piece.draw.note_broken(_DIVIDED)
+            batch.draw.note_broken(_DIVIDED)
     return None
 
 

@@ -70,9 +70,10 @@ current = _Current()
 def note_work_on(batch: Batch) -> bool:
     """Take what happens next to concern `batch`, if the private loader drew it. Return whether it did."""
     whole = batch.whole
-    if whole.piece is not None:
-        current.drawn = whole
-    return whole.piece is not None
+    if whole.draw is None:
+        return False
+    current.drawn = whole
+    return True
 
 
 def drawn_batch(tag: Tag | None) -> Batch | None:
@@ -80,7 +81,9 @@ def drawn_batch(tag: Tag | None) -> Batch | None:
     if isinstance(tag, Rows) and note_work_on(tag.batch):
         return current.drawn
     batch = current.drawn
-    return None if batch is None or batch.piece.draw.spent else batch
+    if batch is None or batch.draw is None or batch.draw.spent:
+        return None
+    return batch
 
 
 def user_frame() -> FrameType | None:

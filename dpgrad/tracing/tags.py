@@ -7,10 +7,21 @@ else. A tensor with no tag was not seen to depend on any record.
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+
+class BatchDraw(Protocol):
+    """What the tracer needs from the draw that a batch belongs to. The loader's draws provide it."""
+
+    @property
+    def spent(self) -> bool:
+        """Whether a step has released the draw."""
+
+    def note_broken(self, text: str) -> None:
+        """Warn of a broken assumption, and record it in the draw's ledger."""
 
 
 @dataclass(eq=False)
@@ -20,8 +31,10 @@ class Batch:
     yielded: ClassVar[int] = 0
 
     size: int
-    #: Where the private loader put the batch, or None if it came from elsewhere.
+    #: Where the private loader put the batch, or None if it came from elsewhere. The tracer never reads this.
     piece: Any = None
+    #: The draw of that piece. The loader sets the two together.
+    draw: BatchDraw | None = None
     #: For records picked by position, the batch that they came from and their positions in it.
     part_of: tuple[Batch, range] | None = None
     #: Whether the records' values may have been read.
@@ -57,7 +70,7 @@ class Batch:
     @property
     def anonymous(self) -> bool:
         """Whether nothing but its size says which records it holds."""
-        return self.piece is None and self.part_of is None
+        return self.draw is None and self.part_of is None
 
     @property
     def whole(self) -> Batch:
