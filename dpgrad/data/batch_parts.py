@@ -1,4 +1,8 @@
-"""The parts of a collated batch, and what can be found wrong with them."""
+"""The parts of a collated batch, and what the check of a collate function can find wrong with them.
+
+A batch is a nest of containers, such as `{"ids": tensor, "labels": list}`. Its *parts* are the leaves of that nest. A
+list with an item for each record counts as one leaf.
+"""
 
 from collections import deque
 from collections.abc import Mapping
@@ -12,42 +16,45 @@ from torch import Tensor
 
 from dpgrad._base.containers import is_sequence
 
-#: The keys that lead from a batch to one of its parts.
+#: The keys, positions or attribute names that lead from a batch to one of its parts.
 Path = tuple[Any, ...]
 
 
 class Kind(Enum):
-    """How a part of a batch holds the records."""
+    """How a part of a batch holds the records. Pickles store these by number, so their order must stay."""
 
-    #: It does not grow with their number.
+    #: Its size does not depend on the number of records.
     FIXED = auto()
-    #: A tensor or an array with a row for each.
+    #: A tensor or an array with a row for each record.
     ROWS = auto()
-    #: Each adds any number of rows or items, as to the flat ids of an EmbeddingBag.
+    #: Each record adds any number of rows or items, as it does to the flat ids of an EmbeddingBag.
     JOINED = auto()
-    #: A vector with one entry more than there are records, as offsets that include the end.
+    #: A vector with one entry more than there are records, such as offsets that include the end.
     BOUNDS = auto()
-    #: A list or another container with an item for each.
+    #: A list or another container with an item for each record.
     ITEMS = auto()
     #: A `PackedSequence`.
     PACKED = auto()
-    #: It was not in the batches that the layout was learnt from.
+    #: It does not match the batches that the layout was learnt from.
     UNKNOWN = auto()
 
 
 class Part(NamedTuple):
-    """A part of a batch that has no smaller ones, apart from its records."""
+    """One part of a batch."""
 
     path: Path
     kind: Kind
+    #: For a tensor or an array, the axis that grows with the number of records.
     axis: int
     value: Any
 
     @property
     def records(self) -> int | None:
-        """How many records it has room for, if that can be told."""
+        """How many records it holds, or None if its size does not tell."""
         if self.kind is Kind.PACKED:
-            return int(self.value.batch_sizes[:1].sum())
+            # Every sequence is in the first time step. An empty part has no time steps.
+            first_step = self.value.batch_sizes[:1]
+            return int(first_step.sum())
         if self.kind is Kind.ITEMS:
             return len(self.value)
         if self.kind is Kind.ROWS:
@@ -58,35 +65,54 @@ class Part(NamedTuple):
 def count_records(parts: list[Part], drawn: int) -> int:
     """Return how many of the `drawn` records a batch holds. A collate function may leave out those that failed."""
     sizes = {part.records for part in parts if part.records is not None}
-    return drawn if drawn in sizes or not sizes else min(*sizes, drawn)
+    if not sizes or drawn in sizes:
+        return drawn
+    return min(*sizes, drawn)
 
 
 @dataclass(frozen=True)
 class Finding:
     """What is wrong with a part of a batch."""
 
-    #: A clause that names the collate function, and holds no value of the records.
+    #: A clause for an error or a warning. It names the collate function, and quotes no value of the records.
     reason: str
-    #: Whether a record was seen to change another's values.
+    #: Whether a record was seen to change another's values. If so, a gradient through the part is refused.
+    #: Otherwise the step is reported as unchecked.
     certain: bool = False
 
 
-#: By the path of a part, to which a list of records adds the key of a field.
+#: The findings of one batch, by the path of their part. If the part is a list of records that have fields, the path
+#: ends with the key of the field.
 Findings = dict[Path, Finding]
-#: The path of a finding that casts doubt on the whole batch. No part has it.
+#: The path of a finding that casts doubt on the whole batch. No real part has this path.
 EVERY_PART: Path = (..., ...)
 
 
 class Checked(NamedTuple):
-    """A batch on its way from the collate function, with what the check of that function found."""
+    """What a collate function returned, together with what the check of that function found."""
 
     value: Any
     findings: Findings
 
 
+def as_checked(batch: Any) -> Checked:
+    """Return `batch` as a `Checked`. It has no findings if its collate function is not one that gets checked."""
+    return batch if isinstance(batch, Checked) else Checked(batch, {})
+
+
 def is_nested(value: Any) -> bool:
     """Return whether `value` is a nested tensor."""
     return isinstance(value, Tensor) and value.is_nested
+
+
+def is_dense(value: Any) -> bool:
+    """Return whether `value` is an ordinary strided tensor. Only those can be tagged."""
+    return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+
+
+def is_irregular(value: Any) -> bool:
+    """Return whether `value` is a tensor of any other kind, such as a sparse or a nested one."""
+    return isinstance(value, Tensor) and not is_dense(value)
 
 
 def is_array(value: Any) -> bool:
@@ -95,36 +121,40 @@ def is_array(value: Any) -> bool:
 
 
 def is_collection(value: Any) -> bool:
-    """Return whether `value` is a list, a dict or the like."""
+    """Return whether `value` is a mapping, a list, a tuple, a deque or an array of objects."""
     return is_sequence(value) or isinstance(value, Mapping)
 
 
 def emptied(part: Part) -> Any:
-    """Return `part` with no records in it."""
+    """Return the value of `part` with no records in it."""
     value = part.value
     if part.kind in (Kind.FIXED, Kind.UNKNOWN):
         return value
     if part.kind is Kind.PACKED:
-        return value._make(None if tensor is None else tensor[:0].clone() for tensor in value)
+        fields = [None if tensor is None else tensor[:0].clone() for tensor in value]
+        return value._make(fields)
     if isinstance(value, Mapping):
         return {}
     if isinstance(value, deque):
         return deque(maxlen=value.maxlen)
     if not is_array(value):
         return value[:0]
-    if isinstance(value, Tensor) and (value.is_nested or value.layout is not torch.strided):
+    if is_irregular(value):
         return _emptied_irregular(value, part.axis)
-    kept = slice(1 if part.kind is Kind.BOUNDS else 0)
-    cut = value[(slice(None),) * part.axis + (kept,)]
-    # A view would keep the record in reach.
+    length = 1 if part.kind is Kind.BOUNDS else 0
+    earlier_axes = [slice(None)] * part.axis
+    cut = value[(*earlier_axes, slice(length))]
+    # Through a view, the record's values could still be read.
     return cut.clone() if isinstance(cut, Tensor) else cut.copy()
 
 
 def _emptied_irregular(tensor: Tensor, axis: int) -> Tensor:
+    """Return a sparse or nested tensor of the same layout, with no records in it."""
     if tensor.layout is torch.jagged:
-        values, offsets = tensor.values(), tensor.offsets()  # type: ignore[attr-defined]
+        values = tensor.values()
+        offsets = tensor.offsets()  # type: ignore[attr-defined]
         return torch.nested.nested_tensor_from_jagged(values[:0].clone(), offsets[:1].clone())
     if tensor.is_nested:
         return torch.nested.nested_tensor([], dtype=tensor.dtype, device=tensor.device)
-    nothing = tensor.to_sparse().narrow_copy(axis, 0, 0)
-    return nothing.to_sparse(layout=tensor.layout)
+    empty = tensor.to_sparse().narrow_copy(axis, 0, 0)
+    return empty.to_sparse(layout=tensor.layout)

@@ -1,4 +1,8 @@
-"""Tagging each part of a collated batch with its records, and noting what cannot be tagged."""
+"""Tagging each part of a collated batch with its records, and noting what cannot be tagged.
+
+The tracer follows the records from these tags on. Only dense tensors can have one. If other values of the records reach
+the training loop, the batch notes why, and a step that may have used them is reported as unchecked.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +16,7 @@ from dpgrad._base.containers import SCALARS, children, members, replaced, shared
 from dpgrad._base.torch_private import base_of
 from dpgrad.capture.stand_ins import StandIn, offer, packed_rows, record_rows
 from dpgrad.capture.traced_tensors import watch
-from dpgrad.data.batch_parts import Finding, Findings, Kind, Part, Path, emptied, is_collection
+from dpgrad.data.batch_parts import Finding, Findings, Kind, Part, Path, emptied, is_collection, is_dense, is_irregular
 from dpgrad.data.no_numbers import NoScalarTensors, no_numbers
 from dpgrad.data.no_tensors import NoTensors
 from dpgrad.tracing.storage import fills_storage, set_tag
@@ -28,18 +32,17 @@ _CHANGING = "the collate function returns batches that differ in structure"
 
 
 class Tagger:
-    """Tags the parts of one batch."""
+    """Tags the parts of one batch, in the light of what the check of the collate function found."""
 
     def __init__(self, batch: Batch, parts: list[Part], findings: Findings) -> None:
-        self._batch, self._findings = batch, findings
+        self._batch = batch
+        self._findings = findings
+        #: The large tables that the records of the list being tagged share, by `id`.
         self._tables: dict[int, Any] = {}
         #: Whether any value has been left without a tag.
         self.opaque = False
-        # What has no rows cannot carry a doubt, so the rest of the batch does.
-        carriers = {part.path for part in parts if _can_carry(part, findings)}
-        lists = {part.path for part in parts if part.kind is Kind.ITEMS}
-        homeless = [found for path, found in findings.items() if path not in carriers and path[:-1] not in lists]
-        self._doubt = homeless[0].reason if homeless else None
+        #: Why every part is in doubt, if it is.
+        self._doubt = _doubt_about_whole_batch(parts, findings)
         if batch.size:
             batch.left = self._doubt
         else:
@@ -47,66 +50,97 @@ class Tagger:
 
     def tagged(self, part: Part) -> Any:
         """Return what the training loop gets for `part`."""
-        value, finding = part.value, self._findings.get(part.path)
+        value = part.value
+        finding = self._findings.get(part.path)
         if part.kind is Kind.ITEMS and len(value) == self._batch.size:
             return self._tagged_items(part)
         if part.kind is Kind.PACKED and part.records == self._batch.size:
-            data = self._with_tag(value.data, packed_rows(value, self._batch), finding)
-            rest = (None if tensor is None else self._with_tag(tensor, self._as_constant, None) for tensor in value[1:])
-            return PackedSequence._make((data, *rest))
-        # With one record, `squeeze` may have removed the axis.
-        has_records = part.kind is not Kind.FIXED and (part.kind is not Kind.UNKNOWN or self._batch.size == 1)
-        if _is_dense(value) and (has_records or (finding and finding.certain)):
-            return self._with_tag(value, self._rows(part), finding)
+            return self._tagged_packed(value, finding)
+
+        mixes_records = finding is not None and finding.certain
+        if is_dense(value) and (self._has_records(part) or mixes_records):
+            return self._with_tag(value, self._tag_for(part), finding)
+
         self.opaque = True
+        is_harmless_constant = part.kind is Kind.FIXED and finding is None and _is_plain_constant(value)
         if part.kind is Kind.UNKNOWN:
             self._note_untagged(value, finding, _CHANGING)
-        elif part.kind is not Kind.FIXED or finding is not None or not _is_plain_constant(value):
+        elif not is_harmless_constant:
             self._note_untagged(value, finding)
         return value
 
     def emptied(self, part: Part) -> Any:
-        """Return `part`, which holds two copies of a record, with no records. The copies are kept as a stand-in."""
+        """Return what the training loop gets for `part` in an empty draw.
+
+        The part holds two copies of a record. They are cut out, and kept as a stand-in for the model to run on.
+        """
         empty = self.tagged(part._replace(value=emptied(part)))
         if part.kind is Kind.ITEMS and type(empty) in (list, tuple) and part.value:
-            empty = self._knowing_its_items(empty, part.value[0])
+            empty = self._with_item_type(empty, part.value[0])
         if part.kind not in (Kind.FIXED, Kind.UNKNOWN):
-            name = next((key for key in reversed(part.path) if isinstance(key, str)), None)
-            self._batch.stand_ins.append(StandIn(name, empty, part.value, part.axis))
+            stand_in = StandIn(_last_name_in(part.path), empty, part.value, part.axis)
+            self._batch.stand_ins.append(stand_in)
         return empty
 
-    def _knowing_its_items(self, empty: Any, item: Any) -> Any:
+    def _with_item_type(self, empty: Any, item: Any) -> Any:
         """Return an empty list or tuple from which torch makes a tensor of the type that items like `item` give."""
-        if _is_dense(item):
-            return (NoTensors if item.ndim else NoScalarTensors)(empty, item, self._batch)
-        return no_numbers(empty, item) if isinstance(item, (int, np.integer, np.bool_)) else empty
+        if is_dense(item):
+            empty_class = NoTensors if item.ndim else NoScalarTensors
+            return empty_class(empty, item, self._batch)
+        if isinstance(item, (int, np.integer, np.bool_)):
+            return no_numbers(empty, item)
+        return empty
 
-    @property
-    def _as_constant(self) -> Rows:
-        """The tag of offsets and sizes. They count as constants, and are not taken for rows by their size."""
+    def _has_records(self, part: Part) -> bool:
+        """Return whether `part` is known to hold the records' values."""
+        if part.kind is Kind.UNKNOWN:
+            # With one record, `squeeze` may have removed the axis that the layout expects.
+            return self._batch.size == 1
+        return part.kind is not Kind.FIXED
+
+    def _constant_tag(self) -> Rows:
+        """Return the tag of offsets and sizes. They count as constants, and are not taken for rows by their size."""
         return Rows(self._batch, None, guess=True)
 
-    def _rows(self, part: Part) -> Tag:
+    def _tag_for(self, part: Part) -> Tag:
+        """Return the tag that a dense tensor gets if nothing was found wrong with it."""
         if part.kind is Kind.BOUNDS:
-            return self._as_constant
+            return self._constant_tag()
         if self._batch.size <= 1 or part.records == self._batch.size:
             return leading_rows(self._batch, part.axis)
         return _CONCATENATED
 
-    def _with_tag(self, tensor: Tensor, tag: Tag | None, finding: Finding | None, shared: bool = False) -> Tensor:
-        """Return a tensor with the values of `tensor`, and with `tag` unless `finding` overrules it."""
+    def _with_tag(self, tensor: Tensor, tag: Tag | None, finding: Finding | None, in_record: bool = False) -> Tensor:
+        """Return a tensor with the values of `tensor`, and with `tag` unless `finding` overrules it.
+
+        `in_record` says that `tensor` is inside an item of a list of records.
+        """
         doubt = self._doubt if finding is None else finding.reason
         if finding is not None and finding.certain:
             tag = Mixed(finding.reason)
         elif doubt is not None and isinstance(tag, Rows):
             tag = tag._replace(doubt=doubt)
-        # The tag covers the whole storage, which must therefore not be the dataset's.
-        is_own = base_of(tensor) is None and fills_storage(tensor) and not (shared or finding or self._batch.size == 1)
-        own = tensor.detach() if is_own else tensor.detach().clone()
-        if type(tensor) is not Tensor and not isinstance(tensor, nn.Parameter):
-            own.__class__, own.__dict__ = type(tensor), dict(vars(tensor))
-        set_tag(own, tag)
-        return watch(own.requires_grad_(tensor.requires_grad))
+
+        # A tag covers the whole storage, so a tensor is copied if the dataset or anything else may share its memory.
+        owns_storage = base_of(tensor) is None and fills_storage(tensor)
+        may_be_shared = in_record or finding is not None or self._batch.size == 1
+        tagged = tensor.detach()
+        if may_be_shared or not owns_storage:
+            tagged = tagged.clone()
+
+        is_custom_subclass = type(tensor) is not Tensor and not isinstance(tensor, nn.Parameter)
+        if is_custom_subclass:
+            tagged.__class__ = type(tensor)
+            tagged.__dict__ = dict(vars(tensor))
+        set_tag(tagged, tag)
+        return watch(tagged.requires_grad_(tensor.requires_grad))
+
+    def _tagged_packed(self, packed: PackedSequence, finding: Finding | None) -> PackedSequence:
+        """Tag the data of `packed` with its records, and its sizes and indices as constants."""
+        fields: list[Tensor | None] = [self._with_tag(packed.data, packed_rows(packed, self._batch), finding)]
+        for tensor in packed[1:]:
+            fields.append(None if tensor is None else self._with_tag(tensor, self._constant_tag(), None))
+        return PackedSequence._make(fields)
 
     def _tagged_items(self, part: Part) -> Any:
         """Tag the tensors in each item of a list with that item's record."""
@@ -116,29 +150,37 @@ class Tagger:
             self._note_untagged(part.value, self._findings.get(part.path))
             return part.value
         self._tables = shared_tables(items.values())
-        changes = {
-            key: self._tagged_item(item, record_rows(self._batch, record), part.path, part.path)
-            for record, (key, item) in enumerate(items.items())
-        }
+        changes = {}
+        for record, (key, item) in enumerate(items.items()):
+            rows = record_rows(self._batch, record)
+            changes[key] = self._tagged_item(item, rows, part.path, keys=())
         return replaced(part.value, changes)
 
-    def _tagged_item(self, value: Any, rows: Rows, path: Path, root: Path) -> Any:
-        """Tag what is at `path` in one record of the list at `root`."""
-        finding = self._findings.get(path[: len(root) + 1]) or self._findings.get(root)
+    def _tagged_item(self, value: Any, rows: Rows, list_path: Path, keys: Path) -> Any:
+        """Tag the tensors in `value`, to which `keys` lead within one record of the list at `list_path`."""
+        # A finding is about one field of the records, or about the whole list.
+        field_path = (*list_path, *keys[:1])
+        finding = self._findings.get(field_path) or self._findings.get(list_path)
         is_table = id(value) in self._tables  # Tagging it would take a copy for each record.
-        if _is_dense(value) and not is_table:
-            return self._with_tag(value, rows, finding, shared=True)
+        if is_dense(value) and not is_table:
+            return self._with_tag(value, rows, finding, in_record=True)
+
         items = None if is_table else children(value)
         if not items or SCALARS.issuperset(map(type, items.values())):
             self.opaque = True
             self._note_untagged(value, finding)
             return value
-        for name, hidden in (members(value) or {}).items():
+        # `children` leaves out an object's attributes that lead to no tensor. They still reach the training loop.
+        for name, attribute in (members(value) or {}).items():
             if name not in items:
                 self.opaque = True
-                self._note_untagged(hidden, finding)
-        changed = {key: self._tagged_item(item, rows, (*path, key), root) for key, item in items.items()}
-        return replaced(value, {key: item for key, item in changed.items() if item is not items[key]})
+                self._note_untagged(attribute, finding)
+        changes = {}
+        for key, item in items.items():
+            tagged = self._tagged_item(item, rows, list_path, (*keys, key))
+            if tagged is not item:
+                changes[key] = tagged
+        return replaced(value, changes)
 
     def _note_untagged(self, value: Any, finding: Finding | None, reason: str | None = None) -> None:
         """Note that `value` holds something of the records, and reaches the training loop without a tag."""
@@ -150,35 +192,53 @@ class Tagger:
         elif _is_text(value):
             batch.has_text = True
         elif batch.left is None:
-            batch.left = reason or (_IRREGULAR if isinstance(value, Tensor) and not _is_dense(value) else _NOT_TENSORS)
+            usual_reason = _IRREGULAR if is_irregular(value) else _NOT_TENSORS
+            batch.left = reason or usual_reason
 
 
-def _is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+def _doubt_about_whole_batch(parts: list[Part], findings: Findings) -> str | None:
+    """Return the reason of the first finding that cannot be put on its own part, and so goes on all the others."""
+    carriers = {part.path for part in parts if _can_carry(part, findings.get(part.path))}
+    lists_of_records = {part.path for part in parts if part.kind is Kind.ITEMS}
+    for path, finding in findings.items():
+        is_field_of_records = path[:-1] in lists_of_records
+        if path not in carriers and not is_field_of_records:
+            return finding.reason
+    return None
 
 
-def _can_carry(part: Part, findings: Findings) -> bool:
-    """Return whether what was found about `part` will be noticed if `part` is used."""
-    finding = findings.get(part.path)
+def _can_carry(part: Part, finding: Finding | None) -> bool:
+    """Return whether a `finding` about `part` will be noticed if `part` is used."""
     if part.kind in (Kind.FIXED, Kind.JOINED) and finding is not None:
-        return finding.certain and _is_dense(part.value)
+        # Such a part gets no `Rows` tag to hold a doubt. It can only be tagged as `Mixed`.
+        return finding.certain and is_dense(part.value)
     return True
+
+
+def _last_name_in(path: Path) -> str | None:
+    """Return the innermost key or attribute of `path` that is a string."""
+    for key in reversed(path):
+        if isinstance(key, str):
+            return key
+    return None
 
 
 def _is_plain_constant(value: Any) -> bool:
     """Return whether the check of the collate function could compare `value`, which has no rows, between batches."""
     if is_collection(value):
-        return not len(value)
+        return len(value) == 0
     return (
         type(value) in SCALARS
         or isinstance(value, (np.ndarray, np.generic, torch.dtype, torch.device))
-        or _is_dense(value)
+        or is_dense(value)
     )
 
 
 def _is_text(value: Any) -> bool:
+    """Return whether `value` holds nothing but strings, bytes and None."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "US":
         return True
     if is_collection(value):
-        return all(map(_is_text, value.values() if isinstance(value, Mapping) else value))
+        items = value.values() if isinstance(value, Mapping) else value
+        return all(_is_text(item) for item in items)
     return value is None or isinstance(value, (str, bytes))

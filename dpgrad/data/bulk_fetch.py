@@ -1,4 +1,10 @@
-"""How the private loader fetches and collates a batch: in bulk where it can, and under a check where it must."""
+"""Choosing how the private loader fetches and collates a batch.
+
+A plain `TensorDataset` is read with one lookup in each tensor, which is faster than row by row. User code that sees
+several records at once could mix them, so it runs under a check: a collate function, or a dataset's `__getitems__`.
+
+A pickled loader holds these classes and `_as_it_is`, so their names and attributes must stay.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,15 +14,43 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
-from dpgrad.data.batch_parts import EVERY_PART, Checked, Finding
+from dpgrad.data.batch_parts import EVERY_PART, Checked, Finding, as_checked
 from dpgrad.data.collate_check.check import CheckedCollate
 from dpgrad.data.collate_check.state import Snapshot
 from dpgrad.data.collation import PROBE_SIZES
 from dpgrad.data.padding import PadCollate
 
 
+def in_bulk(dataset: Dataset[Any], collate: Callable[..., Any]) -> tuple[Dataset[Any], Callable[..., Any]]:
+    """Return the dataset and the collate function that the loader uses in place of these.
+
+    They make the same batches. A batch that was checked comes inside a `Checked`, which `BatchLayout` unwraps.
+    """
+    inner: Any = dataset
+    while type(inner) is Subset:
+        inner = inner.dataset
+    # The types must be exact, because a subclass or another collate function may transform each row.
+    if collate is default_collate and _is_plain_tensor_dataset(inner):
+        return _Bulk(dataset), _as_it_is
+    if getattr(inner, "__getitems__", None):
+        fetch = _CheckedFetch(dataset, f"{type(inner).__name__}.__getitems__", collate)
+        return _CheckedRows(dataset, fetch), _as_it_is
+    return dataset, _checked(collate)
+
+
+def _is_plain_tensor_dataset(dataset: Any) -> bool:
+    if type(dataset) is not TensorDataset:
+        return False
+    return all(type(tensor) is Tensor and tensor.layout is torch.strided for tensor in dataset.tensors)
+
+
+def _as_it_is(batch: Any) -> Any:
+    """The collate function for a dataset that returns finished batches."""
+    return batch
+
+
 class _Bulk(Dataset[Any]):
-    """Fetches a whole batch of a `TensorDataset` with one lookup in each tensor."""
+    """Fetches a whole batch of a `TensorDataset`, or of a `Subset` of one, with one lookup in each tensor."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -24,17 +58,17 @@ class _Bulk(Dataset[Any]):
     def __getitems__(self, indices: list[int]) -> list[Tensor]:
         dataset = self._dataset
         while isinstance(dataset, Subset):
-            indices, dataset = [int(dataset.indices[index]) for index in indices], dataset.dataset
+            indices = [int(dataset.indices[index]) for index in indices]
+            dataset = dataset.dataset
         rows = torch.tensor(indices, device="cpu")
         return [tensor[rows].contiguous() for tensor in dataset.tensors]
 
 
-def _as_it_is(batch: Any) -> Any:
-    return batch
-
-
 def fetches_records(dataset: Any, index: int) -> bool:
-    """Return whether `dataset.__getitems__` gives a list of records. It may also give a batch that is put together."""
+    """Return whether `dataset.__getitems__` gives a list of records, and not a batch that is already put together.
+
+    This fetches copies of the record at `index`, and then puts back any state that the calls changed.
+    """
     before = Snapshot.of(dataset.__getitems__)
     try:
         fetched = {size: dataset.__getitems__([index] * size) for size in PROBE_SIZES}
@@ -49,36 +83,47 @@ def fetch_and_collate(dataset: Any, collate: Callable[..., Any], indices: list[i
 
 
 class _CheckedFetch:
-    """Fetches and collates the rows of a dataset that reads many in one call, and could therefore mix them."""
+    """Fetches and collates the rows of a dataset that reads many in one call, and could therefore mix them.
+
+    `__getitems__` is checked like a collate function whose records are the indices. `name` names it in a finding.
+    """
 
     def __init__(self, dataset: Any, name: str, collate: Callable[..., Any]) -> None:
         self._dataset = dataset
-        self._fetch, self._collate = CheckedCollate(dataset.__getitems__, name), _checked(collate)
+        self._fetch = CheckedCollate(dataset.__getitems__, name)
+        self._collate = _checked(collate)
         both = partial(fetch_and_collate, dataset, collate)
         self._both = CheckedCollate(both, f"{name} or the collate function {_name(collate)}")
+        #: Whether `__getitems__` gives a list of records. It is None until the first batch.
         self._fetches_records: bool | None = None
 
     def __call__(self, indices: list[int]) -> Checked:
         if self._fetches_records is None:
             self._fetches_records = fetches_records(self._dataset, indices[0])
-        if not self._fetches_records:  # Only the indices tell the records apart.
+        if not self._fetches_records:
+            # Only the indices tell the records apart, so the two stages are checked as one.
             return self._both(indices)
-        rows = self._fetch(indices)
-        batch = self._collate(rows.value)
-        value, findings = batch if isinstance(batch, Checked) else (batch, {})
-        if rows.findings:  # Nothing says which parts a finding ends up in, so all are in doubt.
-            findings[EVERY_PART] = Finding(next(iter(rows.findings.values())).reason)
-        return Checked(value, findings)
+        fetched = self._fetch(indices)
+        batch = as_checked(self._collate(fetched.value))
+        if fetched.findings:
+            # Nothing says which parts of the batch the suspect values end up in, so all are in doubt.
+            first_finding = next(iter(fetched.findings.values()))
+            batch.findings[EVERY_PART] = Finding(first_finding.reason)
+        return batch
 
 
 class _CheckedRows(Dataset[Any]):
-    """Stands for a dataset, and gives the batches of a `_CheckedFetch`."""
+    """A proxy for a dataset, whose `__getitems__` is a `_CheckedFetch`.
+
+    It forwards other attributes, because a `worker_init_fn` reaches the dataset through this object.
+    """
 
     def __init__(self, dataset: Any, fetch: _CheckedFetch) -> None:
+        # An ordinary assignment would be forwarded to the dataset.
         vars(self).update(_dataset=dataset, __getitems__=fetch)
 
-    # A `worker_init_fn` reaches the dataset through this object.
     def __getattr__(self, name: str) -> Any:
+        # Pickling and copying look up special names, also on an object that has no `_dataset` yet.
         if name.startswith("__") or name == "_dataset":
             raise AttributeError(name)
         return getattr(self._dataset, name)
@@ -95,27 +140,14 @@ class Unchecked(partial[Any]):
 
 
 def _checked(collate: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `collate` under a check, unless it is one that needs none."""
     if collate is default_collate or type(collate) in (PadCollate, Unchecked):
         return collate
     return CheckedCollate(collate, f"the collate function {_name(collate)}")
 
 
 def _name(function: Any) -> str:
+    """Return the name of a function, or the class name of another callable."""
     while isinstance(function, partial):
         function = function.func
     return getattr(function, "__name__", type(function).__name__)
-
-
-def in_bulk(dataset: Dataset[Any], collate: Callable[..., Any]) -> tuple[Dataset[Any], Callable[..., Any]]:
-    """Return a dataset and a collate function that make the same batches as these, for `BatchLayout` to read."""
-    inner: Any = dataset
-    while type(inner) is Subset:
-        inner = inner.dataset
-    # A subclass, or another collate function, may transform each row.
-    plain = collate is default_collate and type(inner) is TensorDataset
-    if plain and all(type(tensor) is Tensor and tensor.layout is torch.strided for tensor in inner.tensors):
-        return _Bulk(dataset), _as_it_is
-    if getattr(inner, "__getitems__", None):
-        fetch = _CheckedFetch(dataset, f"{type(inner).__name__}.__getitems__", collate)
-        return _CheckedRows(dataset, fetch), _as_it_is
-    return dataset, _checked(collate)

@@ -1,4 +1,7 @@
-"""An empty draw's list of tensors, which `torch.stack` and `torch.cat` accept although it is empty."""
+"""The empty list of tensors that the training loop gets in an empty draw.
+
+`torch.stack` and `torch.cat` refuse an ordinary empty list. They accept this one, and return a tensor with no records.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,21 +15,26 @@ from dpgrad.tracing.tags import Batch, leading_rows
 
 
 class NoTensors:
-    """Acts as the empty list or tuple `empty`, and knows the shape that each record's tensor would have.
+    """Acts as the empty list or tuple `empty`, and knows that each record's tensor would be like `item`.
 
-    torch refuses to stack a real empty list, or a subclass of one, before any override is asked.
+    It cannot be a subclass of list, because torch refuses to stack an empty one before it looks for an override.
     """
 
-    def __new__(cls, empty: Iterable[Any], like: Tensor | None = None, batch: Batch | None = None) -> Any:
+    def __new__(cls, empty: Iterable[Any], item: Tensor | None = None, batch: Batch | None = None) -> Any:
         # Code that moves a batch to a device often rebuilds each list with `type(items)(moved)`.
-        return list(empty) if like is None else super().__new__(cls)
+        if item is None:
+            return list(empty)
+        return super().__new__(cls)
 
-    def __init__(self, empty: Any, like: Tensor, batch: Batch) -> None:
-        self._empty, self._batch = empty, batch
-        self._like = like.new_zeros(()).expand(like.shape)
+    def __init__(self, empty: Any, item: Tensor, batch: Batch) -> None:
+        self._empty = empty
+        self._batch = batch
+        #: Zeros with the shape and dtype of `item`. They take the memory of one number.
+        self.item_template = item.new_zeros(()).expand(item.shape)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
+        """Make `isinstance` take this for a list or a tuple."""
         return type(self._empty)
 
     def __len__(self) -> int:
@@ -58,12 +66,17 @@ class NoTensors:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        """Return what `func` would give for a list of no tensors, judging by its results for one and for two."""
         if not args or type(args[0]) is not cls:
             return NotImplemented
-        own, options = args[0], kwargs or {}
+        empty_list, *other_args = args
+        kwargs = kwargs or {}
+        template = empty_list.item_template
         with disable_torch_function():
-            one, two = (func([own._like] * count, *args[1:], **options) for count in (1, 2))
-            sizes = [size if size == other else 0 for size, other in zip(one.shape, two.shape, strict=True)]
-            nothing = one.new_zeros(sizes)
-            set_tag(nothing, leading_rows(own._batch))
-            return watch(nothing)
+            of_one = func([template], *other_args, **kwargs)
+            of_two = func([template, template], *other_args, **kwargs)
+            # An axis that grows with the number of tensors is empty when there are none.
+            shape = [size if size == other else 0 for size, other in zip(of_one.shape, of_two.shape, strict=True)]
+            result = of_one.new_zeros(shape)
+            set_tag(result, leading_rows(empty_list._batch))
+            return watch(result)

@@ -1,7 +1,8 @@
-"""Checking, by its results, that a collate function treats each record on its own.
+"""The wrapper that calls a collate function and checks its batches.
 
 Some records of every batch are collated again without the others, and must get the rows that they have in the batch.
-The check runs where the collate function does, on copies, and puts back the state that its calls change.
+The check runs in the same process as the collate function, works on copies, and puts back the state that its calls
+change.
 """
 
 import random
@@ -21,83 +22,131 @@ from dpgrad.data.collation import PROBE_SIZES, BatchLayout
 # How many records are collated again in an ordinary batch, and in a thorough check.
 _SPOTS = 2
 _THOROUGH_SPOTS = 64
-# The loader's probes are among the first batches.
+# This many batches at the start get a thorough check. The loader's two probes are among them.
 _FIRST_BATCHES = 4
 
 
 class CheckedCollate:
-    """Calls `collate`, and returns its batch with the findings. `name` says what it is, in a finding."""
+    """Calls `collate`, and returns its batch with the findings. `name` is what a finding calls the function."""
 
     def __init__(self, collate: Callable[[list[Any]], Any], name: str) -> None:
-        self._collate, self._name = collate, name
+        self._collate = collate
+        self._name = name
         self._layout: BatchLayout | None = None
+        #: The last snapshot of the function's state. It saves searching for that state again in every batch.
         self._state: Snapshot | None = None
         self._calls = 0
         self._has_findings = False
-        #: Whether the function changes the records that it is given, and whether it writes each batch over the last.
-        self._changes_records = self._reuses_memory = False
-        #: The parts that have been seen to depend on chance.
+        #: Whether the function has been seen to change the records that it is given.
+        self._changes_records = False
+        #: Whether it has been seen to write a batch over the previous one.
+        self._reuses_memory = False
+        #: The parts that have been seen to depend on random numbers.
         self._random_parts: set[Path] = set()
+        #: The parts that have come out differently for the same records and the same random state.
         self._unrepeatable: set[Path] = set()
+        #: The large tables that several records refer to, by `id`. They are not copied.
         self._shared: dict[int, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Leave what has been learnt out of pickles and copies. It refers to objects of this process."""
         return type(self), (self._collate, self._name)
 
     def __call__(self, records: Any) -> Checked:
         if not isinstance(records, list) or len(records) < 2:
             return Checked(self._collate(records), {})
         self._calls += 1
-        thorough = self._has_findings or self._calls <= _FIRST_BATCHES or self._calls.bit_count() == 1
+        thorough = self._needs_thorough_check()
+
+        # The function may change the list, or the records in it. The trials need both as they were.
         given = list(records)
         if thorough:
             self._shared = shared_tables(records)
-        spare = [copied(record, self._shared) for record in records] if thorough or self._changes_records else given
-        before = Snapshot.of(self._collate) if thorough or self._state is None else self._state.again()
-        value = self._collate(records)
-        trials = Trials(self._collate, spare, before, before.again(), self._unrepeatable)
-        # The call may have stored new objects, such as a generator that it makes when it first needs one.
-        self._state = Snapshot.of(self._collate) if trials.keeps_state else before
-        trials.draws_randomly |= self._state.generators > before.generators
-        trials.shared = self._shared
+        unchanged = given
+        if thorough or self._changes_records:
+            unchanged = [copied(record, self._shared) for record in records]
+
+        value, trials = self._collate_real_batch(records, unchanged, thorough)
+        # If the function reuses its memory, a trial overwrites `value`.
         kept = copied(value, self._shared) if thorough or self._reuses_memory else value
         try:
             with np.errstate(all="ignore"):
                 if thorough:
-                    self._changes_records |= not all(map(same, given, spare))
-                    self._reuses_memory |= trials.writes_over(value)
+                    self._note_side_effects(trials, given, value)
                 trials.copies_results = self._reuses_memory
                 findings = self._findings(trials, kept, thorough)
         except Exception:  # A batch may hold anything, and one that cannot be compared must still be trained on.
             findings = {EVERY_PART: Finding(f"{self._name} returns values that cannot be compared between batches")}
         finally:
             trials.finish()
-        self._has_findings |= bool(findings)
+        if findings:
+            self._has_findings = True
         return Checked(kept if self._reuses_memory else value, findings)
 
+    def _needs_thorough_check(self) -> bool:
+        """Return whether this batch gets the costly check: early on, at ever longer intervals, and after a finding."""
+        is_power_of_two = self._calls.bit_count() == 1
+        return self._has_findings or self._calls <= _FIRST_BATCHES or is_power_of_two
+
+    def _collate_real_batch(self, records: list[Any], unchanged: list[Any], thorough: bool) -> tuple[Any, Trials]:
+        """Collate `records`. Return the batch, and the `Trials` that collate the `unchanged` ones in the same state."""
+        known_state = None if thorough else self._state
+        before = Snapshot.of(self._collate) if known_state is None else known_state.again()
+        value = self._collate(records)
+        after = before.again()
+        trials = Trials(self._collate, unchanged, before, after, unrepeatable=self._unrepeatable, shared=self._shared)
+
+        # The call may have stored new objects, such as a generator that it makes when it first needs one.
+        self._state = Snapshot.of(self._collate) if trials.keeps_state else before
+        if self._state.generator_count > before.generator_count:
+            trials.draws_randomly = True
+        return value, trials
+
+    def _note_side_effects(self, trials: Trials, given: list[Any], value: Any) -> None:
+        """Note whether the real call changed the records `given` to it, and whether a later call overwrites `value`."""
+        if not all(map(same, given, trials.records)):
+            self._changes_records = True
+        if trials.writes_over(value):
+            self._reuses_memory = True
+
     def _findings(self, trials: Trials, value: Any, thorough: bool) -> Findings:
-        self._layout = trials.layout = self._layout or _learn_layout(trials)
+        """Return what is wrong with the real batch, `value`."""
         if self._layout is None:
-            return {
-                EVERY_PART: Finding(f"{self._name} fails on a batch of two or three records, so it cannot be checked")
-            }
-        real, drawn = Columns(self._layout, value, trials.records), len(trials.records)
-        count = _THOROUGH_SPOTS if thorough or real.size != drawn else _SPOTS
-        # A generator of its own, so that the program's random streams stay as they are.
-        spots = random.Random(self._calls).sample(range(drawn), min(count, drawn))
-        spots += [place for place, record in enumerate(trials.records) if record is None and place not in spots]
+            self._layout = _learn_layout(trials)
+        if self._layout is None:
+            reason = f"{self._name} fails on a batch of two or three records, so it cannot be checked"
+            return {EVERY_PART: Finding(reason)}
+        trials.layout = self._layout
+        real = Columns(self._layout, value, trials.records)
+        left_some_out = real.size != len(trials.records)
+        spots = self._choose_spots(trials.records, _THOROUGH_SPOTS if thorough or left_some_out else _SPOTS)
         return SpotCheck(trials, real, self._name, self._random_parts).findings(spots)
+
+    def _choose_spots(self, records: list[Any], count: int) -> list[int]:
+        """Return the places of the records to collate alone: `count` at random, and every record that is None."""
+        # A generator of its own leaves the program's random streams as they are.
+        generator = random.Random(self._calls)
+        spots = generator.sample(range(len(records)), min(count, len(records)))
+        # None stands for a record that failed to load, which the function may have replaced with another.
+        for place, record in enumerate(records):
+            if record is None and place not in spots:
+                spots.append(place)
+        return spots
 
 
 def _learn_layout(trials: Trials) -> BatchLayout | None:
-    """Return the layout of the batches, from the first record that the function does not fail on or leave out."""
+    """Return the layout of the batches, from the first record that the function does not fail on or leave out.
+
+    It is None if the function fails on all the records that are tried.
+    """
     layout = None
     for record in trials.records[:_THOROUGH_SPOTS]:
         try:
-            two, three = (trials.call([record] * size) for size in PROBE_SIZES)
+            probes = [trials.call([record] * size) for size in PROBE_SIZES]
         except Exception:
             continue
-        layout = BatchLayout.between(two, three)
+        layout = BatchLayout.between(*probes)
+        # If nothing grew, the function has left this record out.
         if not layout.is_fixed():
             break
     return layout

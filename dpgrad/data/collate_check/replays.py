@@ -1,13 +1,13 @@
 """Checking a collate function that draws random numbers, which gives a record other values alone than in its batch.
 
-The batch is collated again from the same random state, with some records kept and the others replaced. Each record
-is kept in one replay, and its row must come out there as it was.
+A *replay* collates the batch again from the same random state, with one group of the records kept and the others
+replaced. The replacements take their values from kept records, their *donors*. Each record is kept in one replay, and
+its row must come out there as it was.
 """
 
 import random
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,120 +18,159 @@ from dpgrad.data.batch_parts import Finding, Findings, Path, is_array, is_nested
 from dpgrad.data.collate_check.columns import Columns, in_a_corner, same
 from dpgrad.data.collate_check.trials import Trials
 
-# In a batch up to this size, a half is too likely to hold both records of each mixed pair.
+# Up to this size of batch, each record gets a replay of its own. A half would too often hold both records of each pair
+# that the function mixes.
 _KEPT_SINGLY = 8
+# How often new random numbers are tried, to see whether a part depends on them.
 _FRESH_DRAWS = 16
+
+
+class _Replayed(NamedTuple):
+    """The results of the replays."""
+
+    #: One batch for each group of kept records.
+    batches: list[Columns]
+    #: Whether each drew as many random numbers as the real batch, and was padded to the same shapes.
+    comparable: bool
 
 
 class Replays:
     """The replays of one batch. `random_parts` remembers, from batch to batch, the parts that depend on chance."""
 
     def __init__(self, trials: Trials, real: Columns, name: str, random_parts: set[Path]) -> None:
-        self._trials, self._real, self._name, self._random_parts = trials, real, name, random_parts
+        self._trials = trials
+        self._real = real
+        self._name = name
+        self._random_parts = random_parts
         self._groups = _groups(len(trials.records))
-        self._replays: list[Columns] = []
 
     def findings(self, unmatched: dict[Path, int]) -> Findings:
-        """Return what is wrong. `unmatched` has the parts that were not a record's own, each with such a record."""
-        findings = self._suspicions(unmatched)
-        return {path: findings[path] for path in self._not_one_at_a_time(set(findings))}
+        """Return what is wrong with the batch.
+
+        `unmatched` has the parts in which a record's row differed from its row alone, each with that record's place.
+        """
+        suspicions = self._suspicions(unmatched)
+        remaining = self._not_reproduced_one_at_a_time(set(suspicions))
+        return {path: suspicions[path] for path in remaining}
 
     def _suspicions(self, unmatched: dict[Path, int]) -> Findings:
+        """Return a finding for each part that changes in a replay, or is unmatched for another reason than chance."""
         unsure = Finding(f"{self._name} draws random numbers in a way that cannot be checked")
-        mixes = Finding(f"{self._name} makes one record's values depend on the other records of its batch", True)
-        # Real records are the better test. But those of another shape change the padding, and who gets which draws.
-        is_ragged = len(set(self._trials.extents)) > 1
-        changed, comparable = self._changed_parts(_shaped_like if is_ragged else lambda record, donor: donor)
-        if changed is None:
+        replayed = self._replay_each_group()
+        if replayed is None:
             return dict.fromkeys(unmatched, unsure)
-        findings = dict.fromkeys(changed, mixes if changed and comparable and self._is_certain(changed) else unsure)
+
+        changed = self._changed_parts(replayed.batches)
+        if changed and replayed.comparable and self._only_mixing_explains(changed, replayed.batches):
+            reason = f"{self._name} makes one record's values depend on the other records of its batch"
+            findings = dict.fromkeys(changed, Finding(reason, certain=True))
+        else:
+            findings = dict.fromkeys(changed, unsure)
+
         for path, place in unmatched.items():
             if path in self._real.joined:
                 findings[path] = unsure
-            elif path not in findings and not self._is_random(path, place):
+            elif path not in findings and not self._chance_explains(path, place):
                 findings[path] = Finding(f"{self._name} gives a record values that depend on its place in the batch")
         return findings
 
-    def _not_one_at_a_time(self, paths: set[Path]) -> set[Path]:
-        """Return those `paths` that do not come out the same when the records are collated one after the other.
-
-        This clears a loop over the records in which each draws as many random numbers as its values call for.
-        """
-        real, records = self._real, self._trials.records
-        alike = paths - real.fixed.keys() if real.size == len(records) else set()
-        for place, record in enumerate(records):
-            single = self._trials.columns([record], rewind=place == 0) if alike else None
-            if single is None:
-                return paths
-            alike = {
-                path
-                for path in alike
-                if (real.contains(path, single) if path in real.joined else real.holds(path, place, single))
-            }
-        return paths - alike
-
-    def _is_certain(self, changed: set[Path]) -> bool:
-        """Return whether the kept records got the same draws in the replays, so that only mixing can change them."""
+    def _replay_each_group(self) -> _Replayed | None:
+        """Make the replays. Return None if the function fails on one, or returns another number of records."""
+        real = self._real
         trials = self._trials
-        if not all(trials.repeats(batch, path) for batch in (self._real, *self._replays[:2]) for path in changed):
-            return False
-        trials.alone(0)
-        after_first = trials.state()
-        return all(
-            trials.columns([_shaped_like(trials.records[0], donor)] * 2) and trials.drew_as_much(after_first)
-            for donor in trials.records[1:]
-        )
-
-    def _changed_parts(self, substitute: Callable[[Any, Any], Any]) -> tuple[set[Path] | None, bool]:
-        """Return the parts in which a kept record's row changed, and whether all replays drew and padded alike.
-
-        The parts are None if the records could not be replaced.
-        """
-        real, records = self._real, self._trials.records
-        replays, comparable = self._replays, True
+        # Real records are the better replacements. But those of another shape would change the padding, and which
+        # record gets which random numbers.
+        keep_shapes = len(set(trials.extents)) > 1
+        batches = []
+        comparable = True
         for kept in self._groups:
-            donors = sorted(kept)
-            batch = [
-                record if place in kept else substitute(record, records[donors[place % len(donors)]])
-                for place, record in enumerate(records)
-            ]
-            replay = self._trials.columns(batch)
+            replay = trials.columns(_with_others_replaced(trials.records, kept, keep_shapes))
             if replay is None or replay.size != real.size:
-                return None, False
-            comparable &= self._trials.drew_as_much()
-            comparable &= all(replay.row_shape(path) == real.row_shape(path) for path in real.rows)
-            replays.append(replay)
-        changed = {path for path in real.fixed if not all(real.is_constant(path, replay) for replay in replays)}
-        return changed | self._changed_rows(replays), comparable
+                return None
+            if not trials.drew_as_much():
+                comparable = False
+            if any(replay.row_shape(path) != real.row_shape(path) for path in real.rows):
+                comparable = False
+            batches.append(replay)
+        return _Replayed(batches, comparable)
 
-    def _changed_rows(self, replays: list[Columns]) -> set[Path]:
-        real, changed = self._real, set()
-        differences = [
-            {path: _differing(real.rows[path], each.rows.get(path)) for path in real.rows} for each in replays
-        ]
-        explained: Counter[int] = Counter()
+    def _changed_parts(self, replays: list[Columns]) -> set[Path]:
+        """Return the parts without rows that differ in a replay, and those in which a kept record's row does."""
+        real = self._real
+        changed_fixed = set()
+        for path in real.fixed:
+            if not all(real.is_constant(path, replay) for replay in replays):
+                changed_fixed.add(path)
+        return changed_fixed | self._parts_with_changed_rows(replays)
+
+    def _parts_with_changed_rows(self, replays: list[Columns]) -> set[Path]:
+        """Return the parts in which a row of the real batch differs from the replay that kept its record."""
+        real = self._real
+        # For each replay and each part, whether each row differs.
+        differences = []
+        for replay in replays:
+            differences.append({path: _differing_rows(real.rows[path], replay.rows.get(path)) for path in real.rows})
+
+        changed = set()
+        # For each replay, how many rows come out the same there and in no other.
+        sole_matches: Counter[int] = Counter()
         for row in range(real.size):
-            misses = [[path for path, differs in each.items() if differs[row]] for each in differences]
-            # If the function sorts or shuffles, the row's record was kept in another replay than its place says.
-            best = min(range(len(replays)), key=lambda replay: (len(misses[replay]), row not in self._groups[replay]))
-            changed.update(misses[best])
-            explained[best] += sum(not each for each in misses) == 1
-        has_repeats = any(count > len(self._groups[replay]) for replay, count in explained.items())
-        return set(real.rows) if has_repeats else changed
+            differing_by_replay = []
+            for by_part in differences:
+                differing_by_replay.append([path for path, differs in by_part.items() if differs[row]])
+            closest = self._closest_replay(row, differing_by_replay)
+            changed.update(differing_by_replay[closest])
+            if differing_by_replay.count([]) == 1:
+                sole_matches[closest] += 1
 
-    def _is_random(self, path: Path, place: int) -> bool:
+        # If a replay reproduces more rows than it kept records, the function puts a record in several rows.
+        repeats_records = any(count > len(self._groups[index]) for index, count in sole_matches.items())
+        return set(real.rows) if repeats_records else changed
+
+    def _closest_replay(self, row: int, differing_by_replay: list[list[Path]]) -> int:
+        """Return the index of the replay that most likely kept the record in `row`.
+
+        If the function sorts or shuffles, that need not be the one that kept this place. So it is the replay in which
+        the fewest parts differ, and the place only breaks a tie.
+        """
+
+        def distance(index: int) -> tuple[int, bool]:
+            was_replaced = row not in self._groups[index]
+            return len(differing_by_replay[index]), was_replaced
+
+        return min(range(len(differing_by_replay)), key=distance)
+
+    def _only_mixing_explains(self, changed: set[Path], replays: list[Columns]) -> bool:
+        """Return whether the kept records got the same random numbers in the replays as in the real batch."""
+        trials = self._trials
+        for batch in (self._real, *replays[:2]):
+            if not all(trials.repeats(batch, path) for path in changed):
+                return False
+        # How many numbers a record draws must not depend on its values, or a replacement would shift the later ones.
+        trials.alone(0)
+        after_first_record = trials.state()
+        for donor in trials.records[1:]:
+            replacement = _shaped_like(trials.records[0], donor)
+            trial = trials.columns([replacement, replacement])
+            if trial is None or not trials.drew_as_much(after_first_record):
+                return False
+        return True
+
+    def _chance_explains(self, path: Path, place: int) -> bool:
         """Return whether chance can explain that the record at `place` has other values at `path` when it is alone."""
+        trials = self._trials
         if path in self._random_parts:
             return True
-        alone = self._trials.alone(place)
+        alone = trials.alone(place)
         if alone is not None and self._is_elsewhere(path, alone):
             return True
         for _ in range(_FRESH_DRAWS):
-            whole, single = self._trials.columns(self._trials.records, False), self._trials.alone(place, False)
-            if whole is None or single is None or alone is None:
+            fresh_batch = trials.columns(trials.records, rewind=False)
+            fresh_alone = trials.alone(place, rewind=False)
+            if fresh_batch is None or fresh_alone is None or alone is None:
                 return False
-            same_alone = same(alone.rows.get(path), single.rows.get(path))
-            if not (same_alone and same(self._real.whole(path), whole.whole(path))):
+            is_same_alone = same(alone.rows.get(path), fresh_alone.rows.get(path))
+            if not is_same_alone or not same(self._real.whole(path), fresh_batch.whole(path)):
                 self._random_parts.add(path)
                 return True
         return False
@@ -142,56 +181,114 @@ class Replays:
         if path not in real.rows or path not in alone.rows:
             return False
         is_padded = real.row_shape(path) != alone.row_shape(path)
-        own = alone.rows[path]
-        # Two copies of a record that differ from each other were told apart by their places.
-        return same(own[0], own[-1]) and any(
-            real.holds(path, row, alone) or (is_padded and in_a_corner(real.rows[path][row], own[0]))
-            for row in range(real.size)
-        )
+        copies = alone.rows[path]
+        # If two copies of a record differ from each other, their values depend on their places.
+        if not same(copies[0], copies[-1]):
+            return False
+        for row in range(real.size):
+            if real.holds(path, row, alone):
+                return True
+            if is_padded and in_a_corner(real.rows[path][row], copies[0]):
+                return True
+        return False
+
+    def _not_reproduced_one_at_a_time(self, paths: set[Path]) -> set[Path]:
+        """Return those `paths` that do not come out the same when the records are collated one after the other.
+
+        This clears a function that loops over the records, and draws for each as many numbers as its values call for.
+        """
+        real = self._real
+        records = self._trials.records
+        if real.size != len(records):
+            return paths
+        reproduced = paths - real.fixed.keys()
+        for place, record in enumerate(records):
+            if not reproduced:
+                return paths
+            # Each record goes on from the random state that the previous one left.
+            single = self._trials.columns([record], rewind=place == 0)
+            if single is None:
+                return paths
+            reproduced = {path for path in reproduced if self._is_in_real_batch(path, place, single)}
+        return paths - reproduced
+
+    def _is_in_real_batch(self, path: Path, place: int, single: Columns) -> bool:
+        """Return whether the real batch has, for the record at `place`, the values that `single` has at `path`."""
+        if path in self._real.joined:
+            return self._real.contains(path, single)
+        return self._real.holds(path, place, single)
 
 
 def _groups(size: int) -> list[set[int]]:
     """Split the places of a batch so that no usual way of pairing records keeps every pair within a group."""
     if size <= _KEPT_SINGLY:
         return [{place} for place in range(size)]
+    # The first record's partner, if the batch is rolled by one either way, split in halves or reversed.
     partners_of_first = {1, size // 2, size - 1}
-    rest = [place for place in range(1, size) if place not in partners_of_first]
-    first = {0, *random.Random(size).sample(rest, size // 2 - 1)}
-    return [first, set(range(size)) - first]
+    candidates = [place for place in range(1, size) if place not in partners_of_first]
+    first_half = {0, *random.Random(size).sample(candidates, size // 2 - 1)}
+    second_half = set(range(size)) - first_half
+    return [first_half, second_half]
 
 
-def _differing(rows: Any, others: Any) -> list[bool]:
-    """Return, for each row, whether it differs between two batches."""
-    if others is None:
+def _differing_rows(rows: Any, other_rows: Any) -> list[bool]:
+    """Return, for each row of a part, whether it differs between two batches."""
+    if other_rows is None:
         return [True] * len(rows)
-    if isinstance(rows, np.ndarray) and isinstance(others, np.ndarray) and rows.shape == others.shape:
-        equal = (rows == others) | ((rows != rows) & (others != others))
-        return (~equal.all(axis=tuple(range(1, rows.ndim)))).tolist()
-    return [not same(row, other, padded=True) for row, other in zip(rows, others, strict=True)]
+    if isinstance(rows, np.ndarray) and isinstance(other_rows, np.ndarray) and rows.shape == other_rows.shape:
+        both_nan = (rows != rows) & (other_rows != other_rows)
+        equal = (rows == other_rows) | both_nan
+        is_row_equal = equal.all(axis=tuple(range(1, rows.ndim)))
+        return (~is_row_equal).tolist()
+    return [not same(row, other, padded=True) for row, other in zip(rows, other_rows, strict=True)]
+
+
+def _with_others_replaced(records: list[Any], kept: set[int], keep_shapes: bool) -> list[Any]:
+    """Return the records of a replay. With `keep_shapes`, a replacement has the shapes of the record it replaces."""
+    donors = [records[place] for place in sorted(kept)]
+    batch = []
+    for place, record in enumerate(records):
+        donor = donors[place % len(donors)]
+        if place in kept:
+            batch.append(record)
+        elif keep_shapes:
+            batch.append(_shaped_like(record, donor))
+        else:
+            batch.append(donor)
+    return batch
 
 
 def _shaped_like(record: Any, donor: Any) -> Any:
     """Return a record with the shapes of `record` and the values of `donor`, cut off or repeated."""
     if isinstance(record, str):
-        # Other words would be another number of tokens. A single word may be a file's name.
-        return " ".join(reversed(record.split(" "))) if " " in record else donor
+        if " " not in record:
+            return donor  # A single word may be a file's name, which has to stay valid.
+        # Other words would give another number of tokens, so the record's own are put in another order.
+        words = record.split(" ")
+        return " ".join(reversed(words))
     if record is donor:
         return record
     if is_array(record) and is_array(donor):
         return _refilled(record, donor)
     if isinstance(record, list) and isinstance(donor, list) and donor and SCALARS.issuperset(map(type, record)):
-        return (donor * (len(record) // len(donor) + 1))[: len(record)]
-    items, others = children(record), children(donor) or {}
+        repeated = donor * (len(record) // len(donor) + 1)
+        return repeated[: len(record)]
+
+    items = children(record)
+    donor_items = children(donor) or {}
     if items is None:
         return donor
-    return replaced(record, {key: _shaped_like(item, others[key]) for key, item in items.items() if key in others})
+    changes = {key: _shaped_like(item, donor_items[key]) for key, item in items.items() if key in donor_items}
+    return replaced(record, changes)
 
 
 def _refilled(array: Any, donor: Any) -> Any:
+    """Return an array with the shape of `array` and the values of `donor`, or `array` itself if that cannot be made."""
     if is_nested(array) or 0 in donor.shape or type(array) is not type(donor):
         return array
     if not isinstance(array, Tensor):
         return np.resize(donor, array.shape)
     if array.layout is not torch.strided:
         return array
-    return donor.flatten().repeat(array.numel() // donor.numel() + 1)[: array.numel()].view(array.shape)
+    repeated = donor.flatten().repeat(array.numel() // donor.numel() + 1)
+    return repeated[: array.numel()].view(array.shape)

@@ -4,11 +4,10 @@ from collections.abc import Callable, Container, Iterator
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dpgrad._base.containers import SCALARS, children, copied
-from dpgrad.data.batch_parts import Path, is_array, is_nested
+from dpgrad.data.batch_parts import Path, is_array, is_dense, is_nested
 from dpgrad.data.collate_check.columns import Columns, same
 from dpgrad.data.collate_check.state import Snapshot
 from dpgrad.data.collation import BatchLayout
@@ -18,15 +17,17 @@ _REPEATS = 4
 
 
 class Trials:
-    """Collates other selections of a batch's `records`, each time with the random state that the real call had.
+    """Collates other selections of a batch's records, each time with the random state that the real call had.
 
-    `unrepeatable` remembers, from batch to batch, the parts that have come out differently for the same records.
+    Args:
+        collate: The collate function.
+        records: The records of the real batch, as they were before the real call.
+        before: The function's state before the real call.
+        after: Its state after the real call.
+        unrepeatable: The parts that have come out differently for the same records. The caller keeps this set from
+            batch to batch, and `repeats` adds to it.
+        shared: The `id` of each large table that the records refer to. These are not copied.
     """
-
-    layout: BatchLayout | None = None
-    copies_results = False
-    #: The tables that the records refer to, by `id`. They are not copied.
-    shared: Container[int] = ()
 
     def __init__(
         self,
@@ -34,29 +35,52 @@ class Trials:
         records: list[Any],
         before: Snapshot,
         after: Snapshot,
+        *,
         unrepeatable: set[Path],
+        shared: Container[int],
     ) -> None:
+        self._collate = collate
+        self.records = records
+        self._before = before
+        self._after = after
         self._unrepeatable = unrepeatable
-        self._collate, self.records, self._before, self._after = collate, records, before, after
-        self.draws_randomly, self.keeps_state = before.compared(after)
-        self._beside: dict[tuple[int, int], Columns | None] = {}
+        self._shared = shared
+        changes = before.changes_until(after)
+        #: Whether the real call drew random numbers.
+        self.draws_randomly = changes.drew_random_numbers
+        #: Whether it changed any other state.
+        self.keeps_state = changes.changed_other_state
+        #: The layout of the function's batches. The caller sets it before asking for any `Columns`.
+        self.layout: BatchLayout | None = None
+        #: Whether each result is copied. The caller sets it if the function writes each batch over the previous one.
+        self.copies_results = False
+        self._beside_cache: dict[tuple[int, int], Columns | None] = {}
 
     def call(self, records: list[Any], rewind: bool = True) -> Any:
         """Collate copies of `records`. Without `rewind`, the call draws new random numbers."""
-        if rewind and self.keeps_state:
+        if rewind:
+            self._rewind()
+        value = self._collate([copied(record, self._shared) for record in records])
+        return copied(value, self._shared) if self.copies_results else value
+
+    def _rewind(self) -> None:
+        """Give the function the random numbers of the real call.
+
+        Its other state is as the real call left it, so a part that depends on an earlier batch comes out differently.
+        """
+        if self.keeps_state:
             self._after.restore()
-        if rewind and (self.draws_randomly or self.keeps_state):
-            self._before.restore_chance()
-        value = self._collate([copied(record, self.shared) for record in records])
-        return copied(value, self.shared) if self.copies_results else value
+        if self.draws_randomly or self.keeps_state:
+            self._before.restore_generators_and_counters()
 
     def writes_over(self, value: Any) -> bool:
         """Return whether another call returns the same memory as the one that returned `value`."""
         try:
-            again = self.call(self.records[:2])
+            next_value = self.call(self.records[:2])
         except Exception:
             return False
-        return not _addresses(value, self.shared).isdisjoint(_addresses(again, self.shared))
+        common_addresses = _addresses(value, self._shared) & _addresses(next_value, self._shared)
+        return bool(common_addresses)
 
     def finish(self) -> None:
         """Leave everything as the real call left it."""
@@ -66,9 +90,11 @@ class Trials:
         """Return the state that the last call has left."""
         return self._after.again()
 
-    def drew_as_much(self, other: Snapshot | None = None) -> bool:
-        """Return whether the last call left the random generators as the real call did, or as in `other`."""
-        return not (other or self._after).compared(self.state())[0]
+    def drew_as_much(self, expected: Snapshot | None = None) -> bool:
+        """Return whether the last call left the random generators as in `expected`, by default as the real call did."""
+        if expected is None:
+            expected = self._after
+        return not expected.changes_until(self.state()).drew_random_numbers
 
     def columns(self, records: list[Any], rewind: bool = True) -> Columns | None:
         """Return the batch of `records`, or None if the collate function fails on them."""
@@ -79,36 +105,40 @@ class Trials:
             return None
 
     def alone(self, place: int, rewind: bool = True) -> Columns | None:
-        """Return a batch of copies of one record, because many functions squeeze or refuse a single row."""
-        # A value that counts rows could look right by chance with any one number of copies.
-        copies = 2 + place % 2
+        """Return a batch of only the record at `place`. It has copies, as many functions squeeze or refuse one row."""
+        # A value that counts rows could look right by chance with any one number of copies, so that number varies.
+        copies = 2 if place % 2 == 0 else 3
         return self.columns([self.records[place]] * copies, rewind)
 
     def repeats(self, batch: Columns, path: Path, times: int = _REPEATS) -> bool:
         """Return whether the part at `path` comes out the same each time that `batch` is collated again.
 
-        If not, the function has state or chance that cannot be put back, which may explain any difference.
+        If not, the function has state or randomness that cannot be put back, which may explain any difference.
         """
+        if path in self._unrepeatable:
+            return False
         for _ in range(times):
-            again = None if path in self._unrepeatable else self.columns(batch.records)
+            again = self.columns(batch.records)
             if again is None or not same(again.whole(path), batch.whole(path)):
                 self._unrepeatable.add(path)
                 return False
         return True
 
-    def beside(self, place: int, other: int) -> Columns | None:
-        """Return a batch of the real size in which all records but the one at `place` are the one at `other`."""
-        if (place, other) not in self._beside:
-            records = [self.records[other]] * len(self.records)
+    def beside(self, place: int, companion: int) -> Columns | None:
+        """Return a batch of the real size in which all records but the one at `place` are the one at `companion`."""
+        key = (place, companion)
+        if key not in self._beside_cache:
+            records = [self.records[companion]] * len(self.records)
             records[place] = self.records[place]
-            self._beside[place, other] = self.columns(records)
-        return self._beside[place, other]
+            self._beside_cache[key] = self.columns(records)
+        return self._beside_cache[key]
 
     def in_company(self, place: int) -> Iterator[Columns]:
         """Yield smaller batches with the record at `place`, of which one is likely to have the real one's padding."""
-        places = range(len(self.records))
-        for company in (self.widest, places[::2], places[1::2]):
-            trial = self.columns([self.records[other] for other in (place, *company)])
+        even_places = range(0, len(self.records), 2)
+        odd_places = range(1, len(self.records), 2)
+        for companions in (self.widest, even_places, odd_places):
+            trial = self.columns([self.records[index] for index in (place, *companions)])
             if trial is not None:
                 yield trial
 
@@ -125,30 +155,44 @@ class Trials:
     @cached_property
     def extents(self) -> list[tuple[int, ...]]:
         """For each record, the lengths of all its arrays, lists and strings."""
-        return [_extents(record, self.shared) for record in self.records]
+        return [_extents(record, self._shared) for record in self.records]
 
-    def _extremes(self, pick: Any) -> list[int]:
-        places = range(len(self.records))
-        axes = [axis for axis in zip(*self.extents, strict=False) if len(set(axis)) > 1]
-        return list(dict.fromkeys(pick(places, key=axis.__getitem__) for axis in axes))
+    def _extremes(self, pick: Callable[[tuple[int, ...]], int]) -> list[int]:
+        """Return the place of the first record with the `min` or `max` length, for each length that varies."""
+        places = []
+        for lengths in zip(*self.extents, strict=False):
+            if len(set(lengths)) > 1:
+                place = lengths.index(pick(lengths))
+                if place not in places:
+                    places.append(place)
+        return places
 
 
 def _addresses(value: Any, shared: Container[int]) -> set[int]:
-    """Return where the values of each tensor and array in `value` start."""
+    """Return the memory address at which each dense tensor and each array in `value` starts."""
     if id(value) in shared:
         return set()
     if isinstance(value, Tensor):
-        return {value.data_ptr()} - {0} if value.layout is torch.strided and not value.is_nested else set()
+        has_memory = is_dense(value) and value.data_ptr() != 0
+        return {value.data_ptr()} if has_memory else set()
     if is_array(value):
         return {value.ctypes.data}
-    return {address for item in (children(value) or {}).values() for address in _addresses(item, shared)}
+    addresses = set()
+    for item in (children(value) or {}).values():
+        addresses |= _addresses(item, shared)
+    return addresses
 
 
-def _extents(record: Any, shared: Container[int]) -> tuple[int, ...]:
-    if id(record) in shared:
+def _extents(value: Any, shared: Container[int]) -> tuple[int, ...]:
+    """Return the sizes of all the arrays, strings and flat lists in `value`, in order."""
+    if id(value) in shared:
         return ()
-    if is_array(record):
-        return () if is_nested(record) else tuple(record.shape)
-    if isinstance(record, (str, bytes)) or (isinstance(record, list) and SCALARS.issuperset(map(type, record))):
-        return (len(record),)
-    return tuple(size for item in (children(record) or {}).values() for size in _extents(item, shared))
+    if is_array(value):
+        return () if is_nested(value) else tuple(value.shape)
+    is_flat_list = isinstance(value, list) and SCALARS.issuperset(map(type, value))
+    if isinstance(value, (str, bytes)) or is_flat_list:
+        return (len(value),)
+    extents: list[int] = []
+    for item in (children(value) or {}).values():
+        extents += _extents(item, shared)
+    return tuple(extents)
