@@ -1,8 +1,11 @@
-"""Checking that numbers which a model reads out of torch carry no record into another's result."""
+"""Checking that numbers which a model reads out of torch carry no record into another's result.
+
+No tag can follow such numbers. So the model is run again on rearranged batches, and its results are compared.
+"""
 
 import random
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,168 +23,253 @@ from dpgrad.tracing.unwinding import undoing
 
 _READS = "reads values of the batch out of torch, as .item(), .tolist(), .numpy() and raw kernels do"
 _LEFT_OVER = "a hook has kept a tensor from one of the runs in which dpgrad checks the numbers that the model reads"
+# Two results differ if their distance is above this part of the first one's norm.
+_TOLERANCE = 1e-4
+_HALF_PRECISION_TOLERANCE = 5e-2
+
+# Two values that are equal if the model treats each record on its own.
+_Pair = tuple[Tensor, Tensor]
 
 
 class Probe:
-    """Replaces each half of a batch by copies of the other, and compares the results.
+    """Checks one model, by replacing each half of a batch with copies from the other and comparing the results.
 
     That takes ten more forward passes, so it is done the 1st, 2nd, 4th, 8th, ... time that a layer reads.
     """
 
     def __init__(self) -> None:
+        #: For each layer, the number of calls with gradients in which it has read values of the records.
         self._reads: Counter[str] = Counter()
 
     def check(self, forward: Forward, scope: Scope, arguments: Any, may_rerun: bool) -> str | None:
-        """Raise if the call that `scope` describes is due for a check, and fails it.
+        """Check the call that `scope` describes, if a check is due. Raise if one record changes another's results.
 
-        Return a doubt if it is due for one, and cannot be judged.
+        Return a doubt if a check is due and cannot be made, or if the results depend on a record's place.
         """
         if scope.batch is None or scope.batch.size < 2:
             return None
         layers = ", ".join(scope.escapes)
         if not torch.is_grad_enabled():
-            # Running the model again could spoil what it is given, as a cache in generation.
-            is_known = all(self._reads[layer] for layer in scope.escapes)
-            return None if is_known else f"{layers} {_READS}, in a call without gradients, which is not run again"
+            # Running the model again could change its arguments, such as the cache in text generation.
+            were_checked = all(self._reads[layer] > 0 for layer in scope.escapes)
+            if were_checked:
+                return None
+            return f"{layers} {_READS}, in a call without gradients, which is not run again"
         self._reads.update(scope.escapes.keys())
-        if all(self._reads[layer].bit_count() > 1 for layer in scope.escapes):
+        is_due = any(_is_power_of_two(self._reads[layer]) for layer in scope.escapes)
+        if not is_due:
             return None
         if not may_rerun:
             return f"{layers} {_READS}, and under fully_shard the model cannot be run again to see what becomes of them"
-        mixes = _mixes(forward, scope, scope.batch, arguments)
+        call = _RepeatedCall(forward, scope.root, scope.batch, arguments)
+        mixes = _mixes_records(call)
         if mixes is None:
             return f"{layers} {_READS}, and the model's results cannot be compared when it is run again"
         if mixes:
-            self._reads.clear()
+            self._reads.clear()  # So that the next call is checked, and refused, as well.
             raise DpgradError(
                 f"{layers} {_READS}, and through them one record changes the results of others. Compute them within "
                 "each record, or from public data."
             )
-        if _depends_on_place(forward, scope, scope.batch, arguments):
+        if _depends_on_place(call):
             return f"{layers} {_READS}, and a record's results change with its place in the batch"
         return None
 
 
+def _is_power_of_two(count: int) -> bool:
+    return count.bit_count() == 1
+
+
+# --- Running the model again ---
+
+
+class _RepeatedCall(NamedTuple):
+    """The call of a model that is being checked."""
+
+    forward: Forward
+    root: nn.Module
+    batch: Batch
+    arguments: Any
+
+
 def _rearranged(tensor: Tensor, batch: Batch, records: Tensor) -> Tensor:
-    """Return a copy of `tensor` in which record i has the values of `records[i]`."""
+    """Return a copy of `tensor` in which record i has the values of `records[i]`.
+
+    A tensor that does not have the batch's records in order along an axis is returned as it is.
+    """
     rows = tag_of(tensor)
     if not isinstance(rows, Rows) or rows.axis is None or rows.owners is not None or not batch.join(rows.batch):
         return tensor
     split = tensor.unflatten(rows.axis, (-1, batch.size, rows.inner))
-    copy = split.index_select(rows.axis + 1, records.to(tensor.device)).reshape(tensor.shape).contiguous()
+    picked = split.index_select(rows.axis + 1, records.to(tensor.device))
+    copy = picked.reshape(tensor.shape).contiguous()
     set_tag(copy, rows.doubted(_LEFT_OVER))
     return follow(copy)
 
 
-def _outside_randomness() -> Any:
-    return random.getstate(), repr(np.random.get_state()[2:]), np.asarray(np.random.get_state()[1]).tobytes()  # type: ignore[index]
+def _host_random_state() -> Any:
+    """Return the state of Python's and NumPy's generators, in a form that `==` compares."""
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), repr(numpy_state[2:]), np.asarray(numpy_state[1]).tobytes()
 
 
-def _results(forward: Forward, scope: Scope, batch: Batch, arguments: Any, records: Tensor) -> list[Tensor] | None:
+def _results(call: _RepeatedCall, records: Tensor) -> list[Tensor] | None:
     """Return the outputs for a batch of `records`, or None if they cannot be compared with another batch's."""
-    numbers, before = current.numbers, _outside_randomness()
-    attributes = [(vars(layer), dict(vars(layer))) for layer in scope.root.modules()]
+    numbers_before = current.numbers
+    random_state_before = _host_random_state()
+    # Each layer's own dict of attributes, and a copy of it.
+    attributes = [(vars(layer), dict(vars(layer))) for layer in call.root.modules()]
 
     def put_back() -> None:
-        current.numbers = numbers
-        for own, earlier in attributes:
-            own.update(earlier)
+        current.numbers = numbers_before
+        for now, before in attributes:
+            now.update(before)
 
-    with torch.no_grad(), leaving_no_trace(scope.root), NoChance(), undoing(put_back):
+    with torch.no_grad(), leaving_no_trace(call.root), NoChance(), undoing(put_back):
         with disable_torch_function():
-            arguments = map_tensors(lambda tensor: _rearranged(tensor, batch, records), arguments)
+            arguments = map_tensors(lambda tensor: _rearranged(tensor, call.batch, records), call.arguments)
         try:
-            outputs = find_tensors(forward(Scope(scope.root, batch, traced=True), arguments))
+            outputs = find_tensors(call.forward(Scope(call.root, call.batch, traced=True), arguments))
         except Exception:
             return None
-        # What a layer keeps, as it may an auxiliary loss, is a result too.
-        kept = [value for own, earlier in attributes for name, value in own.items() if value is not earlier.get(name)]
-        outputs += [value for value in kept if isinstance(value, Tensor)]
-        # Which of those draws a record gets may well depend on the others.
-        is_repeatable = _outside_randomness() == before
-        return outputs if is_repeatable and all(_can_be_compared(output, batch) for output in outputs) else None
+        # A tensor that a layer keeps, such as an auxiliary loss, is a result too.
+        for now, before in attributes:
+            for name, value in now.items():
+                if value is not before.get(name) and isinstance(value, Tensor):
+                    outputs.append(value)
+        # If the model draws from Python or NumPy, the numbers that a record gets may depend on the other records.
+        if _host_random_state() != random_state_before:
+            return None
+        if not all(_can_be_compared(output, call.batch) for output in outputs):
+            return None
+        return outputs
+
+
+# --- Comparing the results ---
 
 
 def _can_be_compared(output: Tensor, batch: Batch) -> bool:
     """Return whether an output either can be compared between runs, or need not be."""
     with disable_torch_function():
-        has_rows = isinstance(tag_of(output), Rows) and output.is_floating_point()
-        return not has_rows or _output_tag(output, batch) is not None
+        must_be_compared = isinstance(tag_of(output), Rows) and output.is_floating_point()
+        return not must_be_compared or _comparable_tag(output, batch) is not None
 
 
-def _output_tag(output: Tensor, batch: Batch) -> Rows | Pooled | None:
+def _comparable_tag(output: Tensor, batch: Batch) -> Rows | Pooled | None:
     """Return the tag of an output that can be compared between runs: a total, or the batch's rows in order."""
     tag = tag_of(output)
     if tag is None and output.shape[:1] == (batch.size,):
         tag = leading_rows(batch)
-    if not output.is_floating_point() or not isinstance(tag, (Rows, Pooled)):
+    if not output.is_floating_point():
         return None
-    return tag if isinstance(tag, Pooled) or (tag.owners is None and tag.batch.size == batch.size) else None
+    if isinstance(tag, Pooled):
+        return tag
+    if isinstance(tag, Rows) and tag.owners is None and tag.batch.size == batch.size:
+        return tag
+    return None
 
 
-def _any_differ(root: nn.Module, pairs: list[tuple[Tensor, Tensor]]) -> bool:
-    sizes = [p.element_size() for p in root.parameters() if p.is_floating_point()]
-    narrow = min(sizes, default=4) < 4 or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
-    tolerance = 5e-2 if narrow else 1e-4
-    # One NaN or infinity, as in a masked logit, must not hide what the other values do.
-    finite = [(a.double().nan_to_num(0, 0, 0), b.double().nan_to_num(0, 0, 0)) for a, b in pairs]
-    return any((a - b).norm() > tolerance * a.norm() for a, b in finite)
+def _tolerance(root: nn.Module) -> float:
+    has_narrow_weights = any(p.is_floating_point() and p.element_size() < 4 for p in root.parameters())
+    if has_narrow_weights or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        return _HALF_PRECISION_TOLERANCE
+    return _TOLERANCE
 
 
-def _depends_on_place(forward: Forward, scope: Scope, batch: Batch, arguments: Any) -> bool:
+def _finite_part(tensor: Tensor) -> Tensor:
+    """Return `tensor` in float64, with zeros for NaNs and infinities.
+
+    One such value, as in a masked logit, would otherwise hide the differences in all others.
+    """
+    return tensor.double().nan_to_num(nan=0, posinf=0, neginf=0)
+
+
+def _any_differ(root: nn.Module, pairs: list[_Pair]) -> bool:
+    """Return whether the values in any pair differ by more than the model's rounding explains."""
+    tolerance = _tolerance(root)
+    finite_pairs = [(_finite_part(first), _finite_part(second)) for first, second in pairs]
+    return any((first - second).norm() > tolerance * first.norm() for first, second in finite_pairs)
+
+
+def _depends_on_place(call: _RepeatedCall) -> bool:
     """Return whether moving each record on by one place changes its results."""
-    own = torch.arange(batch.size, device="cpu")
-    runs = [_results(forward, scope, batch, arguments, records) or [] for records in (own, own.roll(1))]
+    in_order = torch.arange(call.batch.size, device="cpu")
+    moved_on = in_order.roll(1)
+    original_outputs = _results(call, in_order) or []
+    moved_outputs = _results(call, moved_on) or []
     with disable_torch_function():
         pairs = []
-        for original, moved in zip(*runs, strict=False):
-            tag = _output_tag(original, batch) if original.shape == moved.shape else None
+        for original, moved in zip(original_outputs, moved_outputs, strict=False):
+            if original.shape != moved.shape:
+                continue
+            tag = _comparable_tag(original, call.batch)
             if isinstance(tag, Rows):
                 pairs.append((by_record(original, tag).roll(1, 0), by_record(moved, tag)))
-            elif tag is not None:
+            elif isinstance(tag, Pooled):
                 pairs.append((original, moved))
-        return _any_differ(scope.root, pairs)
+        return _any_differ(call.root, pairs)
 
 
-def _differences(batch: Batch, half: int, runs: list[list[Tensor]]) -> list[tuple[Tensor, Tensor]]:
-    """Return the pairs of values that are equal if no record affects another."""
-    pairs = []
-    for original, first, second, swapped in zip(*runs, strict=False):
-        tag = _output_tag(original, batch)
-        if isinstance(tag, Rows):
-            front, back = slice(half), slice(half, None)
-            alike = [
-                (original, first, front),
-                (original, second, back),
-                (swapped, second, front),
-                (swapped, first, back),
-            ]
-            pairs += [
-                (by_record(a, tag)[kept], by_record(b, tag)[kept])
-                for a, b, kept in alike
-                if a.shape == b.shape == original.shape
-            ]
-        elif isinstance(tag, Pooled) and original.shape == first.shape == second.shape == swapped.shape:
-            pairs.append((original.double() + swapped, first.double() + second))
-    return pairs
-
-
-def _mixes(forward: Forward, scope: Scope, batch: Batch, arguments: Any) -> bool | None:
+def _mixes_records(call: _RepeatedCall) -> bool | None:
     """Return whether one record changes another's results, or None if the runs cannot be compared."""
-    half, own = batch.size // 2, torch.arange(batch.size, device="cpu")
-
-    def differ(other: Tensor) -> bool | None:
-        orders = [own, torch.where(own < half, own, other), torch.where(own < half, other, own), other]
-        runs = [_results(forward, scope, batch, arguments, records) for records in orders]
-        if any(run is None for run in runs):
-            return None
-        with disable_torch_function():
-            return _any_differ(scope.root, _differences(batch, half, [run or [] for run in runs]))
-
+    size = call.batch.size
+    half = size // 2
+    in_order = torch.arange(size, device="cpu")
+    is_in_front = in_order < half
+    from_other_half = torch.where(is_in_front, in_order + half, in_order % half)
     # Two halves may happen to have the same total, so each is also replaced by copies of one record.
-    replacements = torch.where(own < half, own + half, own % half), torch.where(own < half, batch.size - 1, 0)
-    findings = [differ(other) for other in replacements]
+    copies_of_one = torch.where(is_in_front, size - 1, 0)
+    findings = [_halves_interact(call, from_other_half), _halves_interact(call, copies_of_one)]
     if not any(findings):
         return None if None in findings else False
-    # A model that differs from itself keeps a state of its own, and proves nothing.
-    return True if differ(own) is False else None
+    # A model whose results differ on the very same batch keeps a state, so the differences prove nothing.
+    is_repeatable = _halves_interact(call, in_order) is False
+    return True if is_repeatable else None
+
+
+def _halves_interact(call: _RepeatedCall, replacements: Tensor) -> bool | None:
+    """Return whether replacing one half of the batch changes the other's results, or None if that cannot be told.
+
+    Record i is replaced by record `replacements[i]`. The model runs with neither, either and both halves replaced.
+    """
+    half = call.batch.size // 2
+    in_order = torch.arange(call.batch.size, device="cpu")
+    is_in_front = in_order < half
+    back_replaced = torch.where(is_in_front, in_order, replacements)
+    front_replaced = torch.where(is_in_front, replacements, in_order)
+    runs = [_results(call, records) for records in (in_order, back_replaced, front_replaced, replacements)]
+    comparable_runs = [run for run in runs if run is not None]
+    if len(comparable_runs) < len(runs):
+        return None
+    with disable_torch_function():
+        pairs = []
+        for versions in zip(*comparable_runs, strict=False):
+            pairs += _expected_equal(call.batch, half, *versions)
+        return _any_differ(call.root, pairs)
+
+
+def _expected_equal(
+    batch: Batch, half: int, original: Tensor, back_replaced: Tensor, front_replaced: Tensor, both: Tensor
+) -> list[_Pair]:
+    """Return the pairs of values, from four runs' versions of one output, that are equal if no records interact.
+
+    `both` is from the run with both halves replaced.
+    """
+    tag = _comparable_tag(original, batch)
+    pairs = []
+    if isinstance(tag, Rows):
+        front, back = slice(half), slice(half, None)
+        # Two runs, and the half in which they had the same records.
+        comparisons = [
+            (original, back_replaced, front),
+            (original, front_replaced, back),
+            (both, front_replaced, front),
+            (both, back_replaced, back),
+        ]
+        for first, second, same_records in comparisons:
+            if first.shape == second.shape == original.shape:
+                pairs.append((by_record(first, tag)[same_records], by_record(second, tag)[same_records]))
+    elif isinstance(tag, Pooled) and original.shape == back_replaced.shape == front_replaced.shape == both.shape:
+        # Both sides add up the same four halves.
+        pairs.append((original.double() + both, back_replaced.double() + front_replaced))
+    return pairs

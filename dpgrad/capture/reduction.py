@@ -2,6 +2,9 @@
 
 Otherwise each record's gradient is scaled by the size of its batch. A number that equals that size may do so by
 chance, so losses are also compared between batches of different sizes.
+
+Throughout, a number of *divisions* says how often a term is divided by the size of its batch: 1 for a mean, 0 for a
+sum, and -1 for a sum that is multiplied by the size.
 """
 
 import math
@@ -26,113 +29,15 @@ _NOT_A_SUM = (
 )
 # A factor may have been rounded to float32.
 _ROUNDING = 2e-7
+# Numbers that take this many digits to type, or more, are not told apart by their length.
 _MANY_DIGITS = 6
-# A term is judged by how it changed with the size on up to this many occasions, and by at least `_ENOUGH` of them.
-_WINDOW, _ENOUGH = 16, 3
-_POWER_TOLERANCE = 0.1
-_REMEMBERED = 256
-
-
-def _multiplier(factor: Factor) -> float:
-    value = factor.value
-    if isinstance(value, Tensor):
-        value = float(value.max() if value.dtype is torch.bool else value.abs().max()) if value.numel() else 0
-    if factor.power == 1:
-        return abs(value)
-    return 1 / abs(value) if value else math.inf
-
-
-def _is_close(first: float, second: float) -> bool:
-    return math.isclose(first, second, rel_tol=_ROUNDING)
-
-
-def _is_among(number: float, sizes: list[int]) -> bool:
-    return any(_is_close(number, size) for size in sizes)
-
-
-def _is_multiple(number: float, size: int) -> bool:
-    times = number / size
-    return 0.5 < times < math.inf and abs(times - round(times)) <= _ROUNDING * times
-
-
-def _digits(number: float) -> float:
-    """Return how many digits it takes to type `number`. One over a number takes half a digit more than that number."""
-    for digits in range(1, _MANY_DIGITS):
-        if _is_close(float(f"{number:.{digits}g}"), number):
-            return digits
-        if _is_close(float(f"{1 / number:.{digits}g}"), 1 / number):
-            return digits + 0.5
-    return _MANY_DIGITS
-
-
-def _could_supply(multipliers: list[float], size: int, divisions: int) -> bool:
-    """Return whether some of `multipliers` could amount to so many divisions by `size`."""
-    candidates = [*multipliers, math.prod(multipliers)]
-    most = sum(_is_multiple(1 / each, size) for each in candidates)
-    least = -sum(_is_multiple(each, size) for each in candidates)
-    return least <= divisions <= most
-
-
-def _sizes_vary(batch: Batch) -> bool:
-    return batch.piece.draw.sample_rate not in (None, 1)
-
-
-def _is_plainly_constant(factor: Factor, batch: Batch, divisions: int) -> bool:
-    """Return whether `factor` reads as a constant, like 0.5, rather than as one over the size, like 0.4 / 6."""
-    if type(factor.value) is int:
-        return True
-    multiplier = _multiplier(factor)
-    numerator = multiplier * batch.size**divisions
-    if _digits(multiplier) != _digits(numerator):
-        return _digits(multiplier) < _digits(numerator)
-    # It reads both ways. Another size will tell, if one is to come.
-    return not _sizes_vary(batch)
-
-
-class _Trend:
-    """How the product of one term's factors changes with the size of the batch."""
-
-    def __init__(self) -> None:
-        self._last: tuple[int, float] | None = None
-        #: For each change of size, how often the factors seemed to divide by it. None if that was no whole number.
-        self._divisions: deque[int | None] = deque(maxlen=_WINDOW)
-
-    @property
-    def has_one_size(self) -> bool:
-        return not self._divisions
-
-    def add(self, size: int, multiplier: float) -> None:
-        """Take in the product of the factors for one more batch."""
-        if self._last is not None and self._last[0] != size:
-            divisions = -math.log(multiplier / self._last[1]) / math.log(size / self._last[0])
-            is_whole = abs(divisions - round(divisions)) < _POWER_TOLERANCE
-            self._divisions.append(round(divisions) if is_whole else None)
-        self._last = size, multiplier
-
-    def divisions(self) -> int | None:
-        """Return how often the factors divide by the size, if most changes agree. An annealed weight blurs some."""
-        for divisions, count in Counter(self._divisions).most_common(1):
-            if count >= _ENOUGH and 2 * count > len(self._divisions):
-                return divisions
-        return None
-
-
-def _looks_wrong(factors: list[Factor], missing: int, batch: Batch, is_first_size: bool) -> bool:
-    """Return whether one batch is enough to show that `factors` do not divide by its size `missing` times."""
-    size, multipliers = batch.size, [_multiplier(factor) for factor in factors]
-    # If no other size is to come, a factor that equals a size which the loop has read is taken for that size.
-    sizes = [size, *(count for count in batch.counts_read if count and not count % size)]
-    divisions = [_is_among(1 / each, sizes) - _is_among(each, sizes) for each in multipliers]
-    is_last_word = batch.size_read and not _sizes_vary(batch) and not (missing and missing in divisions)
-    if is_last_word and any(divisions):
-        others = [each for each, division in zip(multipliers, divisions, strict=True) if not division]
-        return not _could_supply(others, size, missing - sum(divisions))
-    if _could_supply(multipliers, size, missing):
-        return False
-    if all(type(factor.value) is int for factor in factors) or not batch.size_read:
-        return True
-    # Later on, an annealed weight over the size would sooner or later read as a constant.
-    return is_first_size and all(_is_plainly_constant(factor, batch, missing) for factor in factors)
+# A term is judged by up to this many of the latest changes of the batch size. At least `_MIN_AGREEING` must agree.
+_WINDOW = 16
+_MIN_AGREEING = 3
+# How far an estimated number of divisions may be from a whole number.
+_DIVISIONS_TOLERANCE = 0.1
+# The most terms that are followed for one model.
+_MAX_TRENDS = 256
 
 
 class ReductionCheck:
@@ -142,24 +47,178 @@ class ReductionCheck:
         self._trends: dict[Hashable, _Trend] = {}
 
     def complaint(self, terms: Terms, batch: Batch, loss_reduction: str) -> str | None:
-        """Return what to say about a loss with `terms`, on a drawn `batch`, if it is not reduced as declared."""
+        """Return the report's remark on a loss with `terms`, on a drawn `batch`, if it is not reduced as declared."""
         if batch.size < 2:
             return None
-        declared = int(loss_reduction == "mean")
-        for place, term in enumerate(terms):
-            missing = declared - term.means
-            # Reading a GradScaler's scale would make a GPU wait in every step.
-            factors = [factor for factor in term.factors if missing or getattr(factor.value, "is_cpu", True)]
-            multiplier = math.prod(map(_multiplier, factors))
+        is_mean_declared = loss_reduction == "mean"
+        declared_divisions = 1 if is_mean_declared else 0
+        for index, term in enumerate(terms):
+            # The divisions that the term's means have not made are left to its factors.
+            needed = declared_divisions - term.means
+            factors = list(term.factors)
+            if needed == 0:
+                # Reading a GradScaler's scale would make a GPU wait in every step.
+                factors = [factor for factor in factors if getattr(factor.value, "is_cpu", True)]
+            multiplier = math.prod(_multiplier(factor) for factor in factors)
             if not 0 < multiplier < math.inf:
                 continue
-            trend = self._trend_of((len(terms), place, missing, tuple(factor.power for factor in factors)))
+            # A term is recognised in later batches by its place in the loss and by its form.
+            powers = tuple(factor.power for factor in factors)
+            trend = self._trend_of((len(terms), index, needed, powers))
             trend.add(batch.size, multiplier)
-            if trend.divisions() not in (None, missing) or _looks_wrong(factors, missing, batch, trend.has_one_size):
-                return _NOT_A_MEAN if declared else _NOT_A_SUM
+            observed = trend.divisions()
+            is_wrong_across_batches = observed is not None and observed != needed
+            if is_wrong_across_batches or _is_wrong_in_one_batch(factors, needed, batch, trend.has_one_size):
+                return _NOT_A_MEAN if is_mean_declared else _NOT_A_SUM
         return None
 
-    def _trend_of(self, term: Hashable) -> _Trend:
-        if term not in self._trends and len(self._trends) >= _REMEMBERED:
+    def _trend_of(self, term: Hashable) -> "_Trend":
+        if term not in self._trends and len(self._trends) >= _MAX_TRENDS:
             self._trends.clear()
         return self._trends.setdefault(term, _Trend())
+
+
+def _multiplier(factor: Factor) -> float:
+    """Return the magnitude of what `factor` multiplies a term by. A tensor counts as its largest magnitude."""
+    value = factor.value
+    magnitude = _largest_magnitude(value) if isinstance(value, Tensor) else abs(value)
+    if factor.power == 1:
+        return magnitude
+    return 1 / magnitude if magnitude else math.inf
+
+
+def _largest_magnitude(tensor: Tensor) -> float:
+    if not tensor.numel():
+        return 0
+    magnitudes = tensor if tensor.dtype is torch.bool else tensor.abs()
+    return abs(float(magnitudes.max()))  # torch's `abs` leaves an integer type's lowest value negative.
+
+
+# --- Evidence from batches of different sizes ---
+
+
+class _Trend:
+    """How the product of one term's factors changes with the size of the batch."""
+
+    def __init__(self) -> None:
+        #: The latest batch's size, and the product for it.
+        self._last: tuple[int, float] | None = None
+        #: For each change of size, how often the factors seemed to divide by it. None if that was no whole number.
+        self._divisions: deque[int | None] = deque(maxlen=_WINDOW)
+
+    @property
+    def has_one_size(self) -> bool:
+        """Whether all batches so far have had the same size."""
+        return not self._divisions
+
+    def add(self, size: int, multiplier: float) -> None:
+        """Record the product of the factors for one more batch."""
+        if self._last is not None:
+            last_size, last_multiplier = self._last
+            if size != last_size:
+                # Solve multiplier = constant / size**divisions for the two batches.
+                divisions = -math.log(multiplier / last_multiplier) / math.log(size / last_size)
+                is_whole = abs(divisions - round(divisions)) < _DIVISIONS_TOLERANCE
+                self._divisions.append(round(divisions) if is_whole else None)
+        self._last = size, multiplier
+
+    def divisions(self) -> int | None:
+        """Return how often the factors divide by the size, if most changes of size agree on that.
+
+        Not all have to, because a weight that is being annealed distorts some.
+        """
+        if not self._divisions:
+            return None
+        divisions, count = Counter(self._divisions).most_common(1)[0]
+        is_majority = 2 * count > len(self._divisions)
+        return divisions if count >= _MIN_AGREEING and is_majority else None
+
+
+# --- Evidence from one batch ---
+
+
+def _is_wrong_in_one_batch(factors: list[Factor], needed: int, batch: Batch, is_first_size: bool) -> bool:
+    """Return whether one batch is enough to show that `factors` do not divide by its size `needed` times."""
+    size = batch.size
+    multipliers = [_multiplier(factor) for factor in factors]
+    # A count of elements, as from `x.numel()`, grows with the batch just as its size does.
+    counts = [count for count in batch.counts_read if count != 0 and count % size == 0]
+    divisions = [_apparent_divisions(multiplier, [size, *counts]) for multiplier in multipliers]
+
+    # If no other size is to come, a factor that equals a size which the loop has read is taken for that size.
+    one_factor_suffices = needed != 0 and needed in divisions
+    takes_factors_for_sizes = batch.size_read and not _sizes_vary(batch) and not one_factor_suffices
+    if takes_factors_for_sizes and any(divisions):
+        others = [multiplier for multiplier, count in zip(multipliers, divisions, strict=True) if count == 0]
+        return not _could_supply(others, size, needed - sum(divisions))
+
+    if _could_supply(multipliers, size, needed):
+        return False
+    # Only a real number that the loop has computed from the size can hide it, as `0.4 / len(x)` does.
+    if all(type(factor.value) is int for factor in factors) or not batch.size_read:
+        return True
+    # Only at the first size: an annealed weight over the size would sooner or later look like a constant.
+    return is_first_size and all(_looks_constant(factor, batch, needed) for factor in factors)
+
+
+def _sizes_vary(batch: Batch) -> bool:
+    """Return whether the loader of `batch` draws batches of different sizes."""
+    return batch.piece.draw.sample_rate not in (None, 1)
+
+
+def _is_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=_ROUNDING)
+
+
+def _apparent_divisions(multiplier: float, sizes: list[int]) -> int:
+    """Return 1 if `multiplier` is one over one of `sizes`, -1 if it is one of them, and otherwise 0."""
+    if any(_is_close(1 / multiplier, size) for size in sizes):
+        return 1
+    if any(_is_close(multiplier, size) for size in sizes):
+        return -1
+    return 0
+
+
+def _is_multiple(number: float, size: int) -> bool:
+    """Return whether `number` is `size` times a positive whole number, up to rounding."""
+    times = number / size
+    return 0.5 < times < math.inf and abs(times - round(times)) <= _ROUNDING * times
+
+
+def _could_supply(multipliers: list[float], size: int, divisions: int) -> bool:
+    """Return whether some of `multipliers` could amount to so many divisions by `size`."""
+    candidates = [*multipliers, math.prod(multipliers)]
+    could_divide = [each for each in candidates if _is_multiple(1 / each, size)]
+    could_multiply = [each for each in candidates if _is_multiple(each, size)]
+    return -len(could_multiply) <= divisions <= len(could_divide)
+
+
+def _looks_constant(factor: Factor, batch: Batch, divisions: int) -> bool:
+    """Return whether `factor` looks like a constant, as 0.5 does, and not like one over the size, as 0.4 / 6 does.
+
+    The reading in which the user had fewer digits to type is taken.
+    """
+    if type(factor.value) is int:
+        return True
+    multiplier = _multiplier(factor)
+    digits_as_constant = _digits_to_type(multiplier)
+    digits_as_numerator = _digits_to_type(multiplier * batch.size**divisions)
+    if digits_as_constant != digits_as_numerator:
+        return digits_as_constant < digits_as_numerator
+    # Both readings are as likely. A batch of another size will decide, if one is to come.
+    return not _sizes_vary(batch)
+
+
+def _digits_to_type(number: float) -> float:
+    """Return how many digits it takes to type `number`. One over a number takes half a digit more than that number."""
+    for digits in range(1, _MANY_DIGITS):
+        if _fits_in_digits(number, digits):
+            return digits
+        if _fits_in_digits(1 / number, digits):
+            return digits + 0.5
+    return _MANY_DIGITS
+
+
+def _fits_in_digits(number: float, digits: int) -> bool:
+    rounded = float(f"{number:.{digits}g}")
+    return _is_close(rounded, number)

@@ -1,11 +1,12 @@
-"""Arguments with two records, for a model that is called on none.
+"""Arguments with two records, for a model that is called on an empty batch.
 
-Where it can, this uses the two copies of a real record that the loader collates for an empty draw, because a model
-may validate its input. Only the rest is made up.
+A *gap* is an argument that has no records in it. A model may validate its input, so a gap is filled, where possible,
+from a *stand-in*: two copies of a real record, which the loader collates for each part of an empty draw. Values are
+made up only for the gaps that no stand-in fits.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice, product
 from typing import Any, NamedTuple
 
@@ -21,9 +22,13 @@ from dpgrad.tracing.tags import Batch, Rows, leading_rows, rows_with_owners
 
 #: How many records stand in.
 RECORDS = 2
-_MOST_MATCHINGS = 8
+# How many ways of assigning stand-ins to gaps are tried.
+_MAX_MATCHINGS = 8
+# Where a Hugging Face model takes its token ids: `args[0]` or `kwargs["input_ids"]`.
+_TOKEN_PATHS = ((0, 0), (1, "input_ids"))
 
-_Path = tuple[Any, ...]
+# The keys that lead from (args, kwargs) to a value.
+Path = tuple[Any, ...]
 
 
 class StandIn(NamedTuple):
@@ -35,28 +40,40 @@ class StandIn(NamedTuple):
     empty: Any
     #: The same with two copies of a record, and without tags.
     full: Any
+    #: The axis of `full` that holds the records.
     axis: int
 
 
+# The latest empty draw, if there has been one.
 _offered: list["weakref.ref[Batch]"] = []
 
 
 def offer(batch: Batch) -> None:
-    """Let the stand-ins of an empty draw also serve arguments that have lost their tags."""
+    """Remember `batch` as the latest empty draw, so that its stand-ins can fill arguments that have lost their tags."""
     _offered[:] = [weakref.ref(batch)]
+
+
+def latest_empty_draw() -> Batch | None:
+    """Return the batch that was last passed to `offer`, if it is still alive."""
+    return _offered[0]() if _offered else None
 
 
 def empty_draw_in(arguments: Any) -> Batch | None:
     """Return the latest empty draw if it has yet to be stepped on, and `arguments` have an empty list but no tensor."""
-    latest = _offered[0]() if _offered else None
-    if latest is None or latest.piece is None or latest.piece.draw.spent or find_tensors(arguments):
+    latest = latest_empty_draw()
+    if latest is None or latest.piece is None or latest.piece.draw.spent:
         return None
-    return latest if _gaps(arguments, latest.stand_ins, []) else None
+    if find_tensors(arguments):
+        return None
+    has_gaps = bool(find_gaps(arguments, latest.stand_ins, offset_paths=[]))
+    return latest if has_gaps else None
 
 
 def record_rows(batch: Batch, record: int) -> Rows:
     """Return the tag of a tensor that comes from one record of `batch`."""
-    return leading_rows(batch if batch.size == 1 else batch.part(range(record, record + 1)))
+    if batch.size == 1:
+        return leading_rows(batch)
+    return leading_rows(batch.part(range(record, record + 1)))
 
 
 def packed_rows(packed: PackedSequence, batch: Batch) -> Rows | None:
@@ -64,203 +81,319 @@ def packed_rows(packed: PackedSequence, batch: Batch) -> Rows | None:
     if batch.size <= 1:
         return leading_rows(batch)
     places = torch.arange(batch.size, device="cpu")
-    order = places if packed.sorted_indices is None else packed.sorted_indices.cpu()
-    running = places < packed.batch_sizes[:, None]
-    return rows_with_owners(batch, 0, order.expand_as(running)[running])
+    longest_first = places if packed.sorted_indices is None else packed.sorted_indices.cpu()
+    # The data holds one time step after another, each with a row for every sequence that has not yet ended.
+    has_not_ended = places < packed.batch_sizes[:, None]
+    owners = longest_first.expand_as(has_not_ended)[has_not_ended]
+    return rows_with_owners(batch, 0, owners)
 
 
 def filled_arguments(module: nn.Module, arguments: Any, filler: Batch) -> Iterator[Any]:
-    """Yield ways to give `arguments` the records of `filler`, the likeliest first."""
+    """Yield versions of (args, kwargs) whose gaps hold the records of `filler`, the most likely to work first."""
     assert filler.fills is not None
-    latest = _offered[0]() if _offered else None
-    stand_ins = filler.fills.stand_ins or (latest.stand_ins if latest else [])
-    gaps = _gaps(arguments, stand_ins, _offsets(module, arguments))
-    integers = _integers(module, gaps)
+    latest = latest_empty_draw()
+    stand_ins = filler.fills.stand_ins
+    if not stand_ins and latest is not None:
+        stand_ins = latest.stand_ins
+    gaps = find_gaps(arguments, stand_ins, bag_offset_paths(module, arguments))
+    integer_choices = _integers_to_try(module, gaps)
     if stand_ins:
-        for matching in _matchings(gaps, stand_ins):
-            yield _filled(arguments, gaps, matching, filler, integers[0])
-    for values in integers:
-        yield _filled(arguments, gaps, [None] * len(gaps), filler, values)
+        for matching in matchings(gaps, stand_ins):
+            yield _fill_gaps(arguments, gaps, matching, filler, integer_choices[0])
+    no_stand_ins = [None] * len(gaps)
+    for integers in integer_choices:
+        yield _fill_gaps(arguments, gaps, no_stand_ins, filler, integers)
 
 
-class _Gap(NamedTuple):
+# --- Finding the gaps ---
+
+
+class Gap(NamedTuple):
     """An argument with no records in it."""
 
-    path: _Path
+    path: Path
     value: Any
+    #: Whether it seems to be an EmbeddingBag's offsets, which have one element even for no bags if they give the end.
     is_offsets: bool
 
 
-def _walk(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+def _walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield the path and value of each leaf in `value`. Empty containers and packed sequences are leaves."""
     items = None if isinstance(value, PackedSequence) else children(value)
     if not items:
         yield path, value
-    for key, item in (items or {}).items():
+        return
+    for key, item in items.items():
         yield from _walk(item, (*path, key))
 
 
-def _offsets(module: nn.Module, arguments: Any) -> list[_Path]:
-    """Return where `arguments` seem to have an EmbeddingBag's offsets: right after its flat ids."""
+def bag_offset_paths(module: nn.Module, arguments: Any) -> list[Path]:
+    """Return where `arguments` seem to have an EmbeddingBag's offsets."""
     if not any(isinstance(layer, nn.EmbeddingBag) for layer in module.modules()):
         return []
-    tensors = [(path, value) for path, value in _walk(arguments) if isinstance(value, Tensor)]
-    vectors = [path for path, value in tensors if value.ndim == 1 and len(value) < 2 and not value.is_floating_point()]
-    return [path for path in vectors if "offset" in str(path[-1])] or vectors[1::2]
+    vector_paths = []
+    for path, value in _walk(arguments):
+        is_short_vector = isinstance(value, Tensor) and value.ndim == 1 and len(value) < 2
+        if is_short_vector and not value.is_floating_point():
+            vector_paths.append(path)
+    named_offsets = [path for path in vector_paths if "offset" in str(path[-1])]
+    # Without such a name, each vector of flat ids is taken to be followed by its offsets.
+    return named_offsets or vector_paths[1::2]
 
 
-def _gaps(arguments: Any, stand_ins: list[StandIn], offsets: list[_Path]) -> list[_Gap]:
-    def is_gap(path: _Path, value: Any) -> bool:
-        if isinstance(value, PackedSequence):
-            return not len(value.data)
-        if isinstance(value, (Tensor, np.ndarray)):
-            is_given = any(value is stand_in.empty for stand_in in stand_ins)
-            return is_given or path in offsets or (not getattr(value, "is_nested", False) and 0 in value.shape)
-        return len(path) > 1 and (is_sequence(value) or isinstance(value, dict)) and not len(value)
-
-    return [_Gap(path, value, path in offsets) for path, value in _walk(arguments) if is_gap(path, value)]
+def find_gaps(arguments: Any, stand_ins: list[StandIn], offset_paths: list[Path]) -> list[Gap]:
+    """Return the arguments that have no records in them, in order."""
+    gaps = []
+    for path, value in _walk(arguments):
+        is_offsets = path in offset_paths
+        if _is_gap(path, value, stand_ins, is_offsets):
+            gaps.append(Gap(path, value, is_offsets))
+    return gaps
 
 
-def _integers(module: nn.Module, gaps: list[_Gap]) -> list[list[int]]:
-    """Return the values to try for made-up integers, with one for each gap."""
-    # Lengths may not be 0, and ids may have to be.
-    attempts = [[value] * len(gaps) for value in (1, 0)]
-    config = getattr(module, "config", None)
-    end, vocabulary = getattr(config, "eos_token_id", None), getattr(config, "vocab_size", None)
-    if not isinstance(end, int) or not isinstance(vocabulary, int) or not 0 <= end < vocabulary:
-        return attempts
-    # A Hugging Face classifier may look for the end token.
-    are_tokens = [gap.path in ((0, 0), (1, "input_ids")) for gap in gaps]
-    ending = [[end if is_tokens else value for is_tokens in are_tokens] for value in (1, 0)]
-    return ending + attempts
+def _is_gap(path: Path, value: Any, stand_ins: list[StandIn], is_offsets: bool) -> bool:
+    if isinstance(value, PackedSequence):
+        return len(value.data) == 0
+    if isinstance(value, (Tensor, np.ndarray)):
+        is_part_of_draw = any(value is stand_in.empty for stand_in in stand_ins)
+        if is_part_of_draw or is_offsets:
+            return True
+        is_nested = getattr(value, "is_nested", False)
+        return not is_nested and 0 in value.shape
+    is_argument = len(path) > 1  # A shorter path leads to `args` or `kwargs` itself.
+    is_container = is_sequence(value) or isinstance(value, dict)
+    return is_argument and is_container and len(value) == 0
 
 
-def _likeness(gap: _Gap, stand_in: StandIn) -> tuple[bool, ...] | None:
-    """Return how likely it is that the loop made `gap` from `stand_in`, as a key to sort by. None if it cannot have."""
-    value, empty = gap.value, stand_in.empty
-    # A cast or a move hands on the very same tag, and each part of a draw has its own.
-    tags = [tag_of(each) for each in (value, empty) if isinstance(each, Tensor)]
-    is_derived = len(tags) == 2 and tags[0] is not None and tags[0] is tags[1]
-    identity = value is empty, is_derived, gap.path[-1] == stand_in.name
-    if isinstance(value, PackedSequence) or isinstance(empty, PackedSequence):
-        return identity if type(value) is type(empty) else None
-    if not isinstance(value, (Tensor, np.ndarray)):
-        # An empty list may as well be an option of the model, so a list of the draw must have tensors to replace it.
-        could_be = not isinstance(empty, (Tensor, np.ndarray)) and (any(identity) or find_tensors(stand_in.full))
-        return identity if could_be else None
-    numbers = _numbers(stand_in.full)
-    if numbers is None or value is empty:
-        return identity if value is empty else None
-    if not isinstance(value, Tensor) or value.layout is not torch.strided or not numbers.numel():
-        return None
-    same_shape = value.shape == getattr(empty, "shape", None)
-    same_count = numbers.numel() == torch.Size(size or RECORDS for size in value.shape).numel()
-    same_kind = value.is_floating_point() == numbers.is_floating_point()
-    if gap.is_offsets and not (is_derived or (same_shape and numbers[0] == 0)):
-        return None
-    if not (is_derived or same_shape or same_count or (same_kind and value.ndim == numbers.ndim)):
-        return None
-    return *identity, same_shape, same_count, same_kind, value.dtype == numbers.dtype
+def filled_shape(empty_shape: Sequence[int]) -> torch.Size:
+    """Return `empty_shape` with `RECORDS` in place of each 0."""
+    return torch.Size(size or RECORDS for size in empty_shape)
 
 
-def _numbers(value: Any) -> Tensor | None:
+# --- Matching stand-ins to gaps ---
+
+
+def as_dense_tensor(value: Any) -> Tensor | None:
     """Return `value` as a dense tensor, if it is a regular array of numbers."""
     if isinstance(value, Tensor):
-        return value if value.layout is torch.strided and not value.is_nested else None
+        is_dense = value.layout is torch.strided and not value.is_nested
+        return value if is_dense else None
     try:
         return torch.as_tensor(np.array(value))
     except (TypeError, ValueError, RuntimeError):
         return None
 
 
-def _matchings(gaps: list[_Gap], stand_ins: list[StandIn]) -> Iterator[tuple[StandIn | None, ...]]:
-    """Yield a stand-in, or None, for each gap. Between equals, arguments are taken to come in the batch's order."""
-    choices: list[list[StandIn | None]] = []
+def _share_a_tag(first: Any, second: Any) -> bool:
+    """Return whether both are tensors with the very same tag object.
+
+    A cast or a move to another device hands that object on, and each part of a draw has its own.
+    """
+    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
+        return False
+    tag = tag_of(first)
+    return tag is not None and tag is tag_of(second)
+
+
+def _match_score(gap: Gap, stand_in: StandIn) -> tuple[bool, ...] | None:
+    """Return how likely it is that the loop made `gap` from `stand_in`, or None if it cannot have.
+
+    The score is a key to sort by. It has the strongest evidence first, which is that they are the same object.
+    """
+    value, empty = gap.value, stand_in.empty
+    is_same_object = value is empty
+    same_tag = _share_a_tag(value, empty)
+    same_name = gap.path[-1] == stand_in.name
+    identity = (is_same_object, same_tag, same_name)
+
+    if isinstance(value, PackedSequence) or isinstance(empty, PackedSequence):
+        return identity if type(value) is type(empty) else None
+    if not isinstance(value, (Tensor, np.ndarray)):
+        if isinstance(empty, (Tensor, np.ndarray)):
+            return None
+        # An empty list may as well be an option of the model. So a list of the draw replaces it only if something
+        # identifies the two, or if that list has tensors.
+        return identity if any(identity) or find_tensors(stand_in.full) else None
+
+    full = as_dense_tensor(stand_in.full)
+    if is_same_object:
+        return identity
+    if full is None or not isinstance(value, Tensor) or value.layout is not torch.strided or not full.numel():
+        return None
+    same_shape = value.shape == getattr(empty, "shape", None)
+    same_count = full.numel() == filled_shape(value.shape).numel()
+    same_kind = value.is_floating_point() == full.is_floating_point()
+    same_dtype = value.dtype == full.dtype
+    if gap.is_offsets:
+        could_match = same_tag or (same_shape and bool(full[0] == 0))  # Offsets start at 0.
+    else:
+        could_match = same_tag or same_shape or same_count or (same_kind and value.ndim == full.ndim)
+    if not could_match:
+        return None
+    return (*identity, same_shape, same_count, same_kind, same_dtype)
+
+
+def _ranked_stand_ins(gap: Gap, stand_ins: list[StandIn], taken: set[int]) -> list[int]:
+    """Return the indices of the stand-ins that may fill `gap`, the best first.
+
+    Between equal scores, arguments are taken to come in the batch's order: the earliest stand-in that is not `taken`
+    by an earlier gap goes first.
+    """
+    scores = {}
+    for index, stand_in in enumerate(stand_ins):
+        score = _match_score(gap, stand_in)
+        if score is not None:
+            scores[index] = score
+    if not scores:
+        return []
+    ranked = sorted(scores, key=lambda index: (scores[index], index not in taken, -index), reverse=True)
+    best_is_same_object = scores[ranked[0]][0]
+    return ranked[:1] if best_is_same_object else ranked
+
+
+def matchings(gaps: list[Gap], stand_ins: list[StandIn]) -> Iterator[tuple[StandIn | None, ...]]:
+    """Yield the likeliest assignments of a stand-in, or None, to each gap."""
+    choices_by_gap = []
     taken: set[int] = set()
     for gap in gaps:
-        scores = {place: score for place, each in enumerate(stand_ins) if (score := _likeness(gap, each)) is not None}
-        ranked = sorted(scores, key=lambda place: (scores[place], place not in taken, -place), reverse=True)
-        if ranked and scores[ranked[0]][0]:
-            del ranked[1:]
-        taken.update(ranked[:1])
-        likely: list[StandIn | None] = [stand_ins[place] for place in ranked]
-        choices.append(likely if likely and isinstance(gap.value, Tensor) else [*likely, None])
-    return islice(product(*choices), _MOST_MATCHINGS)
+        ranked = _ranked_stand_ins(gap, stand_ins, taken)
+        if ranked:
+            taken.add(ranked[0])
+        choices: list[StandIn | None] = [stand_ins[index] for index in ranked]
+        if not choices or not isinstance(gap.value, Tensor):
+            choices.append(None)
+        choices_by_gap.append(choices)
+    return islice(product(*choices_by_gap), _MAX_MATCHINGS)
 
 
-def _filled(arguments: Any, gaps: list[_Gap], matching: Any, filler: Batch, integers: list[int]) -> Any:
+# --- Filling the gaps ---
+
+
+def _integers_to_try(module: nn.Module, gaps: list[Gap]) -> list[list[int]]:
+    """Return the values to try for made-up integers. Each attempt has one value for each gap."""
+    values = (1, 0)  # A model may refuse a length of 0, or accept no id but 0.
+    uniform_attempts = [[value] * len(gaps) for value in values]
+    end_token = _end_token(module)
+    if end_token is None:
+        return uniform_attempts
+    # A Hugging Face classifier may look for the end token.
+    end_token_attempts = []
+    for value in values:
+        end_token_attempts.append([end_token if gap.path in _TOKEN_PATHS else value for gap in gaps])
+    return end_token_attempts + uniform_attempts
+
+
+def _end_token(module: nn.Module) -> int | None:
+    """Return the id of a Hugging Face model's end-of-sequence token, if it has one that is in its vocabulary."""
+    config = getattr(module, "config", None)
+    token = getattr(config, "eos_token_id", None)
+    vocabulary_size = getattr(config, "vocab_size", None)
+    if isinstance(token, int) and isinstance(vocabulary_size, int) and 0 <= token < vocabulary_size:
+        return token
+    return None
+
+
+def _fill_gaps(
+    arguments: Any, gaps: list[Gap], matching: Sequence[StandIn | None], filler: Batch, integers: list[int]
+) -> Any:
+    """Return `arguments` with each gap filled from its stand-in in `matching`, or else with made-up values."""
     for gap, stand_in, integer in zip(gaps, matching, integers, strict=True):
-        value = _made_up(gap, filler, integer) if stand_in is None else _real(gap, stand_in, filler)
-        arguments = _put(arguments, gap.path, value)
+        value = _made_up(gap, filler, integer) if stand_in is None else _from_stand_in(gap, stand_in, filler)
+        arguments = _replaced_at(arguments, gap.path, value)
     return arguments
 
 
-def _put(container: Any, path: _Path, value: Any) -> Any:
+def _replaced_at(container: Any, path: Path, value: Any) -> Any:
+    """Return a copy of `container` that has `value` at `path`."""
     if not path:
         return value
-    inner = (children(container) or {})[path[0]]
-    return replaced(container, {path[0]: _put(inner, path[1:], value)})
+    key = path[0]
+    item = (children(container) or {})[key]
+    return replaced(container, {key: _replaced_at(item, path[1:], value)})
 
 
-def _tagged(values: Tensor, empty: Tensor, rows: Rows | None) -> Tensor:
-    """Return a copy of `values` with `rows`, to be used in place of `empty`."""
+def _tagged_like(values: Tensor, empty: Tensor, rows: Rows | None) -> Tensor:
+    """Return a copy of `values` that is tagged with `rows`, and has the device and dtype of `empty`."""
     tensor = values.detach().to(empty.device, empty.dtype, copy=True, memory_format=torch.contiguous_format)
     if empty.requires_grad:
-        tensor += empty.sum()  # Keeps the way back to whatever made the argument.
+        tensor += empty.sum()  # Keeps the result connected, in autograd's graph, to whatever made the argument.
     set_tag(tensor, rows)
     return follow(tensor)
 
 
-def _rows(tensor: Tensor, axis: int, filler: Batch) -> Rows | None:
-    """Return the rows of a tensor that has two equal records along `axis`. Offsets with an end have none."""
-    each, rest = divmod(tensor.shape[axis], RECORDS)
-    return None if rest or not each else leading_rows(filler, axis, inner=each)
+def _rows_along(tensor: Tensor, axis: int, filler: Batch) -> Rows | None:
+    """Return the rows of a tensor that has two equal records along `axis`. Offsets that give the end have none."""
+    rows_per_record, left_over = divmod(tensor.shape[axis], RECORDS)
+    if left_over or rows_per_record == 0:
+        return None
+    return leading_rows(filler, axis, inner=rows_per_record)
 
 
-def _made_up(gap: _Gap, filler: Batch, integer: int) -> Any:
+def _made_up(gap: Gap, filler: Batch, integer: int) -> Any:
+    """Return two made-up records for `gap`: `integer` for integers, and ones for other tensors.
+
+    A gap that is no dense tensor or packed sequence stays empty.
+    """
     empty = gap.value
     if isinstance(empty, PackedSequence):
         data = _made_up(gap._replace(value=empty.data), filler, integer)
-        return PackedSequence._make((data, torch.tensor([RECORDS], device="cpu"), None, None))
+        batch_sizes = torch.tensor([RECORDS], device="cpu")
+        return PackedSequence._make((data, batch_sizes, None, None))
     if not isinstance(empty, Tensor) or empty.is_nested or empty.layout is not torch.strided:
         return empty
     if gap.is_offsets:
         offsets = torch.arange(RECORDS + len(empty))
-        return _tagged(offsets, empty, _rows(offsets, 0, filler))
+        return _tagged_like(offsets, empty, _rows_along(offsets, 0, filler))
     if 0 not in empty.shape:
         return empty
     value = 1 if empty.is_floating_point() or empty.dtype is torch.bool else integer
-    values = torch.full([size or RECORDS for size in empty.shape], value)
-    return _tagged(values, empty, leading_rows(filler, empty.shape.index(0)))
+    values = torch.full(filled_shape(empty.shape), value)
+    record_axis = empty.shape.index(0)
+    return _tagged_like(values, empty, leading_rows(filler, record_axis))
 
 
-def _real(gap: _Gap, stand_in: StandIn, filler: Batch) -> Any:
+def _from_stand_in(gap: Gap, stand_in: StandIn, filler: Batch) -> Any:
     """Return the stand-in's records with the type, device and shape that the loop has given `gap`."""
     empty, full = gap.value, stand_in.full
     if isinstance(empty, PackedSequence):
         full = full.to(empty.data.device)
-        return PackedSequence._make((_tagged(full.data, empty.data, packed_rows(full, filler)), *full[1:]))
-    numbers = _numbers(full)
+        data = _tagged_like(full.data, empty.data, packed_rows(full, filler))
+        return PackedSequence._make((data, *full[1:]))
+    dense = as_dense_tensor(full)
     if not isinstance(empty, Tensor):
-        return _real_items(full, filler)
-    if numbers is None:
+        return _tagged_items(full, filler)
+    if dense is None:
         return copied(full)
     if empty.shape == getattr(stand_in.empty, "shape", None) or 0 not in empty.shape:
-        return _tagged(numbers, empty, _rows(numbers, stand_in.axis, filler))
-    # The loop has reshaped, cropped or padded it. The record's values are cut off, or repeated, to fit.
-    axis = empty.shape.index(0)
-    shape = torch.Size(size or RECORDS for size in (*empty.shape[:axis], *empty.shape[axis + 1 :]))
-    record = numbers.narrow(stand_in.axis, 0, max(numbers.shape[stand_in.axis] // RECORDS, 1)).flatten()
-    record = record[torch.arange(shape.numel(), device=record.device) % len(record)].view(shape)
-    return _tagged(torch.stack([record] * RECORDS, axis), empty, leading_rows(filler, axis))
+        return _tagged_like(dense, empty, _rows_along(dense, stand_in.axis, filler))
+    return _resized_to_fit(dense, stand_in.axis, empty, filler)
 
 
-def _real_items(full: Any, filler: Batch) -> Any:
-    """Return a copy of a list with an item for each record."""
+def _resized_to_fit(full: Tensor, full_axis: int, empty: Tensor, filler: Batch) -> Tensor:
+    """Return two records for `empty`, which the loop has reshaped, cropped or padded.
+
+    The values of the first record in `full` are cut off, or repeated, to fit.
+    """
+    record_axis = empty.shape.index(0)
+    record_shape = filled_shape((*empty.shape[:record_axis], *empty.shape[record_axis + 1 :]))
+    rows_per_record = max(full.shape[full_axis] // RECORDS, 1)
+    values = full.narrow(full_axis, 0, rows_per_record).flatten()
+    cyclic_index = torch.arange(record_shape.numel(), device=values.device) % len(values)
+    record = values[cyclic_index].view(record_shape)
+    records = torch.stack([record] * RECORDS, record_axis)
+    return _tagged_like(records, empty, leading_rows(filler, record_axis))
+
+
+def _tagged_items(full: Any, filler: Batch) -> Any:
+    """Return a copy of a container. If it has an item for each record, the tensors in each are tagged with that one."""
     items = children(full) or {}
     if len(items) != RECORDS:
         return copied(full)
+    tagged = {}
+    for record, (key, item) in enumerate(items.items()):
+        tagged[key] = _tagged_as_record(copied(item), filler, record)
+    return replaced(full, tagged)
 
-    def own(item: Any, record: int) -> Any:
-        return map_tensors(lambda tensor: _tagged(tensor, tensor, record_rows(filler, record)), copied(item))
 
-    return replaced(full, {key: own(item, record) for record, (key, item) in enumerate(items.items())})
+def _tagged_as_record(item: Any, filler: Batch, record: int) -> Any:
+    return map_tensors(lambda tensor: _tagged_like(tensor, tensor, record_rows(filler, record)), item)
