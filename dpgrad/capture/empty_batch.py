@@ -15,7 +15,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad._base.containers import children, find_tensors, replaced
 from dpgrad._base.torch_private import BATCH_SHAPE, disable_torch_function
-from dpgrad.capture.stand_ins import RECORDS, filled_arguments
+from dpgrad.capture.fill_gaps import filled_arguments
+from dpgrad.capture.stand_ins import RECORDS
 from dpgrad.capture.traced_tensors import watch
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.scope import Forward, Scope

@@ -13,9 +13,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad._base.containers import children, find_tensors, map_tensors
 from dpgrad._base.torch_private import version_of
+from dpgrad.capture.gaps import empty_draw_in
 from dpgrad.capture.parameters import find_tracked
 from dpgrad.capture.sources import UntraceableError, find_source
-from dpgrad.capture.stand_ins import empty_draw_in, packed_rows
+from dpgrad.capture.stand_ins import packed_rows
 from dpgrad.capture.traced_tensors import follow
 from dpgrad.tracing.doubts import by_place, came_back
 from dpgrad.tracing.escapes import may_have_come_back
