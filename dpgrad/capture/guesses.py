@@ -1,4 +1,9 @@
-"""Giving tensors guessed rows, and taking them back."""
+"""Giving tensors guessed rows, and removing a guess that was wrong.
+
+Some tensors depend on no record and yet have a row for each: default position ids, or a class token that was expanded
+to the batch's size. Guessing that they will be used as the records' rows keeps their parameters on the fast path. If a
+call then uses such a tensor in another way, the call is made again without the guess.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +13,8 @@ from torch.utils.hooks import unserializable_hook
 
 from dpgrad._base.containers import substitute, tensors_in
 from dpgrad.capture.autograd_graph import history
-from dpgrad.capture.call import CapturedCall, uncaptured
-from dpgrad.capture.parameters import find_tracked
+from dpgrad.capture.call import CapturedCall, run_uncaptured
+from dpgrad.capture.parameters import TrackedParameter, find_tracked
 from dpgrad.capture.rules.broadcasts import guess_expansion
 from dpgrad.capture.taps import spread
 from dpgrad.tracing.doubts import unchecked
@@ -20,69 +25,85 @@ from dpgrad.tracing.tracer import untraced
 from dpgrad.tracing.unwinding import undoing
 
 
-def for_one_record(call: CapturedCall, batch: Batch) -> Any:
-    """Give a result the guess that it would have in a larger batch, so that it can pass through a Function."""
+def guess_for_one_record(call: CapturedCall, batch: Batch) -> Any:
+    """Capture a call in a batch of one, and give its result the guessed rows that it would have in a larger batch.
+
+    The result can then pass through a custom `autograd.Function`, as it can in a larger batch.
+    """
     rows = leading_rows(batch, guess=True)
 
-    def guessed(out: Tensor) -> Tensor:
+    def with_guess(out: Tensor) -> Tensor:
         if out.requires_grad and tag_of(out) is None:
             out = out.clone()
             set_tag(out, rows)
         return out
 
-    return substitute(guessed, call.run(lambda source: spread(source, rows, 0, 0)))
+    result = call.run(lambda source: spread(source, rows, 0, 0))
+    return substitute(with_guess, result)
 
 
-def expanded(call: CapturedCall, batch: Batch) -> Any:
+def capture_expansion(call: CapturedCall, batch: Batch) -> Any:
+    """Make a call such as `expand` or `repeat`, and guess the rows of each result that is an expanded source."""
     if batch.size == 1:
-        return for_one_record(call, batch)
-    result = uncaptured(call)
-    originals = call.tensors if isinstance(result, (list, tuple)) else call.tensors[:1]
-    outputs = [
-        guess_expansion(call.among(original)[0], out, batch) if call.among(original) else out
-        for original, out in zip(originals, tensors_in(result), strict=True)
-    ]
-    return type(result)(outputs) if isinstance(result, (list, tuple)) else outputs[0]
+        return guess_for_one_record(call, batch)
+    result = run_uncaptured(call)
+    # `broadcast_tensors` expands each of its arguments. The other calls expand only the first.
+    has_many_outputs = isinstance(result, (list, tuple))
+    originals = call.tensors if has_many_outputs else call.tensors[:1]
+    outputs = []
+    for original, out in zip(originals, tensors_in(result), strict=True):
+        sources = call.sources_among(original)
+        outputs.append(guess_expansion(sources[0], out, batch) if sources else out)
+    return type(result)(outputs) if has_many_outputs else outputs[0]
+
+
+def try_guesses(attempt: Callable[[], Any]) -> tuple[Any, bool]:
+    """Return `attempt()`, and whether all guessed rows held while it ran."""
+    before = {"may_retry": current.may_retry, "misguessed": current.misguessed}
+    with undoing(lambda: vars(current).update(before)):
+        current.may_retry = True
+        current.misguessed = False
+        result = attempt()
+        return result, not current.misguessed
 
 
 def without_guesses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    meets_records = any(is_private(tag_of(tensor)) for tensor in tensors_in((*args, *kwargs.values())))
+    """Return a call's arguments with an untagged copy in place of each tensor that has guessed rows."""
+    tensors = tensors_in((*args, *kwargs.values()))
+    meets_records = any(is_private(tag_of(tensor)) for tensor in tensors)
 
-    def untag(tensor: Tensor) -> Tensor:
+    def without_guess(tensor: Tensor) -> Tensor:
         tag = tag_of(tensor)
         if tag is None or is_private(tag):
             return tensor
         with untraced():
-            shared = tensor.clone()
-        guard_lost_guess(shared, meets_records)
-        return shared
+            untagged = tensor.clone()
+        _guard_lost_guess(untagged, meets_records)
+        return untagged
 
-    return substitute(untag, args), substitute(untag, kwargs)
-
-
-def try_guesses(attempt: Callable[[], Any]) -> tuple[Any, bool]:
-    """Return what `call` returns, and whether the guessed rows of its arguments held."""
-    before = {"may_retry": current.may_retry, "misguessed": current.misguessed}
-    with undoing(lambda: vars(current).update(before)):
-        current.may_retry, current.misguessed = True, False
-        return attempt(), not current.misguessed
+    return substitute(without_guess, args), substitute(without_guess, kwargs)
 
 
-def guard_lost_guess(tensor: Tensor, meets_records: bool) -> None:
-    """Keep an ordinary gradient of `tensor` from being split by the rows that it no longer has.
+def _guard_lost_guess(tensor: Tensor, meets_records: bool) -> None:
+    """Refuse or report an ordinary gradient of `tensor`, whose guessed rows have just been removed.
 
-    A captured call treats it as a source, whose gradients are pulled back with the parameters diverted. Any other
-    gradient is a sum over records, which the taps in its history would deal out to the records row by row.
+    The taps in its history still split gradients by those rows. That is harmless if a captured call treats `tensor` as
+    a source, whose gradients are pulled back with the parameters diverted. But any other gradient is a sum over
+    records, which those taps would attribute to the records row by row.
     """
-    if tensor.grad_fn is None or (current.scope is None and not meets_records):
+    if tensor.grad_fn is None:
         return
-    leaves = [node.variable for node in history(tensor.grad_fn) if hasattr(node, "variable")]
-    tracked_parameters, place = list(filter(None, map(find_tracked, leaves))), where()
+    if current.scope is None and not meets_records:
+        return
+    tracked_parameters = _parameters_behind(tensor)
+    place = where()
 
     @unserializable_hook
     def check(grad: Tensor | None) -> None:
+        if grad is None:
+            return
         for tracked in tracked_parameters:
-            if grad is None or tracked.diverted is not None:
+            if tracked.diverted is not None:
                 continue
             if meets_records:
                 tracked.refuse(
@@ -93,3 +114,13 @@ def guard_lost_guess(tensor: Tensor, meets_records: bool) -> None:
             tracked.remark(unchecked(f"{place} pools a trainable tensor that has as many rows as the batch"))
 
     tensor.register_hook(check)
+
+
+def _parameters_behind(tensor: Tensor) -> list[TrackedParameter]:
+    """Return the wrapped parameters that `tensor` was computed from."""
+    tracked_parameters = []
+    for node in history(tensor.grad_fn):
+        tracked = find_tracked(node.variable) if hasattr(node, "variable") else None
+        if tracked is not None:
+            tracked_parameters.append(tracked)
+    return tracked_parameters

@@ -1,4 +1,8 @@
-"""Choosing how to capture one torch call."""
+"""Choosing how to capture one torch call.
+
+`route` finds the call's sources and deals with wrong guesses. `_route` looks at the arguments' tags, and `_capture`
+picks the rule for a call in which sources meet the records' rows.
+"""
 
 import types
 from functools import cache
@@ -11,15 +15,15 @@ from torch import Tensor, nn
 from dpgrad._base.containers import substitute, tensors_in
 from dpgrad._base.torch_private import disable_torch_function, pad_packed
 from dpgrad.capture.autograd_graph import history, note_lookup
-from dpgrad.capture.call import CapturedCall, is_in_place, uncaptured
-from dpgrad.capture.guesses import expanded, for_one_record, try_guesses, without_guesses
+from dpgrad.capture.call import CapturedCall, is_in_place, run_uncaptured
+from dpgrad.capture.guesses import capture_expansion, guess_for_one_record, try_guesses, without_guesses
 from dpgrad.capture.parameters import PENALTY_REMEDY, outsiders
-from dpgrad.capture.rules.broadcasts import broadcast, broadcasts, expands
+from dpgrad.capture.rules.broadcasts import capture_broadcast, is_broadcasting, is_expanding
 from dpgrad.capture.rules.embedding_bag import embedding_bag
 from dpgrad.capture.rules.fallback import record_by_record
 from dpgrad.capture.rules.layers import LAYERS
 from dpgrad.capture.rules.products import PRODUCTS
-from dpgrad.capture.rules.recurrent import SEQUENCE_CALLS, sequence, unpack
+from dpgrad.capture.rules.recurrent import SEQUENCE_CALLS, capture_sequence, is_packed, unpack
 from dpgrad.capture.sources import Source, UntraceableError, find_source
 from dpgrad.capture.taps import spread
 from dpgrad.tracing.doubts import by_place
@@ -31,186 +35,271 @@ from dpgrad.tracing.storage import is_tagged, set_tag, tag_of, write_tag
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows, Tag, is_private, leading_rows
 from dpgrad.tracing.tracer import untraced
 
+#: By torch function, the rule that captures it. A rule returns None to decline a call.
 _RULES = {**LAYERS, **PRODUCTS}
-#: Calls that the tracer cannot follow, whether or not they train anything.
+#: Calls that the tracer cannot follow. Their rules tag the results, whether or not the calls train anything.
 SELF_TAGGING = frozenset({*SEQUENCE_CALLS, torch.embedding_bag, pad_packed})
+# The functions in torch.nn.functional ask one of these whether to hand the call to a mode or a tensor subclass.
+_OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
 @cache
 def body_of(func: Any) -> Any:
-    """Return a function of torch.nn.functional that runs its own code even under a mode; None for other functions."""
+    """Return a copy of a function from torch.nn.functional that runs its own code even under a mode.
+
+    The mode then sees the calls inside it. Return None for any other function.
+    """
     if not isinstance(func, types.FunctionType) or func.__globals__ is not vars(F):
         return None
-    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
-    names = {**vars(F), **dict.fromkeys(checks, lambda *values: False)}
-    body = types.FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
+    namespace = dict(vars(F))
+    for name in _OVERRIDE_CHECKS:
+        namespace[name] = lambda *values: False
+    body = types.FunctionType(func.__code__, namespace, func.__name__, func.__defaults__, func.__closure__)
     body.__kwdefaults__ = func.__kwdefaults__
     return body
 
 
-def _condemned(call: CapturedCall, reason: str) -> Any:
-    """Make the call, and mark its result so that a backward pass through it is refused."""
-    result = uncaptured(call)
-    for out in tensors_in(call.args[0] if is_in_place(call.func) else result):
-        if out.requires_grad and tag_of(out) is not None:
-            write_tag(out, Mixed(reason), where)
-    return result
+def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a torch call so that each source in it gets per-record gradients.
 
-
-def _capture(call: CapturedCall, rows: Rows) -> Any:
-    """Capture a call in which all tagged tensors have rows."""
-    if call.func in SEQUENCE_CALLS:
-        return sequence(call)
-    if rows.axis is None and not (is_in_place(call.func) and call.among(call.args[0])):
-        result = _single_record(call, rows)
-    elif call.func in _RULES and call.kwargs.get("out") is None:
-        result = _RULES[call.func](
-            call, *call.args, **{name: value for name, value in call.kwargs.items() if name != "out"}
-        )
-        result = NotImplemented if result is None else result
-    else:
-        result = broadcast(call)
-    return record_by_record(call) if result is NotImplemented else result
-
-
-def _single_record(call: CapturedCall, rows: Rows) -> Any:
-    """Capture a call on one record, whose gradient is the ordinary one."""
-    result = call.run(lambda source: spread(source, rows, 0, 0))
-    lent_only_a_shape = any(out.requires_grad and tag_of(out) is None for out in tensors_in(result))
-    return uncaptured(call) if lent_only_a_shape and not is_in_place(call.func) else result
-
-
-def _with_guess(call: CapturedCall, batch: Batch) -> Any:
-    """Capture a call on constants that seem to have a row for each record, as default position ids do.
-
-    A wrong guess is taken back, at the cost of time.
+    A source that cannot get them stays attached to autograd, where its parameters' guards refuse an ordinary gradient.
     """
-    if call.func in SEQUENCE_CALLS:
-        constants, axis = tensors_in(call.args[1])[:1] if not isinstance(call.args[3], (list, tuple)) else [], 1
-    elif (call.func in _RULES or broadcasts(call.func)) and not is_in_place(call.func):
-        constants, axis = [tensor for tensor in call.tensors if not tensor.requires_grad and not tensor.is_sparse], 0
+    call = CapturedCall(func, args, kwargs, {})
+    tagged, tags, untagged = [], [], []
+    for tensor in call.tensors:
+        tag = tag_of(tensor)
+        if tag is None:
+            untagged.append(tensor)
+        else:
+            tagged.append((tensor, tag))
+            tags.append(tag)
+    note_coming_back(tensor for tensor in call.tensors if not is_tagged(tensor))
+    if not torch.is_grad_enabled():
+        return _route(call, tags)
+
+    # Finding a source walks its autograd graph, so that is done only for a call that might be captured.
+    if tags or func in _RULES or func in SELF_TAGGING or is_broadcasting(func) or is_expanding(func):
+        try:
+            call.sources = _find_sources(untagged)
+        except UntraceableError:
+            reason = f"{where()} uses a tensor that was computed from the records outside of torch's operators"
+            return _run_as_mixed(call, reason)
+        _note_outsiders(call, tags)
+
+    has_trainable_guess = any(tensor.requires_grad and not is_private(tag) for tensor, tag in tagged)
+    if not has_trainable_guess:
+        return _route(call, tags)
+
+    # The call may show that guessed rows were wrong. In that case it is made again without them.
+    if is_in_place(func):
+        # A write cannot be undone, so it is tried on a copy.
+        with torch.no_grad():
+            _, guesses_held = try_guesses(lambda: func(args[0].clone(), *args[1:], **kwargs))
+        if guesses_held:
+            return _route(call, tags)
+        # The write must reach the tensor itself, so its guess is removed here, before `without_guesses` would copy it.
+        if is_tagged(args[0]) and not is_private(tag_of(args[0])):
+            set_tag(args[0], None)
     else:
-        constants, axis = [], 0
-    constant = next((tensor for tensor in constants if tensor.shape[axis : axis + 1] == (batch.size,)), None)
-    tracked_parameters = [tracked for source in call.sources.values() for tracked in source.tracked_parameters]
-    if constant is None and constants:
-        for tracked in tracked_parameters:
-            tracked.guessable = False
-    if constant is None or not all(tracked.guessable for tracked in tracked_parameters):
-        return NotImplemented
-    rows = leading_rows(batch, axis, guess=True)
-    with untraced(), disable_torch_function():
-        guessed = constant.clone(memory_format=torch.contiguous_format)
-        # If the guess holds for `arange(B)`, each record gets what lies at its place.
-        rows = rows.doubted(by_place(where()) if batch.piece and is_by_place(constant, rows, batch) else None)
-    set_tag(guessed, rows)
-    args, kwargs = (substitute(lambda t: guessed if t is constant else t, part) for part in (call.args, call.kwargs))
-    result = _capture(CapturedCall(call.func, args, kwargs, call.sources), rows)
-    return result if all(isinstance(tag_of(out), Rows) for out in tensors_in(result)) else NotImplemented
-
-
-def _with_a_history(out: Tensor) -> Tensor:
-    needs_one = origin_of(out) is Origin.EMPTY_SELECTION and out.is_floating_point() and not out.requires_grad
-    return out.requires_grad_().clone() if needs_one else out
-
-
-def _on_constants(call: CapturedCall) -> Any:
-    """Make a call in which no record takes part. Its result is a source in turn."""
-    result = uncaptured(call)
-    outputs = tensors_in(result)
-    if call.sources and outputs and not any(out.numel() for out in outputs):
-        # An empty selection of rows must send the parameters no gradient, yet a loss on it must allow `backward`.
-        return substitute(_with_a_history, call.run())
-    if call.func is torch.embedding and call.sources and call.args:
-        note_lookup(result, *call.args[1:], **call.kwargs)
-    return result
+        result, guesses_held = try_guesses(lambda: _route(call, tags))
+        if guesses_held:
+            return result
+    return route(func, *without_guesses(args, kwargs))
 
 
 def _find_sources(tensors: list[Tensor]) -> dict[int, Source]:
-    return {id(tensor): source for tensor in tensors if tensor.requires_grad and (source := find_source(tensor))}
-
-
-def _route(call: CapturedCall, tags: list[Tag]) -> Any:
-    scope = current.scope
-    rows = next((tag for tag in tags if isinstance(tag, Rows)), None)
-    batch = rows.batch if rows else scope.batch if scope else None
-    if call.func is pad_packed:
-        return unpack(call)
-    if call.func is torch.embedding_bag and (result := embedding_bag(call, *call.args, **call.kwargs)) is not None:
-        return result
-    if call.sources and expands(call.func) and batch is not None and batch.size:
-        return expanded(call, batch)
-    if not tags:
-        # Position ids, or values that the model has read out of torch, would get guessed rows in a larger batch.
-        may_be_rows = call.func is torch.embedding or (call.func in _RULES and scope is not None and scope.escapes)
-        if may_be_rows and call.sources and batch is not None and batch.size == 1:
-            return for_one_record(call, batch)
-        guessed = _with_guess(call, batch) if call.sources and batch is not None and batch.size > 1 else NotImplemented
-        if guessed is not NotImplemented:
-            return guessed
-        return _on_constants(call)
-    if call.func in SEQUENCE_CALLS:
-        return sequence(call)
-    if not call.sources or any(isinstance(tag, Mixed) for tag in tags):
-        return uncaptured(call)
-    name = next(iter(call.sources.values())).name
-    pooled = next((tag for tag in tags if isinstance(tag, Pooled)), None)
-    if pooled is not None:
-        return _condemned(
-            call, f"{pooled.reason}, and {name} is used after that, for no record in particular. {PENALTY_REMEDY[:-1]}"
-        )
-    assert rows is not None
-    if scope is not None and scope.batch is not None and scope.batch.join(rows.batch) is None:
-        return _condemned(call, f"{where()} applies {name} to records picked by position, or from another batch")
-    return _capture(call, rows)
-
-
-def _is_outside_models(tensor: Tensor) -> bool:
-    """Return whether no wrapped model had a part in `tensor`, as one has in the sum of an empty selection."""
-    return tensor.grad_fn is None or not any(hasattr(node, "tapped_rows") for node in history(tensor.grad_fn))
+    """Return the sources among `tensors`, by `id`."""
+    sources = {}
+    for tensor in tensors:
+        source = find_source(tensor) if tensor.requires_grad else None
+        if source is not None:
+            sources[id(tensor)] = source
+    return sources
 
 
 def _note_outsiders(call: CapturedCall, tags: list[Tag]) -> None:
-    """Note the tensors that get ordinary gradients from drawn records."""
-    batch = next((tag.batch for tag in tags if isinstance(tag, Rows) and not tag.guess and tag.batch.piece), None)
-    for tensor in call.tensors if batch else ():
+    """Note the tensors that get ordinary gradients from drawn records, since those gradients have no noise."""
+    for tag in tags:
+        if isinstance(tag, Rows) and not tag.guess and tag.batch.piece:
+            batch = tag.batch
+            break
+    else:
+        return
+    for tensor in call.tensors:
         if not tensor.requires_grad or id(tensor) in call.sources or is_tagged(tensor) or not tensor.numel():
             continue
-        assert batch is not None
         if isinstance(tensor, nn.Parameter):
             outsiders[tensor] = batch.piece.draw.note_broken
         if current.scope is None and batch.outside_learner is None and _is_outside_models(tensor):
             batch.outside_learner = f"{where()} takes a gradient for a tensor that does not come from the records"
 
 
-def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Make a torch call so that every source in it gets per-record gradients, or its guard refuses the ordinary one."""
-    call = CapturedCall(func, args, kwargs, {})
-    tensors = call.tensors
-    tagged = [(tensor, tag) for tensor in tensors if (tag := tag_of(tensor)) is not None]
-    tags = [tag for _, tag in tagged]
-    note_coming_back(tensor for tensor in tensors if not is_tagged(tensor))
-    if not torch.is_grad_enabled():
-        return _route(call, tags)
-    if tags or func in _RULES or func in SELF_TAGGING or broadcasts(func) or expands(func):
-        try:
-            call.sources = _find_sources([tensor for tensor in tensors if not any(tensor is t for t, _ in tagged)])
-        except UntraceableError:
-            reason = f"{where()} uses a tensor that was computed from the records outside of torch's operators"
-            return _condemned(call, reason)
-        _note_outsiders(call, tags)
-    if not any(tensor.requires_grad and not is_private(tag) for tensor, tag in tagged):
-        return _route(call, tags)
-    if is_in_place(func):
-        # A write cannot be taken back, so it is tried on a copy.
-        with torch.no_grad():
-            _, held = try_guesses(lambda: func(args[0].clone(), *args[1:], **kwargs))
-        if held:
-            return _route(call, tags)
-        if is_tagged(args[0]) and not is_private(tag_of(args[0])):
-            set_tag(args[0], None)
-    else:
-        result, held = try_guesses(lambda: _route(call, tags))
-        if held:
+def _is_outside_models(tensor: Tensor) -> bool:
+    """Return whether `tensor` was computed without any wrapped model.
+
+    That it has no tag does not show this: the sum of an empty selection of a model's rows has none either.
+    """
+    if tensor.grad_fn is None:
+        return True
+    return not any(hasattr(node, "tapped_rows") for node in history(tensor.grad_fn))
+
+
+def _route(call: CapturedCall, tags: list[Tag]) -> Any:
+    """Make the call in the way that its arguments' `tags` allow."""
+    scope = current.scope
+    rows = next((tag for tag in tags if isinstance(tag, Rows)), None)
+    batch = None
+    if rows is not None:
+        batch = rows.batch
+    elif scope is not None:
+        batch = scope.batch
+
+    if call.func is pad_packed:
+        return unpack(call)
+    if call.func is torch.embedding_bag:
+        result = embedding_bag(call, *call.args, **call.kwargs)
+        if result is not None:
             return result
-    return route(func, *without_guesses(args, kwargs))
+    if call.sources and is_expanding(call.func) and batch is not None and batch.size:
+        return capture_expansion(call, batch)
+    if not tags:
+        if call.sources and batch is not None:
+            result = _capture_with_guess(call, batch)
+            if result is not NotImplemented:
+                return result
+        return _run_on_constants(call)
+    if call.func in SEQUENCE_CALLS:
+        return capture_sequence(call)
+    if not call.sources or any(isinstance(tag, Mixed) for tag in tags):
+        return run_uncaptured(call)
+
+    name = next(iter(call.sources.values())).name
+    for tag in tags:
+        if isinstance(tag, Pooled):
+            remedy = PENALTY_REMEDY.removesuffix(".")
+            reason = f"{tag.reason}, and {name} is used after that, for no record in particular. {remedy}"
+            return _run_as_mixed(call, reason)
+    assert rows is not None
+    if scope is not None and scope.batch is not None and scope.batch.join(rows.batch) is None:
+        return _run_as_mixed(call, f"{where()} applies {name} to records picked by position, or from another batch")
+    return _capture(call, rows)
+
+
+def _run_as_mixed(call: CapturedCall, reason: str) -> Any:
+    """Make the call, and tag its result as `Mixed`, so that a backward pass through it is refused."""
+    result = run_uncaptured(call)
+    written = call.args[0] if is_in_place(call.func) else result
+    for out in tensors_in(written):
+        if out.requires_grad and tag_of(out) is not None:
+            write_tag(out, Mixed(reason), where)
+    return result
+
+
+# --- Calls in which sources meet the records' rows ---
+
+
+def _capture(call: CapturedCall, rows: Rows) -> Any:
+    """Capture a call in which all tagged tensors have rows, by the first rule that accepts it."""
+    if call.func in SEQUENCE_CALLS:
+        return capture_sequence(call)
+    is_one_record = rows.axis is None
+    if is_one_record and not (is_in_place(call.func) and call.sources_among(call.args[0])):
+        result = _capture_one_record(call, rows)
+    elif call.func in _RULES and call.kwargs.get("out") is None:
+        kwargs = {name: value for name, value in call.kwargs.items() if name != "out"}
+        result = _RULES[call.func](call, *call.args, **kwargs)
+        if result is None:
+            result = NotImplemented
+    else:
+        result = capture_broadcast(call)
+    if result is NotImplemented:
+        return record_by_record(call)
+    return result
+
+
+def _capture_one_record(call: CapturedCall, rows: Rows) -> Any:
+    """Capture a call on one record, whose gradient is the ordinary one."""
+    result = call.run(lambda source: spread(source, rows, 0, 0))
+    # If the record gave only its shape or type, as in `weight.type_as(x)`, the result must remain a source.
+    ignores_record = any(out.requires_grad and tag_of(out) is None for out in tensors_in(result))
+    if ignores_record and not is_in_place(call.func):
+        return run_uncaptured(call)
+    return result
+
+
+# --- Calls in which no tensor has a tag ---
+
+
+def _capture_with_guess(call: CapturedCall, batch: Batch) -> Any:
+    """Capture a call on a constant that seems to have a row for each record, as default position ids do.
+
+    Return NotImplemented if there is no such constant, or if the call does not keep its rows. A guess that turns out
+    to be wrong later costs time, but not exactness.
+    """
+    if batch.size == 1:
+        # Position ids, or values that the model has read out of torch, would get guessed rows in a larger batch.
+        has_left_torch = current.scope is not None and current.scope.escapes
+        if call.func is torch.embedding or (call.func in _RULES and has_left_torch):
+            return guess_for_one_record(call, batch)
+    if batch.size <= 1:
+        return NotImplemented
+
+    constants, axis = _guessable_constants(call)
+    constant = next((tensor for tensor in constants if tensor.shape[axis : axis + 1] == (batch.size,)), None)
+    tracked_parameters = [tracked for source in call.sources.values() for tracked in source.tracked_parameters]
+    if constant is None:
+        if constants:
+            # These constants do not follow the batch's size, so a later batch could match theirs only by chance.
+            for tracked in tracked_parameters:
+                tracked.guessable = False
+        return NotImplemented
+    if not all(tracked.guessable for tracked in tracked_parameters):
+        return NotImplemented
+
+    rows = leading_rows(batch, axis, guess=True)
+    with untraced(), disable_torch_function():
+        guessed = constant.clone(memory_format=torch.contiguous_format)
+        # If the guess holds for a constant such as `arange(B)`, a record's result depends on its place in the batch.
+        if batch.piece and is_by_place(constant, rows, batch):
+            rows = rows.doubted(by_place(where()))
+    set_tag(guessed, rows)
+
+    def swap(tensor: Tensor) -> Tensor:
+        return guessed if tensor is constant else tensor
+
+    guessed_call = CapturedCall(call.func, substitute(swap, call.args), substitute(swap, call.kwargs), call.sources)
+    result = _capture(guessed_call, rows)
+    if all(isinstance(tag_of(out), Rows) for out in tensors_in(result)):
+        return result
+    return NotImplemented
+
+
+def _guessable_constants(call: CapturedCall) -> tuple[list[Tensor], int]:
+    """Return the arguments that may be given guessed rows, and the axis on which they would have them."""
+    if call.func in SEQUENCE_CALLS:
+        # Only the initial hidden state, which is [layers, B, H].
+        initial_hidden = [] if is_packed(call) else tensors_in(call.args[1])[:1]
+        return initial_hidden, 1
+    has_rule = call.func in _RULES or is_broadcasting(call.func)
+    if has_rule and not is_in_place(call.func):
+        return [tensor for tensor in call.tensors if not tensor.requires_grad and not tensor.is_sparse], 0
+    return [], 0
+
+
+def _run_on_constants(call: CapturedCall) -> Any:
+    """Make a call in which no record takes part. If it has sources, its result is a source in turn."""
+    result = run_uncaptured(call)
+    outputs = tensors_in(result)
+    if call.sources and outputs and not any(out.numel() for out in outputs):
+        # An empty selection of rows must send the parameters no gradient, yet a loss on it must allow `backward`.
+        return substitute(_allow_backward, call.run())
+    if call.func is torch.embedding and call.sources and call.args:
+        note_lookup(result, *call.args[1:], **call.kwargs)
+    return result
+
+
+def _allow_backward(out: Tensor) -> Tensor:
+    """Return `out`, with an autograd graph that leads to no parameter if it is an empty selection without one."""
+    if origin_of(out) is Origin.EMPTY_SELECTION and out.is_floating_point() and not out.requires_grad:
+        return out.requires_grad_().clone()
+    return out

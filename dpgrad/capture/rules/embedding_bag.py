@@ -62,7 +62,7 @@ def embedding_bag(
             - 1
         )
         rows = _bag_rows([tag_of(tensor) for tensor in (indices, *factors)], tag_of(offsets), bag_of, bags)
-        if rows is None or not call.shared(weight):
+        if rows is None or not call.are_shared(weight):
             return None
         out, *details = embedding_bag_with_details(
             call.detach(weight), indices, offsets, scale_grad_by_freq, mode, False, per_sample_weights,
@@ -85,4 +85,4 @@ def embedding_bag(
         ids = by_record(ids.long() + 1, entries) - 1
         return [lookup_grads(ids, by_record(grads, entries), table_size, padding, scale_grad_by_freq)]
 
-    return tap(out, rows, call.among(weight), rule, indices, details[2], *factors), *details
+    return tap(out, rows, call.sources_among(weight), rule, indices, details[2], *factors), *details

@@ -109,7 +109,7 @@ def record_by_record(call: CapturedCall) -> Any:
     Where the result has no rows, the sources stay attached, and their guards refuse any gradient through it.
     """
     if is_in_place(call.func) and isinstance(call.args[0], Tensor):
-        return call.func(*call.args, **call.kwargs) if call.among(call.args[0]) else _through_a_copy(call)
+        return call.func(*call.args, **call.kwargs) if call.sources_among(call.args[0]) else _through_a_copy(call)
     with untraced():
         stand_ins = {
             source: _StandIn.apply(source.tensor.detach(), *source.leaves(source.tracked_parameters))

@@ -24,7 +24,7 @@ def tap_affine(
     call: CapturedCall, out: Tensor, rows: Rows, x: Tensor, weight: Tensor, bias: Any, *, flipped: bool = False
 ) -> Tensor:
     """Tap `out`, which is `x @ weight.T + bias`, or `x @ weight + bias` if `flipped`."""
-    weights, biases = call.among(weight), call.among(bias)
+    weights, biases = call.sources_among(weight), call.sources_among(bias)
 
     def rule(grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
         grad = by_record(grad, rows)
@@ -39,20 +39,20 @@ def tap_affine(
 
 def _is_affine(call: CapturedCall, x: Tensor, weight: Tensor, bias: Any) -> Rows | None:
     rows = rows_of(x)
-    fits = weight.ndim == 2 and getattr(bias, "ndim", 1) <= 1 and call.shared(weight, bias)
+    fits = weight.ndim == 2 and getattr(bias, "ndim", 1) <= 1 and call.are_shared(weight, bias)
     return rows if rows and fits and rows.axis != x.ndim - 1 else None
 
 
 def _linear(call: CapturedCall, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     rows = _is_affine(call, input, weight, bias)
-    return tap_affine(call, call.run_keeping(rows), rows, input, weight, bias) if rows else None
+    return tap_affine(call, call.run_keeping_rows(rows), rows, input, weight, bias) if rows else None
 
 
 def _addmm(
     call: CapturedCall, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Tensor | None:
     rows = _is_affine(call, mat1, mat2, input) if beta == alpha == 1 else None
-    return tap_affine(call, call.run_keeping(rows), rows, mat1, mat2, input, flipped=True) if rows else None
+    return tap_affine(call, call.run_keeping_rows(rows), rows, mat1, mat2, input, flipped=True) if rows else None
 
 
 def _by_channel(grads: Tensor, channel: int, shape: torch.Size) -> DenseGrads:
@@ -63,9 +63,9 @@ def _by_channel(grads: Tensor, channel: int, shape: torch.Size) -> DenseGrads:
 
 def _convolution(call: CapturedCall, x: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor | None:
     rows = rows_of(x)
-    if rows is None or rows.axis != 0 or x.ndim != weight.ndim or not call.shared(weight, bias):
+    if rows is None or rows.axis != 0 or x.ndim != weight.ndim or not call.are_shared(weight, bias):
         return None
-    weights, biases = call.among(weight), call.among(bias)
+    weights, biases = call.sources_among(weight), call.sources_among(bias)
 
     def rule(grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
         def adjacent(tensor: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def _convolution(call: CapturedCall, x: Tensor, weight: Tensor, bias: Tensor | N
         for source in biases:
             yield _by_channel(by_record(grad, rows), 1, source.tensor.shape)
 
-    return tap(call.run_keeping(rows), rows, weights + biases, rule, *[x for _ in weights])
+    return tap(call.run_keeping_rows(rows), rows, weights + biases, rule, *[x for _ in weights])
 
 
 def _conv(
@@ -110,9 +110,9 @@ def _embedding(
     sparse: bool = False,
 ) -> Tensor | None:  # fmt: skip
     rows = rows_of(indices)
-    if rows is None or not call.among(weight):
+    if rows is None or not call.sources_among(weight):
         return None
-    (source,) = call.among(weight)
+    (source,) = call.sources_among(weight)
     source.note_looked_up()
 
     def rule(grad: Tensor, ids: Tensor) -> list[SampleGrads]:
@@ -128,9 +128,9 @@ def _look_up(call: CapturedCall, table: Tensor, index: Any) -> Tensor | None:
     index, *others = index if type(index) is tuple and index else (index,)
     whole_rows = all(other is Ellipsis or (type(other) is slice and other == slice(None)) for other in others)
     rows = rows_of(index)
-    if rows is None or index.dtype not in (torch.int32, torch.int64) or not whole_rows or not call.among(table):
+    if rows is None or index.dtype not in (torch.int32, torch.int64) or not whole_rows or not call.sources_among(table):
         return None
-    (source,) = call.among(table)
+    (source,) = call.sources_among(table)
     source.note_looked_up()
     table_size, row_shape = len(table), table.shape[1:]
 
@@ -151,8 +151,8 @@ def _scale_and_shift(
 ) -> Tensor | None:
     """Tap a call that is `features(x) * weight + bias`, along `channel` or else along the last axes."""
     rows = rows_of(x)
-    weights, biases = call.among(weight), call.among(bias)
-    if rows is None or not call.shared(weight, bias) or len(call.sources) > len(weights + biases):
+    weights, biases = call.sources_among(weight), call.sources_among(bias)
+    if rows is None or not call.are_shared(weight, bias) or len(call.sources) > len(weights + biases):
         return None
     assert rows.axis is not None
     if rows.axis == channel or (channel is None and rows.axis >= x.ndim - (weights + biases)[0].tensor.ndim):
@@ -191,7 +191,7 @@ def _group_norm(
     rows = rows_of(input)
     if rows is None or rows.axis != 0:
         return None
-    sources = call.among(weight, bias)
+    sources = call.sources_among(weight, bias)
     if len(sources) < 2 or not input.is_contiguous() or weight.element_size() < 4:
         return _scale_and_shift(call, input, weight, bias, 1, lambda x: F.group_norm(x, num_groups, eps=eps))
     # With the rows folded into the channels, torch's own backward kernel yields each row's gradients.
@@ -209,7 +209,7 @@ def _batch_norm(
     normalize: Any, call: CapturedCall, input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any,
     own_statistics: bool, momentum: float, eps: float, cudnn_enabled: bool,
 ) -> Tensor | None:  # fmt: skip
-    if not call.shared(running_mean, running_var):
+    if not call.are_shared(running_mean, running_var):
         return None
     with untraced():
         statistics = [None if own_statistics else value.clone() for value in (running_mean, running_var)]

@@ -1,8 +1,12 @@
-"""Einsums and matrix products in which a source is one of the operands."""
+"""Einsums and matrix products in which a source is one of the operands.
+
+Each call is written as an einsum. An operand's gradient is then another einsum, of the output's gradient and the other
+operands, and one more letter keeps the records apart in it. A *term* is the letters that name one tensor's axes.
+"""
 
 import string
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,96 +17,155 @@ from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.contraction import contract
 from dpgrad.grad_samplers.linear import matrix_grads
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
-from dpgrad.tracing.tags import Rows, by_record
+from dpgrad.tracing.tags import by_record
 
-Operand = tuple[str, Tensor]
+
+class _Operand(NamedTuple):
+    term: str
+    tensor: Tensor
+
+    def permuted_to(self, term: str) -> Tensor:
+        """Return the tensor with its axes in the order of `term`."""
+        return self.tensor.permute([self.term.index(letter) for letter in term])
 
 
 def _spell_out(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str, str]:
-    """Return each operand's letters and the result's, without ellipses, and one letter that none of them uses."""
-    inputs, arrow, result = equation.replace(" ", "").partition("->")
-    terms = inputs.split(",")
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-    widths = [operand.ndim - len(term.replace("...", "")) for term, operand in zip(terms, operands, strict=True)]
-    dots = spare[1 : 1 + max(widths)]
+    """Return each operand's term and the result's, with letters for ellipses, and a letter that none of them uses."""
+    inputs, arrow, result_term = equation.replace(" ", "").partition("->")
     if not arrow:
-        result = "..." + "".join(sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1))
-    terms = [term.replace("...", dots[len(dots) - width :]) for term, width in zip(terms, widths, strict=True)]
-    return terms, result.replace("...", dots), spare[0]
+        # In einsum's implicit form, the result has the letters that occur once, in alphabetical order.
+        single_letters = [letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1]
+        result_term = "..." + "".join(sorted(single_letters))
+
+    written_terms = inputs.split(",")
+    ellipsis_widths = []
+    for term, operand in zip(written_terms, operands, strict=True):
+        named_axes = len(term.replace("...", ""))
+        ellipsis_widths.append(operand.ndim - named_axes)
+
+    unused = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    ellipsis_letters = unused[1 : 1 + max(ellipsis_widths)]
+    terms = []
+    for term, width in zip(written_terms, ellipsis_widths, strict=True):
+        # Broadcasting lines up the last axes, so a shorter ellipsis gets the last letters.
+        last_letters = ellipsis_letters[len(ellipsis_letters) - width :]
+        terms.append(term.replace("...", last_letters))
+    return terms, result_term.replace("...", ellipsis_letters), unused[0]
 
 
-def _outer(term: str, first: Operand, second: Operand, factored: bool) -> SampleGrads | None:
-    """Return a matrix's gradients in factors, if one of its axes is on each of two [B, ...] tensors."""
-    for (left_term, left), (right_term, right) in ((first, second), (second, first)):
-        common = left_term.replace(term[0], "")
-        if (
-            len(common) == len(left_term) - 1
-            and sorted(common + term[1]) == sorted(right_term)
-            and term[1] not in common
-        ):
-            left = left.permute([left_term.index(letter) for letter in common + term[0]])
-            right = right.permute([right_term.index(letter) for letter in common + term[1]])
-            if left.shape[:-1] == right.shape[:-1]:
-                return matrix_grads(left, right, factored=factored)
+def _outer_product_grads(term: str, first: _Operand, second: _Operand, factored: bool) -> SampleGrads | None:
+    """Return a matrix's gradients as outer products of two [B, ...] operands, or None if they are not such products.
+
+    They are if each operand has one of the two axes in the matrix's `term`, and all their other axes are the same.
+    """
+    row_letter, column_letter = term
+    for left, right in ((first, second), (second, first)):
+        if left.term.count(row_letter) != 1:
+            continue
+        common = left.term.replace(row_letter, "")
+        if column_letter in common or sorted(common + column_letter) != sorted(right.term):
+            continue
+        left_factor = left.permuted_to(common + row_letter)
+        right_factor = right.permuted_to(common + column_letter)
+        if left_factor.shape[:-1] == right_factor.shape[:-1]:
+            return matrix_grads(left_factor, right_factor, factored=factored)
     return None
 
 
+def _operand_grads(
+    term: str, shape: torch.Size, others: list[_Operand], record_letter: str, factored: bool
+) -> SampleGrads:
+    """Return the per-record gradients of the operand with `term` and `shape`.
+
+    `others` are the output's gradient and the remaining operands. `factored` is as for `matrix_grads`.
+    """
+    is_matrix = len(term) == 2 and min(shape) > 1
+    if is_matrix and len(others) == 2:
+        outer = _outer_product_grads(term, others[0], others[1], factored)
+        # Materialising no record is a free way to learn the gradients' shape.
+        if outer is not None and outer.materialize(slice(0)).shape[1:] == shape:
+            return outer
+
+    inputs = ",".join(other.term for other in others)
+    # An axis of size 1 was broadcast, so it is summed over. Along an axis that no other tensor has, the gradient is
+    # constant.
+    kept = "".join(letter for letter, size in zip(term, shape, strict=True) if size > 1 and letter in inputs)
+    grads = contract(f"{inputs}->{record_letter}{kept}", *[other.tensor for other in others])
+    kept_sizes = dict(zip(kept, grads.shape[1:], strict=True))
+    sizes = [kept_sizes.get(letter, 1) for letter in term]
+    return DenseGrads(grads.reshape(len(grads), *sizes).expand(-1, *shape))
+
+
 def _tap_product(call: CapturedCall, equation: str, operands: Sequence[Tensor], bias: Any = None) -> Tensor | None:
-    terms, result, record = _spell_out(equation, operands)
+    """Capture a call that computes `einsum(equation, *operands) + bias`. Return None to decline it."""
+    terms, result_term, record_letter = _spell_out(equation, operands)
     leader = row_leader(operands)
     rows = rows_of(leader)
-    if rows is None or any(len(set(term)) < len(term) for term in terms) or not call.shared(bias):
+    takes_diagonal = any(len(set(term)) < len(term) for term in terms)
+    if rows is None or takes_diagonal or not call.are_shared(bias):
         return None
-    letter = next(term[rows.axis or 0] for term, operand in zip(terms, operands, strict=True) if operand is leader)
-    places = [place for place, operand in enumerate(operands) if call.among(operand)]
-    long = [
-        letter in term and operand.shape[term.index(letter)] > 1 for term, operand in zip(terms, operands, strict=True)
-    ]
-    if letter not in result or any(long[place] for place in places):
+    assert rows.axis is not None
+    leader_term = next(term for term, operand in zip(terms, operands, strict=True) if operand is leader)
+    row_letter = leader_term[rows.axis]
+    if row_letter not in result_term:
         return None
-    sources, biases = call.among(*operands), call.among(bias)
-    # Copied, so that the rule keeps no operand alive.
-    shapes = [operand.shape for operand in operands]
 
-    def split(term: str, tensor: Tensor, rows: Rows = rows) -> Operand:
-        return record + term, by_record(tensor, rows.on(term.index(letter)))
+    # The rule gets the shapes from here, so that it keeps no operand alive.
+    shapes = [operand.shape for operand in operands]
+    has_rows = []
+    for term, shape in zip(terms, shapes, strict=True):
+        has_rows.append(row_letter in term and shape[term.index(row_letter)] > 1)
+    source_positions = [position for position, operand in enumerate(operands) if call.sources_among(operand)]
+    if any(has_rows[position] for position in source_positions):
+        return None
+    sources = call.sources_among(*operands)
+    biases = call.sources_among(bias)
+
+    def split_by_record(term: str, tensor: Tensor) -> _Operand:
+        row_axis = term.index(row_letter)
+        return _Operand(record_letter + term, by_record(tensor, rows.on(row_axis)))
 
     def rule(grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
         dtype = torch.float64 if grad.dtype == torch.float64 else torch.float32
-        given = [
-            split(t, x.to(dtype)) if has else (t, x.to(dtype)) for t, x, has in zip(terms, saved, long, strict=True)
-        ]
-        upstream = split(result, grad.to(dtype))
-        for place, source in zip(places, sources, strict=True):
-            others, term, shape = [upstream, *given[:place], *given[place + 1 :]], terms[place], shapes[place]
-            if len(others) == 2 and len(term) == 2 and min(shape) > 1:
-                outer = _outer(term, others[0], others[1], source.tracked_parameters[0].looked_up)
-                if outer is not None and outer.materialize(slice(0)).shape[1:] == shape:
-                    yield outer
-                    continue
-            inputs = ",".join(letters for letters, _ in others)
-            kept = "".join(axis for axis, size in zip(term, shape, strict=True) if size > 1 and axis in inputs)
-            grads = contract(f"{inputs}->{record}{kept}", *[tensor for _, tensor in others])
-            sizes = [grads.shape[1 + kept.index(axis)] if axis in kept else 1 for axis in term]
-            yield DenseGrads(grads.reshape(len(grads), *sizes).expand(-1, *shape))
-        for _ in biases:
-            yield DenseGrads(contract(f"{upstream[0]}->{record}{result[-1]}", upstream[1]))
+        inputs = []
+        for term, tensor, is_split in zip(terms, saved, has_rows, strict=True):
+            if is_split:
+                inputs.append(split_by_record(term, tensor.to(dtype)))
+            else:
+                inputs.append(_Operand(term, tensor.to(dtype)))
+        output_grad = split_by_record(result_term, grad.to(dtype))
+
+        for position, source in zip(source_positions, sources, strict=True):
+            others = [output_grad, *inputs[:position], *inputs[position + 1 :]]
+            is_table = source.tracked_parameters[0].looked_up
+            yield _operand_grads(terms[position], shapes[position], others, record_letter, factored=is_table)
+        if biases:
+            yield DenseGrads(contract(f"{output_grad.term}->{record_letter}{result_term[-1]}", output_grad.tensor))
 
     return tap(call.run(), rows, sources + biases, rule, *operands)
 
 
+# --- The rules. After `call`, each has the signature of its torch function. ---
+
+
 def _einsum(call: CapturedCall, equation: Any, *operands: Any) -> Tensor | None:
+    if not isinstance(equation, str):
+        return None
     if len(operands) == 1 and isinstance(operands[0], (list, tuple)):
         operands = tuple(operands[0])
-    return _tap_product(call, equation, operands) if isinstance(equation, str) else None
+    return _tap_product(call, equation, operands)
 
 
-def _matmul(call: CapturedCall, *args: Tensor, **named: Tensor) -> Tensor | None:
-    if named:
+def _matmul(call: CapturedCall, *args: Tensor, **kwargs: Tensor) -> Tensor | None:
+    if kwargs:
         return None
-    left, right = args[:: -1 if call.func is Tensor.__rmatmul__ else 1]
-    i, k = "i" * (left.ndim > 1), "k" * (right.ndim > 1)
-    return _tap_product(call, f"...{i}j,...j{k}->...{i}{k}", (left, right))
+    left, right = args
+    if call.func is Tensor.__rmatmul__:
+        left, right = right, left
+    # A vector has only the axis that is summed over.
+    row = "i" if left.ndim > 1 else ""
+    column = "k" if right.ndim > 1 else ""
+    return _tap_product(call, f"...{row}j,...j{column}->...{row}{column}", (left, right))
 
 
 def _bilinear(call: CapturedCall, input1: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Tensor | None:
@@ -112,24 +175,33 @@ def _bilinear(call: CapturedCall, input1: Tensor, input2: Tensor, weight: Tensor
 def _tensordot(call: CapturedCall, a: Tensor, b: Tensor, dims: Any = 2) -> Tensor | None:
     if isinstance(dims, Tensor):
         return None
-    pairs = zip(range(-dims, 0), range(dims), strict=True) if isinstance(dims, int) else zip(*dims, strict=True)
-    left, right = list(string.ascii_lowercase[: a.ndim]), list(string.ascii_uppercase[: b.ndim])
-    for first, second in pairs:
-        right[second] = left[first]
-    result = [letter for letter in left + right if (letter in left) != (letter in right)]
-    return _tap_product(call, f"{''.join(left)},{''.join(right)}->{''.join(result)}", (a, b))
+    if isinstance(dims, int):
+        # The last `dims` axes of `a` meet the first of `b`.
+        dims = (range(-dims, 0), range(dims))
+    a_letters = list(string.ascii_lowercase[: a.ndim])
+    b_letters = list(string.ascii_uppercase[: b.ndim])
+    for a_axis, b_axis in zip(*dims, strict=True):
+        b_letters[b_axis] = a_letters[a_axis]
+    a_term = "".join(a_letters)
+    b_term = "".join(b_letters)
+    summed = set(a_term) & set(b_term)
+    result_term = "".join(letter for letter in a_term + b_term if letter not in summed)
+    return _tap_product(call, f"{a_term},{b_term}->{result_term}", (a, b))
 
 
 def _inner(call: CapturedCall, input: Tensor, other: Tensor) -> Tensor | None:
-    return _tensordot(call, input, other, ([-1], [-1])) if input.ndim and other.ndim else None
+    if input.ndim == 0 or other.ndim == 0:
+        return None
+    return _tensordot(call, input, other, dims=([-1], [-1]))
 
 
+#: By torch function, the rule that captures it. A rule returns None to decline a call.
 PRODUCTS: dict[Any, Callable[..., Tensor | None]] = {
     torch.einsum: _einsum,
     torch.bilinear: _bilinear,
     torch.tensordot: _tensordot,
     **dict.fromkeys((torch.inner, Tensor.inner), _inner),
-    **{getattr(owner, name): _matmul for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm", "mv")},
-    Tensor.__matmul__: _matmul,
-    Tensor.__rmatmul__: _matmul,
+    **dict.fromkeys((torch.matmul, torch.mm, torch.bmm, torch.mv), _matmul),
+    **dict.fromkeys((Tensor.matmul, Tensor.mm, Tensor.bmm, Tensor.mv), _matmul),
+    **dict.fromkeys((Tensor.__matmul__, Tensor.__rmatmul__), _matmul),
 }

@@ -1,7 +1,11 @@
-"""RNN, LSTM and GRU. torch's fused kernels hide the gates' gradients, so trainable layers are unrolled here."""
+"""RNN, LSTM and GRU. torch's fused kernels hide the gates' gradients, so trainable layers are unrolled here.
+
+Shapes use T for time steps, B for sequences, I for input features and H for hidden features. A *state* is the list
+[hidden] or, for an LSTM, [hidden, cell].
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,202 +21,349 @@ from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Rows, Tag, rows_with_owners
 from dpgrad.tracing.tracer import untraced
 
-#: The next state, from the input's and the hidden state's terms of the gates, and the last state.
+# --- One time step ---
+
+#: Returns the next state, given `x @ w_ih.T + b_ih`, `hidden @ w_hh.T + b_hh` and the last state.
 Gates = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
 
 
 def _lstm(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-    write, keep, candidate, show = (from_input + from_hidden).chunk(4, -1)
-    cell = torch.addcmul(keep.sigmoid() * state[1], write.sigmoid(), candidate.tanh())
-    return [show.sigmoid() * cell.tanh(), cell]
+    input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
+    kept_cell = forget_gate.sigmoid() * state[1]
+    cell = torch.addcmul(kept_cell, input_gate.sigmoid(), candidate.tanh())
+    hidden = output_gate.sigmoid() * cell.tanh()
+    return [hidden, cell]
 
 
 def _gru(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-    (reset_x, keep_x, new_x), (reset_h, keep_h, new_h) = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
-    candidate = torch.addcmul(new_x, (reset_x + reset_h).sigmoid(), new_h).tanh()
-    return [candidate + (keep_x + keep_h).sigmoid() * (state[0] - candidate)]
+    input_reset, input_update, input_candidate = from_input.chunk(3, -1)
+    hidden_reset, hidden_update, hidden_candidate = from_hidden.chunk(3, -1)
+    reset_gate = (input_reset + hidden_reset).sigmoid()
+    candidate = torch.addcmul(input_candidate, reset_gate, hidden_candidate).tanh()
+    update_gate = (input_update + hidden_update).sigmoid()
+    return [candidate + update_gate * (state[0] - candidate)]
 
 
-_GATES: dict[str, Gates] = {
-    "lstm": _lstm,
-    "gru": _gru,
-    "rnn_tanh": lambda from_input, from_hidden, state: [(from_input + from_hidden).tanh()],
-    "rnn_relu": lambda from_input, from_hidden, state: [(from_input + from_hidden).relu()],
-}
+def _rnn_tanh(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    return [(from_input + from_hidden).tanh()]
+
+
+def _rnn_relu(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    return [(from_input + from_hidden).relu()]
+
+
+#: By the name of the torch function that runs a whole sequence.
+_GATES: dict[str, Gates] = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _rnn_tanh, "rnn_relu": _rnn_relu}
 SEQUENCE_CALLS = frozenset(getattr(torch, name) for name in _GATES)
 CELL_CALLS = frozenset(getattr(torch, f"{name}_cell") for name in _GATES)
 
 
 def cell(func: Any, x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
-    """Compute one of `CELL_CALLS` from calls that are captured and traced."""
+    """Compute one of `CELL_CALLS` from simpler calls, which are captured and traced one by one."""
+    gates = _GATES[func.__name__.removesuffix("_cell")]
     state = tensors_in(hx)
-    state = _GATES[func.__name__.removesuffix("_cell")](F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
+    from_input = F.linear(x, w_ih, b_ih)
+    from_hidden = F.linear(state[0], w_hh, b_hh)
+    state = gates(from_input, from_hidden, state)
     return tuple(state) if len(state) > 1 else state[0]
 
 
-class _Recurrence:
-    """A weight that multiplies something new at every time step, with one tap for all steps."""
+# --- Unrolling ---
+
+
+class _Options(NamedTuple):
+    """The arguments of a sequence call that follow the initial state, in torch's order."""
+
+    #: The weights of every layer and direction, one after another.
+    weights: Sequence[Tensor]
+    has_biases: bool
+    num_layers: int
+    dropout: float
+    training: bool
+    bidirectional: bool
+
+
+class _Weights(NamedTuple):
+    """The weights of one layer in one direction."""
+
+    w_ih: Tensor
+    w_hh: Tensor
+    b_ih: Tensor | None
+    b_hh: Tensor | None
+    #: The projection of an LSTM with `proj_size`.
+    w_hr: Tensor | None
+
+
+def _weights_at(options: _Options, index: int, count: int) -> _Weights:
+    """Return the weights at `index` among the `count` pairs of a layer and a direction."""
+    length = len(options.weights) // count
+    own = options.weights[index * length : (index + 1) * length]
+    b_ih, b_hh = own[2:4] if options.has_biases else (None, None)
+    # The other weights come in pairs, so an odd number means that the last is a projection.
+    w_hr = own[-1] if length % 2 else None
+    return _Weights(own[0], own[1], b_ih, b_hh, w_hr)
+
+
+class _RecurrentLinear:
+    """A linear layer that is applied at every time step, with one tap for all steps.
+
+    The tap is on the biases, expanded to [T, B, features]. Each step adds its product to its own slice of them, so the
+    tap gets the gradients of all steps' outputs. It finds their inputs in a buffer that the steps fill.
+    """
 
     def __init__(self, call: CapturedCall, rows: Rows, like: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        steps, sequences = like.shape[:2]
+        out_features, in_features = weight.shape
         self._weight = call.detach(weight).T
-        self._inputs = like.new_zeros(*like.shape[:2], weight.shape[1])
-        start = (like.new_zeros(()) if bias is None else call.detach(bias).to(like.dtype)).expand(
-            *like.shape[:2], len(weight)
-        )
-        self._starts = tap_affine(call, start, rows, self._inputs, weight, bias).unbind()
+        self._inputs = like.new_zeros(steps, sequences, in_features)
+        detached_bias = like.new_zeros(()) if bias is None else call.detach(bias).to(like.dtype)
+        biases = detached_bias.expand(steps, sequences, out_features)
+        self._biases = tap_affine(call, biases, rows, self._inputs, weight, bias).unbind()
 
     def __call__(self, step: int, x: Tensor) -> Tensor:
-        self._inputs.data[step] = x.detach()  # The tap saved this buffer, and must not take filling it for a change.
-        return torch.addmm(self._starts[step], x, self._weight)
+        # The tap has saved this buffer. Writing through `.data` keeps autograd from refusing it as changed in place.
+        self._inputs.data[step] = x.detach()
+        return torch.addmm(self._biases[step], x, self._weight)
 
 
-def _plain_lstm(
-    call: CapturedCall, rows: Rows, x: Tensor, state: list[Tensor], weights: Sequence[Any], reverse: bool
+def _run_plain_lstm(
+    call: CapturedCall, rows: Rows, x: Tensor, state: list[Tensor], weights: _Weights, reverse: bool
 ) -> tuple[Tensor, list[Tensor]]:
-    w_ih, w_hh, b_ih, b_hh = weights
+    """Run one LSTM layer as `_run_direction` does, but with its time loop in a single autograd node."""
+    w_ih, w_hh, b_ih, b_hh, _ = weights
     x = x.flip(0) if reverse else x.contiguous()
-    earlier = x.new_empty(*x.shape[:2], w_hh.shape[1])
-    from_input = F.linear(x, call.detach(w_ih), None if b_ih is None else call.detach(b_ih) + call.detach(b_hh))
-    # The two terms of a gate are added, so they have the same gradient.
-    from_input = tap_affine(call, tap_affine(call, from_input, rows, x, w_ih, b_ih), rows, earlier, w_hh, b_hh)
-    outputs, last_cell = LSTMLoop.apply(from_input, *state, call.detach(w_hh), earlier.data)
-    return outputs.flip(0) if reverse else outputs, [outputs[-1], last_cell]
+    previous_hidden = x.new_empty(*x.shape[:2], w_hh.shape[1])  # `LSTMLoop` fills it.
+    both_biases = None if b_ih is None else call.detach(b_ih) + call.detach(b_hh)
+    from_input = F.linear(x, call.detach(w_ih), both_biases)
+    # A gate adds the input's term to the hidden state's. So the two have the same gradient, and both taps go on one.
+    from_input = tap_affine(call, from_input, rows, x, w_ih, b_ih)
+    from_input = tap_affine(call, from_input, rows, previous_hidden, w_hh, b_hh)
+    outputs, last_cell = LSTMLoop.apply(from_input, *state, call.detach(w_hh), previous_hidden.data)
+    in_time_order = outputs.flip(0) if reverse else outputs
+    return in_time_order, [outputs[-1], last_cell]
 
 
-def _one_direction(
+def _run_direction(
     call: CapturedCall,
-    gates: Gates,
     rows: Rows,
     x: Tensor,
     state: list[Tensor],
-    weights: Sequence[Tensor],
-    biased: bool,
+    weights: _Weights,
     running: Tensor | None,
     reverse: bool,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Run one layer over [T, B, I] `x`. Where [T, B, 1] `running` is False, the state stays as it is."""
-    b_ih, b_hh = weights[2:4] if biased else (None, None)
-    plain = gates is _lstm and running is None and len(weights) % 2 == 0
-    if plain and not call.detach(weights[1]).requires_grad and not torch.is_autocast_enabled(x.device.type):
-        return _plain_lstm(call, rows, x, state, (*weights[:2], b_ih, b_hh), reverse)
-    from_input = tap_affine(call, F.linear(x, call.detach(weights[0]), call.detach(b_ih)), rows, x, weights[0], b_ih)
-    recur = _Recurrence(call, rows, from_input, weights[1], b_hh)
-    project = _Recurrence(call, rows, from_input, weights[-1], None) if len(weights) % 2 else None
-    outputs = list(from_input.unbind())
-    for step in reversed(range(len(x))) if reverse else range(len(x)):
-        new = gates(outputs[step], recur(step, state[0]), state)
-        if project:
-            new[0] = project(step, new[0])
-        state = new if running is None else [torch.where(running[step], *pair) for pair in zip(new, state, strict=True)]
-        outputs[step] = state[0]
+    """Run one layer in one direction over [T, B, I] `x`. Return its [T, B, H] outputs and its last state.
+
+    Where [T, B, 1] `running` is False, the state stays as it is.
+    """
+    gates = _GATES[call.func.__name__]
+    is_plain_lstm = gates is _lstm and running is None and weights.w_hr is None
+    # `LSTMLoop` gives `w_hh` no ordinary gradient, and does not convert types for autocast.
+    if is_plain_lstm and not call.detach(weights.w_hh).requires_grad and not torch.is_autocast_enabled(x.device.type):
+        return _run_plain_lstm(call, rows, x, state, weights, reverse)
+
+    from_input = F.linear(x, call.detach(weights.w_ih), call.detach(weights.b_ih))
+    from_input = tap_affine(call, from_input, rows, x, weights.w_ih, weights.b_ih)
+    hidden_linear = _RecurrentLinear(call, rows, from_input, weights.w_hh, weights.b_hh)
+    projection = None
+    if weights.w_hr is not None:
+        projection = _RecurrentLinear(call, rows, from_input, weights.w_hr, None)
+
+    from_input_by_step = from_input.unbind()
+    steps = range(len(x))
+    outputs = []
+    for step in reversed(steps) if reverse else steps:
+        from_hidden = hidden_linear(step, state[0])
+        new_state = gates(from_input_by_step[step], from_hidden, state)
+        if projection is not None:
+            new_state[0] = projection(step, new_state[0])
+        if running is not None:
+            new_state = [torch.where(running[step], new, old) for new, old in zip(new_state, state, strict=True)]
+        state = new_state
+        outputs.append(state[0])
+    if reverse:
+        outputs.reverse()
     return torch.stack(outputs), state
 
 
 def _unroll(
-    call: CapturedCall, rows: Rows, x: Tensor, state: list[Tensor], running: Tensor | None, options: Sequence[Any]
+    call: CapturedCall, rows: Rows, x: Tensor, state: list[Tensor], running: Tensor | None, options: _Options
 ) -> list[Tensor]:
-    weights, biased, layers, dropout, training, bidirectional = options
-    directions, finals = 1 + bidirectional, []
-    each = len(weights) // (layers * directions)
-    for layer in range(layers):
-        if layer and dropout and training:
-            x = F.dropout(x, dropout)
+    """Run all layers over [T, B, I] `x`. Return the last layer's outputs, followed by the parts of the last state."""
+    directions = 2 if options.bidirectional else 1
+    last_states = []
+    for layer in range(options.num_layers):
+        if layer > 0 and options.dropout and options.training:
+            x = F.dropout(x, options.dropout)
         outputs = []
-        for index in range(layer * directions, (layer + 1) * directions):
-            output, final = _one_direction(
-                call, _GATES[call.func.__name__], rows, x, [part[index] for part in state],
-                weights[index * each : (index + 1) * each], biased, running, reverse=index % directions == 1,
-            )  # fmt: skip
+        for direction in range(directions):
+            index = layer * directions + direction
+            weights = _weights_at(options, index, options.num_layers * directions)
+            initial_state = [part[index] for part in state]
+            output, last_state = _run_direction(call, rows, x, initial_state, weights, running, reverse=direction == 1)
             outputs.append(output)
-            finals.append(final)
-        x = torch.cat(outputs, 2) if bidirectional else outputs[0]
-    return [x, *(torch.stack(parts) for parts in zip(*finals, strict=True))]
+            last_states.append(last_state)
+        x = torch.cat(outputs, 2) if options.bidirectional else outputs[0]
+    stacked_state = [torch.stack(parts) for parts in zip(*last_states, strict=True)]
+    return [x, *stacked_state]
 
 
-def _running(batch_sizes: Tensor) -> Tensor:
-    """Return [T, B]: whether each sequence of a packed batch has each step."""
+# --- Tags. A sequence call's rows are worked out for [T, B, ...] tensors, so on axis 1. ---
+
+
+def _running_mask(batch_sizes: Tensor) -> Tensor:
+    """Return [T, B]: whether each sequence of a packed batch is still running at each step."""
     return torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
 
 
-def _sequence_rows(data: Tag | None, running: Tensor) -> Tag | None:
-    """Return the rows, on axis 1, of the sequences in packed data with tag `data`."""
-    if not isinstance(data, Rows) or data.batch.size <= 1:
-        return data
-    owners = data.row_owners(int(running.sum()))
-    first = owners[: running.shape[1]]
-    if data.axis in (0, None) and torch.equal(first.expand_as(running)[running], owners):
-        rows = rows_with_owners(data.batch, 1, first, data.guess)
-        return rows and rows.doubted(data.doubt)
+def _unpacked_tag(packed_tag: Tag | None, running: Tensor) -> Tag | None:
+    """Return the tag that packed data has once it is padded to [T, B, ...]."""
+    if not isinstance(packed_tag, Rows) or packed_tag.batch.size <= 1:
+        return packed_tag
+    step_owners = packed_tag.row_owners(int(running.sum()))
+    # Packed data starts with the first step of every sequence. Each later step must come from the same record.
+    sequence_owners = step_owners[: running.shape[1]]
+    if packed_tag.axis in (0, None) and torch.equal(sequence_owners.expand_as(running)[running], step_owners):
+        rows = rows_with_owners(packed_tag.batch, 1, sequence_owners, packed_tag.guess)
+        return None if rows is None else rows.doubted(packed_tag.doubt)
     return Mixed(f"a packed sequence in {where()} holds steps of different records")
 
 
-def _common_rows(tags: list[Tag | None]) -> Tag | None:
+def _packed_tag(tag: Tag | None, running: Tensor) -> Tag | None:
+    """Return the tag that [T, B, ...] data has once it is packed."""
+    if not isinstance(tag, Rows) or tag.axis is None:
+        return tag
+    sequence_owners = tag.row_owners(running.shape[1])
+    step_owners = sequence_owners.expand_as(running)[running]
+    rows = rows_with_owners(tag.batch, 0, step_owners, tag.guess)
+    return None if rows is None else rows.doubted(tag.doubt)
+
+
+def _transposed_tag(tag: Tag | None) -> Tag | None:
+    """Return the tag that a tensor has once its first two axes are swapped."""
+    if isinstance(tag, Rows) and tag.axis in (0, 1):
+        return tag.on(1 - tag.axis)
+    return tag
+
+
+def _joined_tag(tags: list[Tag | None]) -> Tag | None:
+    """Return the tag of a recurrence's results, from the `tags` of its [T, B, I] input and its initial state."""
     joined: Rows | None = None
     for tag in tags:
+        if tag is None:
+            continue
         if isinstance(tag, Mixed):
             return Mixed(tag.reason)
-        if tag is not None:
-            fits = isinstance(tag, Rows) and tag.axis in (1, None)
-            joined = (joined.join(tag) if joined else tag) if isinstance(tag, Rows) and fits else None
-            if joined is None:
-                return Mixed(f"the recurrence in {where()} runs across records (check batch_first)")
+        if not isinstance(tag, Rows) or tag.axis not in (1, None):
+            joined = None
+        elif joined is None:
+            joined = tag
+        else:
+            joined = joined.join(tag)
+        if joined is None:
+            return Mixed(f"the recurrence in {where()} runs across records (check batch_first)")
     return joined
 
 
-def _swapped(tag: Tag | None) -> Tag | None:
-    return tag.on(1 - tag.axis) if isinstance(tag, Rows) and tag.axis in (0, 1) else tag
+# --- The calls ---
 
 
-def sequence(call: CapturedCall) -> Any:
-    """Capture and tag one of `SEQUENCE_CALLS`."""
-    x = call.args[0]
-    packed = isinstance(call.args[3], (list, tuple))
-    state, options = tensors_in(call.args[1 + packed]), call.args[2 + packed : 8 + packed]
-    batch_first = not packed and call.args[8]
+def is_packed(call: CapturedCall) -> bool:
+    """Return whether one of `SEQUENCE_CALLS` is on a packed sequence. These are the two forms of its arguments:
+
+    padded: (input, state, weights, has_biases, num_layers, dropout, training, bidirectional, batch_first)
+    packed: (data, batch_sizes, state, weights, has_biases, num_layers, dropout, training, bidirectional)
+    """
+    return isinstance(call.args[3], (list, tuple))
+
+
+def capture_sequence(call: CapturedCall) -> Any:
+    """Capture one of `SEQUENCE_CALLS`, and tag its results: the outputs and the parts of the last state."""
+    if is_packed(call):
+        x, batch_sizes, initial_state, *other_args = call.args
+        batch_first = False
+    else:
+        x, initial_state, *other_args, batch_first = call.args
+        batch_sizes = None
+    state = tensors_in(initial_state)
+    options = _Options(*other_args)
+
     with untraced():
-        running = _running(call.args[1]) if packed else None
-        own = tag_of(x)
-        own = _sequence_rows(own, running) if running is not None else _swapped(own) if batch_first else own
-        rows = _common_rows([own, *map(tag_of, state)])
-        current.misguessed |= isinstance(rows, Mixed)
-        if not call.shared(*options[0]):
-            rows = Mixed(f"the recurrent weights in {where()} depend on the records")
-        if not isinstance(rows, Rows) or not call.sources:
-            results = list(call.func(*call.args))
-        elif rows.axis is None:
-            results = list(call.run(lambda source: spread(source, rows, 0, 0)))
+        running = None if batch_sizes is None else _running_mask(batch_sizes)
+        input_tag = tag_of(x)
+        if running is not None:
+            input_tag = _unpacked_tag(input_tag, running)
+        elif batch_first:
+            input_tag = _transposed_tag(input_tag)
+        tag = _joined_tag([input_tag, *map(tag_of, state)])
+        if isinstance(tag, Mixed):
+            current.misguessed = True  # If guessed rows caused the mixing, the call is made again without them.
+        if not call.are_shared(*options.weights):
+            tag = Mixed(f"the recurrent weights in {where()} depend on the records")
+
+        if not isinstance(tag, Rows) or not call.sources:
+            results = call.func(*call.args)
+        elif tag.axis is None:
+            results = call.run(lambda source: spread(source, tag, 0, 0))
         else:
-            x, *state = (
-                spread(call.among(tensor)[0], rows, 3 if place == 0 and batch_first else 2, state[0].shape[1])
-                if call.among(tensor) else tensor
-                for place, tensor in enumerate((x, *state))
-            )  # fmt: skip
-            if running is None:
-                results = _unroll(call, rows, x.transpose(0, 1) if batch_first else x, state, None, options)
-                results[0] = results[0].transpose(0, 1) if batch_first else results[0]
-            else:
-                mask = running.to(x.device)
-                padded = x.new_zeros(*mask.shape, x.shape[1]).index_put((mask,), x)
-                results = _unroll(call, rows, padded, state, mask[..., None], options)
-                results[0] = results[0][mask]
-        output_rows = _swapped(rows) if batch_first else rows
-        if running is not None and isinstance(rows, Rows) and rows.axis is not None:
-            owners = rows.row_owners(running.shape[1]).expand_as(running)[running]
-            packed_rows = rows_with_owners(rows.batch, 0, owners, rows.guess)
-            output_rows = packed_rows and packed_rows.doubted(rows.doubt)
-    if isinstance(rows, Rows):
-        rows.batch.used = True
-    for place, result in enumerate(results):
-        set_tag(result, rows if place else output_rows)
-    return tuple(results)
+            results = _capture_unrolled(call, tag, x, state, running, options, batch_first)
+
+        output_tag = tag
+        if running is not None:
+            output_tag = _packed_tag(tag, running)
+        elif batch_first:
+            output_tag = _transposed_tag(tag)
+
+    if isinstance(tag, Rows):
+        tag.batch.used = True
+    outputs, *last_state = results
+    set_tag(outputs, output_tag)
+    for part in last_state:
+        set_tag(part, tag)
+    return (outputs, *last_state)
+
+
+def _capture_unrolled(
+    call: CapturedCall,
+    rows: Rows,
+    x: Tensor,
+    state: list[Tensor],
+    running: Tensor | None,
+    options: _Options,
+    batch_first: bool,
+) -> list[Tensor]:
+    """Return the results of `_unroll`, for an input and outputs in the caller's layout."""
+    sequences = state[0].shape[1]
+
+    def spread_if_source(tensor: Tensor, from_end: int) -> Tensor:
+        """Give each sequence its own copy of an input or an initial state that is learned."""
+        sources = call.sources_among(tensor)
+        return spread(sources[0], rows, from_end, sequences) if sources else tensor
+
+    x = spread_if_source(x, from_end=3 if batch_first else 2)
+    state = [spread_if_source(part, from_end=2) for part in state]
+
+    if running is not None:
+        mask = running.to(x.device)
+        padded = x.new_zeros(*mask.shape, x.shape[1]).index_put((mask,), x)
+        outputs, *last_state = _unroll(call, rows, padded, state, mask[..., None], options)
+        return [outputs[mask], *last_state]
+    if batch_first:
+        outputs, *last_state = _unroll(call, rows, x.transpose(0, 1), state, None, options)
+        return [outputs.transpose(0, 1), *last_state]
+    return _unroll(call, rows, x, state, None, options)
 
 
 def unpack(call: CapturedCall) -> tuple[Tensor, Tensor]:
-    """Tag `pad_packed_sequence`, which cuts its input into time steps."""
+    """Make the call behind `pad_packed_sequence`, and tag its results.
+
+    The tracer cannot follow it, because it cuts its input into time steps.
+    """
     data, batch_sizes, batch_first = call.args[:3]
     with untraced():
         padded, lengths = call.func(*call.args)
-        rows = _sequence_rows(tag_of(data), _running(batch_sizes))
-    set_tag(padded, _swapped(rows) if batch_first else rows)
-    set_tag(lengths, _swapped(rows))
+        time_first_tag = _unpacked_tag(tag_of(data), _running_mask(batch_sizes))
+    batch_first_tag = _transposed_tag(time_first_tag)
+    set_tag(padded, batch_first_tag if batch_first else time_first_tag)
+    set_tag(lengths, batch_first_tag)
     return padded, lengths
