@@ -9,12 +9,13 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Draw:
-    """The records of one logical step. It does not say which they are."""
+    """One sampled batch, which gets one private step. It holds no record, and no index of one."""
 
     #: Each record's chance of being in it, or None without Poisson sampling.
     sample_rate: float | None
-    #: How many records it has. This must never be saved.
+    #: How many records it has. That depends on the data and has no noise, so it must never be saved.
     size: int
+    #: How many pieces the loader yields it in.
     pieces: int
     #: What the loader needs to go on after this draw.
     position: dict[str, Any]
@@ -22,21 +23,21 @@ class Draw:
     source: "LoaderPass"
     #: Whether gradients were turned off when it was fetched, as they are for an evaluation.
     fetched_without_grad: bool = False
-    #: Whether it came before any step and from outside the loop, so that it may only have been looked at.
+    #: Whether it may be a peek: fetched before any step and outside the training loop, as by `next(iter(loader))`.
     may_be_peek: bool = False
     #: Whether a step has used any of its pieces.
     begun: bool = False
-    #: Whether a step has released it. Using it again gains nothing from the sampling.
+    #: Whether a step has released it. Another step on it earns no amplification by sampling.
     spent: bool = False
-    #: Whether the loop over the loader was left during it.
+    #: Whether the loop over the loader was left while this was its latest draw.
     abandoned: bool = False
-    #: Whether that was before its last piece had been yielded.
+    #: Whether the loop was left before this draw's last piece had been yielded.
     cut_short: bool = False
     #: Whether Ctrl-C, the ledger or a checkpoint ended its step. None of these depends on its records.
     given_up: bool = False
     #: Whether it must not be reported as skipped, because it may have been a step's input after all.
     excused: bool = False
-    #: The draw that its first pieces were mistaken for, when only their sizes were known.
+    #: The other draw that the steps on its first pieces were credited to, if matching by size chose wrongly.
     mistaken_for: "Draw | None" = None
 
     @property
@@ -50,13 +51,15 @@ class Draw:
 
 
 class Piece(NamedTuple):
-    """One physical batch of a draw."""
+    """One micro-batch of a draw. A draw that is not split has a single piece."""
 
     draw: Draw
+    #: Its place in the draw, from 0.
     number: int
     #: Whether it holds values that cannot be traced, such as strings.
     opaque: bool
 
     @property
     def last(self) -> bool:
+        """Whether it is the last piece of its draw."""
         return self.number == self.draw.pieces - 1

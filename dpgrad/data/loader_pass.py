@@ -1,8 +1,10 @@
 """One pass over the private loader: which of its batches were stepped on, and which were left out.
 
 The accounting needs one step on each whole draw, whatever its size. A pass cannot see why a batch got no step, so it
-goes by the order of events and by the line of code that asked for each batch. It stays quiet about what is as likely
-to be a peek, an evaluation or a prefetch.
+goes by the order of events and by the line of code that asked for each batch. It does not report a batch that is as
+likely to have been a peek (`next(iter(loader))`), an evaluation or a prefetch.
+
+Here a *batch* is whatever the loader yields: a whole draw, or one piece of it.
 """
 
 import sys
@@ -18,13 +20,13 @@ from dpgrad.tracing.tags import Batch
 if TYPE_CHECKING:
     from dpgrad.data.progress import Progress
 
-#: Puts in order what happens in all loaders and optimizers.
+#: A logical clock for all loaders and optimizers: each call returns a larger number than the one before.
 tick = count().__next__
 
-# A list of batches may be shuffled. Few shuffles start with this many draws in their first order.
-_IN_ORDER = 4
+# A loop may shuffle a list of batches. After this many draws in the loader's order, it is taken not to have done so.
+_DRAWS_THAT_SHOW_ORDER = 4
 # Enough frames to reach the training loop through dpgrad's own, a progress bar's and a few generators'.
-_CALLERS = 16
+_CALL_SITE_FRAMES = 16
 
 _EMPTY_SKIPPED = (
     "An empty batch got no step, so the number of steps depends on the draws, which ε does not cover. "
@@ -49,7 +51,7 @@ STOPPED_AT_LENGTH = (
 
 def _call_site() -> int:
     """Return a number that is the same each time that one loop asks for a batch, and differs between loops."""
-    callers = islice(walk_stack(sys._getframe(1)), _CALLERS)
+    callers = islice(walk_stack(sys._getframe(1)), _CALL_SITE_FRAMES)
     return hash(tuple((frame.f_code.co_filename, line) for frame, line in callers))
 
 
@@ -60,30 +62,47 @@ class LoaderPass:
         self.progress = progress
         #: The number of draws in an epoch.
         self._length = length
-        self.began = self.last_active = tick()
+
+        # What the iterator has done.
+        #: The `tick` at which the pass began.
+        self.began = tick()
+        #: The `tick` of its latest batch, or of its beginning.
+        self.last_active = self.began
         #: The batches that no step has used, oldest first. To loop over them, take a copy: another thread may add one.
         self.waiting: deque[Batch] = deque()
+        #: The batch that was yielded last.
         self.latest: Batch | None = None
+        #: How many batches have been yielded.
         self.yielded = 0
-        #: Which loop was the first to ask for a batch, and which was the last.
+        #: The call site of the first request for a batch.
         self.first_site: int | None = None
+        #: The call site of the latest request.
         self.site: int | None = None
-        #: What `site` was at the last step.
-        self._stepped_site: int | None = None
+        #: Whether more batches may come.
         self.running = True
         #: Whether the iterator was dropped before its end.
         self.left_early = False
+        #: The thread that was given the latest batch, until the next one is asked for.
+        self._paused_in: int | None = None
+
+        # What the steps have done.
+        #: How many batches have been stepped on.
+        self.stepped_pieces = 0
         #: Whether every step so far came before the next batch was asked for.
         self.in_lockstep = True
-        self.stepped_pieces = 0
+        #: What `site` was at the last step.
+        self._stepped_site: int | None = None
         #: The pieces of the whole epochs that were trained on just before this pass.
         self._earlier_pieces = 0
-        self._paused_in: int | None = None
+        #: How many draws have had a step on their last piece.
         self._finished_draws = 0
+        #: Whether the last step was on a piece that is not its draw's last.
         self._within_draw = False
+        #: The draw of the last step.
         self._last_stepped: Draw | None = None
         #: Whether all batches were fetched before the first step, as by `list(loader)`.
         self._fetched_whole = False
+        #: Whether the steps have taken the draws in the loader's order.
         self._in_order = True
 
     @property
@@ -91,9 +110,18 @@ class LoaderPass:
         """Whether this thread was given the latest batch, and has not asked for another."""
         return self._paused_in == get_ident()
 
+    @property
+    def pieces_of_whole_epochs(self) -> int | None:
+        """How many pieces this pass and the complete ones just before it have had. None if this one is incomplete."""
+        if not self._is_complete:
+            return None
+        return self._earlier_pieces + self.stepped_pieces
+
     def note_yield(self, batch: Batch) -> None:
+        """Note that this thread is about to get `batch`."""
         self.waiting.append(batch)
-        self.latest, self.last_active = batch, tick()
+        self.latest = batch
+        self.last_active = tick()
         self.yielded += 1
         self._paused_in = get_ident()
 
@@ -103,21 +131,28 @@ class LoaderPass:
         if self.latest is None:
             self.first_site = site
         elif site == self.site:
-            self.latest.piece.draw.may_be_peek = False  # A peek has a line of its own, outside the loop.
-        self.site, self._paused_in = site, None
+            # The same line has asked twice, so it is a loop. A peek has a line of its own.
+            self.latest.piece.draw.may_be_peek = False
+        self.site = site
+        self._paused_in = None
 
     def end(self, early: bool) -> None:
-        """Note that no more batches will come, and report what has been left out for good."""
-        self.running, self.left_early, self._paused_in = False, early, None
+        """Note that no more batches will come, and report those that can no longer get a step.
+
+        `early` means that the iterator was dropped before its end, or that the dataset raised.
+        """
+        self._stop(early)
         if early and self.latest is not None:
             piece = self.latest.piece
-            piece.draw.abandoned, piece.draw.cut_short = True, not piece.last
+            piece.draw.abandoned = True
+            piece.draw.cut_short = not piece.last
         draw = self._last_stepped
         if draw is None or draw.given_up:
             return
+        has_partial_sum = draw.pieces > 1 and not draw.spent
         if early and self._stopped_at_length():
             self.progress.note_broken(STOPPED_AT_LENGTH)
-        elif draw.pieces > 1 and not draw.spent and (draw.cut_short or self._left_nothing_for_later):
+        elif has_partial_sum and (draw.cut_short or self._left_nothing_for_later):
             self.progress.note_broken(DROPPED)
         elif self._left_nothing_for_later and not early:
             self._report_unfinished(draw)
@@ -135,17 +170,20 @@ class LoaderPass:
             self.progress.note_broken(STOPPED_AT_LENGTH)
         elif self._left_nothing_for_later and self.waiting:
             self._report_last_skips(draw)
-        elif self._finished_draws > 1:  # One step shows no order.
+        elif self._finished_draws > 1:  # A single step cannot show whether the loop has shuffled the draws.
             self._report_gaps(draw)
 
     def follow(self, before: "LoaderPass") -> None:
-        """Note that training has come here from `before`."""
-        if not self.stepped_pieces and before._is_complete:
-            self._earlier_pieces = before._earlier_pieces + before.stepped_pieces
+        """Note that training has come here from the pass `before`, so that pieces are counted across epochs."""
+        if self.stepped_pieces:
+            return
+        earlier_pieces = before.pieces_of_whole_epochs
+        if earlier_pieces is not None:
+            self._earlier_pieces = earlier_pieces
 
     def give_up(self) -> None:
-        """End the pass without a remark, because an interrupt or a checkpoint has ended it, and not the loop."""
-        self.running, self.left_early, self._paused_in = False, True, None
+        """End the pass without a report, because an interrupt or a checkpoint has ended it, and not the loop."""
+        self._stop(early=True)
         if self._last_stepped is not None and not self._last_stepped.spent:
             self._last_stepped.given_up = True
         self._last_stepped = None
@@ -154,22 +192,20 @@ class LoaderPass:
         """Note that a step is using `batch`, and report the earlier ones that it passes over."""
         if batch not in self.waiting:
             return
-        draw, before = batch.piece.draw, self._last_stepped
-        if not self.stepped_pieces:
-            self._fetched_whole = not self.running
-        self.in_lockstep &= self.latest is batch and self.paused_here
-        self._in_order &= before is None or before.number <= draw.number
-        self.stepped_pieces += 1
-        self._finished_draws += batch.piece.last
-        self._within_draw = not batch.piece.last
-        self._last_stepped, self._stepped_site = draw, self.site
-        if before is not None and before is not draw:
-            self._report_unfinished(before)
-        may_be_shuffled = self._fetched_whole and not (self._in_order and self._finished_draws >= _IN_ORDER)
-        passed_over = [] if may_be_shuffled else self.waiting_before(batch)
-        for done in (*passed_over, batch):
-            self.waiting.remove(done)
+        draw = batch.piece.draw
+        previous_draw = self._last_stepped
+        self._count_step(batch)
+        if previous_draw is not None and previous_draw is not draw:
+            self._report_unfinished(previous_draw)
+
+        # In a shuffled list, the earlier batches may still get their steps.
+        passed_over = [] if self._may_be_shuffled else self.waiting_before(batch)
+        for skipped in passed_over:
+            self.waiting.remove(skipped)
+        self.waiting.remove(batch)
         self._report_skipped(passed_over, draw)
+
+        # A loop that fetches ahead has dropped its iterator before its last steps, so `end` could not judge those.
         fetched_just_the_length = self.left_early and self.yielded <= self._length + 1
         if fetched_just_the_length and self.stepped_pieces == self._length and self._stopped_at_length():
             self.progress.note_broken(STOPPED_AT_LENGTH)
@@ -187,10 +223,37 @@ class LoaderPass:
             self._report_gaps(draw)
 
     def waiting_before(self, batch: Batch) -> list[Batch]:
-        """Return the waiting batches that are older than `batch`, which is one of them."""
+        """Return the waiting batches that are older than `batch`, which is itself waiting."""
         if self.waiting[0] is batch:
             return []
         return list(takewhile(lambda other: other is not batch, list(self.waiting)))
+
+    def _stop(self, early: bool) -> None:
+        self.running = False
+        self.left_early = early
+        self._paused_in = None
+
+    def _count_step(self, batch: Batch) -> None:
+        """Update what is known of the loop's steps, now that it takes one on `batch`."""
+        piece = batch.piece
+        if not self.stepped_pieces:
+            self._fetched_whole = not self.running
+        if self.latest is not batch or not self.paused_here:
+            self.in_lockstep = False
+        if self._last_stepped is not None and piece.draw.number < self._last_stepped.number:
+            self._in_order = False
+        self.stepped_pieces += 1
+        if piece.last:
+            self._finished_draws += 1
+        self._within_draw = not piece.last
+        self._last_stepped = piece.draw
+        self._stepped_site = self.site
+
+    @property
+    def _may_be_shuffled(self) -> bool:
+        """Whether the loop has all batches in a list, and has not shown that it keeps their order."""
+        keeps_order = self._in_order and self._finished_draws >= _DRAWS_THAT_SHOW_ORDER
+        return self._fetched_whole and not keeps_order
 
     @property
     def _is_complete(self) -> bool:
@@ -203,14 +266,16 @@ class LoaderPass:
         return self.in_lockstep and self.site == self._stepped_site
 
     def _stopped_at_length(self) -> bool:
-        """Return whether the loop has counted pieces up to `len(loader)`, or to some epochs times that."""
-        # A limit on the steps may end a loop there by chance, but it has no need of len(loader).
+        """Return whether the loop has stopped within an epoch, after `len(loader)` pieces or a multiple of that."""
+        # A limit on the steps may end a loop there by chance, but such a loop does not call len(loader).
         if not self.progress.length_was_asked:
             return False
-        in_all = self._earlier_pieces + self.stepped_pieces
-        is_at_length = self.stepped_pieces == self._length or in_all % self._length == 0
-        was_split = self._finished_draws < self.stepped_pieces or self._earlier_pieces % self._length != 0
-        return is_at_length and was_split and not self._is_complete
+        total_pieces = self._earlier_pieces + self.stepped_pieces
+        is_at_length = self.stepped_pieces == self._length or total_pieces % self._length == 0
+        # If no draw was split, counting pieces is the same as counting draws.
+        split_in_this_pass = self._finished_draws < self.stepped_pieces
+        split_in_earlier_passes = self._earlier_pieces % self._length != 0
+        return is_at_length and (split_in_this_pass or split_in_earlier_passes) and not self._is_complete
 
     def _report_unfinished(self, draw: Draw) -> None:
         """Report a draw that the loop has gone past, if its step began and released nothing, as after an error."""
@@ -225,18 +290,24 @@ class LoaderPass:
 
     def _report_last_skips(self, stepped: Draw) -> None:
         """Report the draws that were passed over since the last step, by a loop that has not run to its end."""
-        waiting = list(self.waiting)
-        # A limit on the steps may fetch one batch too many. But a limit of len(loader) wants the last one too.
-        final = waiting[-1].piece.draw
-        is_wanted = final.number == self._length and self.progress.length_was_asked and not waiting[-1].used
-        self._report_skipped([batch for batch in waiting if is_wanted or batch.piece.draw is not final], stepped)
+        skipped = list(self.waiting)
+        newest = skipped[-1]
+        newest_draw = newest.piece.draw
+        # A loop with a limit on its steps may fetch one batch too many, so the newest draw does not count as skipped.
+        # It does count if the limit is len(loader) and it is the epoch's last, which that loop meant to train on.
+        is_within_limit = newest_draw.number == self._length and self.progress.length_was_asked and not newest.used
+        if not is_within_limit:
+            skipped = [batch for batch in skipped if batch.piece.draw is not newest_draw]
+        self._report_skipped(skipped, stepped)
 
     def _report_skipped(self, batches: list[Batch], stepped: Draw) -> None:
-        """Report those of `batches` that were meant for training, as `stepped` was."""
+        """Report those of `batches` that were meant for training, as the draw `stepped` was."""
         for batch in batches:
             draw = batch.piece.draw
-            evaluated = draw.fetched_without_grad and not stepped.fetched_without_grad
-            accounted_for = draw is stepped or draw.begun or draw.may_be_peek or draw.excused or draw.given_up
-            # Fixed batches claim no amplification, and their sizes are public.
-            if draw.sample_rate is not None and not evaluated and not accounted_for:
+            if draw.sample_rate is None:  # Fixed batches claim no amplification, and their sizes are public.
+                continue
+            was_evaluated = draw.fetched_without_grad and not stepped.fetched_without_grad
+            had_a_step = draw is stepped or draw.begun
+            needs_no_step = draw.may_be_peek or draw.excused or draw.given_up
+            if not (was_evaluated or had_a_step or needs_no_step):
                 self.progress.note_broken(SKIPPED if draw.size else _EMPTY_SKIPPED)

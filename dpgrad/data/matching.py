@@ -1,17 +1,20 @@
-"""Finding the drawn batch behind a step that no tag leads back from, by its size and the order of the batches.
+"""Matching a step whose input has no tag to a drawn batch, by its size and the order of the batches.
 
 Tokenising strings, or a trip through NumPy, loses the tags, and a step without a backward pass has none. The loop may
 have fetched any number of batches ahead, but it uses them in order. So each pass has a batch that is next in line.
+
+Throughout, `passes` are a loader's passes, oldest first, and `last` is the batch that the last step was credited to.
 """
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from dpgrad.data.loader_pass import LoaderPass
 from dpgrad.tracing.tags import Batch
 
-# Of a finished pass that no step has used, only so many batches can be credited out of turn. It may have been an
-# evaluation, and a long one has a batch of every size.
+# Of a finished pass that no step has used, only this many of the last batches can be matched out of turn. The pass may
+# have been an evaluation, and a long one has a batch of every size.
 _OUT_OF_TURN = 4
 
 
@@ -22,81 +25,131 @@ def has_left_torch(drawn: Batch) -> bool:
 
 def may_have_left_torch(drawn: Batch) -> bool:
     """Return whether an untagged input can have come from the batch."""
-    # A batch that was only peeked at must not lend its sampling to another loader's.
+    if drawn.piece.opaque or drawn.has_text:
+        return True
+    # Otherwise a step on another loader's batch of the same size would earn amplification from a mere peek at this one.
     draw = drawn.piece.draw
-    peeked = draw.abandoned and not draw.source.stepped_pieces
-    read = drawn.used or drawn.left is not None or not drawn.size
-    return drawn.piece.opaque or drawn.has_text or (read and not peeked)
+    was_peek = draw.abandoned and not draw.source.stepped_pieces
+    may_have_been_read = drawn.used or drawn.left is not None or not drawn.size
+    return may_have_been_read and not was_peek
+
+
+class _Unlikelihood(NamedTuple):
+    """A sort key: the reasons why the next step would not use a pass, with the strongest first."""
+
+    #: It was fetched without gradients, unlike the last step's batch.
+    is_evaluation: bool
+    left_early: bool
+    #: The last step used another pass, or there has been none.
+    is_not_current: bool
+    #: It has ended with batches waiting, and another loop started the next pass.
+    was_left_behind: bool
+    #: It is not a pass that has just handed its first batch to the training loop.
+    is_not_starting: bool
+
+
+def _queued_and_left_behind(passes: Sequence[LoaderPass]) -> tuple[set[LoaderPass], set[LoaderPass]]:
+    """Return the passes that a prefetcher has queued behind an older one, and those that were probably evaluations.
+
+    Both concern a pass that ran to its end with batches still waiting. A prefetcher starts the next pass from the same
+    loop, and uses the older batches first. If another loop starts it, the older pass was more likely an evaluation.
+    """
+    queued = set()
+    left_behind = set()
+    for earlier, later in pairwise(passes):
+        ran_to_its_end = not earlier.running and not earlier.left_early
+        if earlier.waiting and ran_to_its_end:
+            if later.first_site == earlier.site:
+                queued.add(later)
+            else:
+                left_behind.add(earlier)
+    return queued, left_behind
 
 
 def _by_likelihood(passes: Sequence[LoaderPass], last: Batch | None) -> list[LoaderPass]:
     """Return the passes that have batches waiting, first the one that the next step is most likely to use."""
     current = None if last is None else last.piece.draw.source
     trains_without_grad = last is not None and last.piece.draw.fetched_without_grad
-    # A prefetcher starts a pass from the loop that ended the one before, and uses the older batches first. If another
-    # loop starts it, the one before was more likely an evaluation.
-    queued, left_behind = set(), set()
-    for earlier, later in pairwise(passes):
-        if earlier.waiting and not earlier.running and not earlier.left_early:
-            if later.first_site == earlier.site:
-                queued.add(later)
-            else:
-                left_behind.add(earlier)
+    queued, left_behind = _queued_and_left_behind(passes)
 
-    def unlikelihood(each: LoaderPass) -> tuple[bool, ...]:
-        assert each.latest is not None
-        evaluates = each.latest.piece.draw.fetched_without_grad and not trains_without_grad
-        at_first_batch = each.paused_here and each.yielded == 1 and each not in queued
-        just_began = at_first_batch and (current is None or current.in_lockstep)
-        return evaluates, each.left_early, each is not current, each in left_behind, not just_began
+    def unlikelihood(source: LoaderPass) -> _Unlikelihood:
+        assert source.latest is not None
+        is_at_first_batch = source.paused_here and source.yielded == 1 and source not in queued
+        is_starting = is_at_first_batch and (current is None or current.in_lockstep)
+        return _Unlikelihood(
+            is_evaluation=source.latest.piece.draw.fetched_without_grad and not trains_without_grad,
+            left_early=source.left_early,
+            is_not_current=source is not current,
+            was_left_behind=source in left_behind,
+            is_not_starting=not is_starting,
+        )
 
-    return sorted((each for each in passes if each.waiting and each.latest is not None), key=unlikelihood)
+    candidates = [source for source in passes if source.waiting and source.latest is not None]
+    return sorted(candidates, key=unlikelihood)
 
 
 def _next_in_line(source: LoaderPass, any_batch: bool) -> Iterator[Batch]:
-    """Yield the pass's first waiting batch, and the one after each that the loop may rightly have left out."""
+    """Yield the pass's waiting batches, up to and including the first that the loop has no reason to leave out."""
     for batch in list(source.waiting):
-        if any_batch or may_have_left_torch(batch):
-            yield batch
-            draw = batch.piece.draw
-            evaluated = draw.fetched_without_grad and source.stepped_pieces
-            if not (draw.may_be_peek or draw.given_up or evaluated):
-                return
+        if not any_batch and not may_have_left_torch(batch):
+            continue
+        yield batch
+        draw = batch.piece.draw
+        was_evaluated = draw.fetched_without_grad and source.stepped_pieces > 0
+        may_be_left_out = draw.may_be_peek or draw.given_up or was_evaluated
+        if not may_be_left_out:
+            return
 
 
 def _successor(batch: Batch) -> Batch | None:
+    """Return the batch that is waiting just after `batch`, if both are waiting."""
     waiting = list(batch.piece.draw.source.waiting)
-    return waiting[waiting.index(batch) + 1] if batch in waiting[:-1] else None
+    if batch not in waiting[:-1]:
+        return None
+    return waiting[waiting.index(batch) + 1]
 
 
 def expected(passes: Sequence[LoaderPass], last: Batch | None, rivals: Sequence[Batch], any_batch: bool) -> list[Batch]:
     """Return the batches that the next step can use without skipping one, the likeliest first.
 
-    The last step was credited to `last`, but may have used one of `rivals`. With `any_batch`, the batch need not
-    have been read.
+    The last step was credited to `last`, but may have used one of `rivals`, which fitted it as well. Without
+    `any_batch`, only batches that `may_have_left_torch` are returned.
     """
-    continuing, starting = [], []
+    last_draw = None if last is None else last.piece.draw
+    in_same_pass = []
+    in_other_passes = []
     for source in _by_likelihood(passes, last):
+        is_same_pass = last_draw is not None and source is last_draw.source and not source.left_early
         for batch in _next_in_line(source, any_batch):
-            if last is not None and source is last.piece.draw.source and not source.left_early:
-                continuing.append(batch)
-            elif not batch.piece.number or (last is not None and batch.piece.draw is last.piece.draw):
-                starting.append(batch)
-    successors = [batch for batch in map(_successor, rivals) if batch and (any_batch or may_have_left_torch(batch))]
-    return list(dict.fromkeys([*continuing, *starting, *successors]))
+            if is_same_pass:
+                in_same_pass.append(batch)
+            elif batch.piece.number == 0 or batch.piece.draw is last_draw:  # No step starts in the middle of a draw.
+                in_other_passes.append(batch)
+
+    after_rivals = []
+    for rival in rivals:
+        successor = _successor(rival)
+        if successor is not None and (any_batch or may_have_left_torch(successor)):
+            after_rivals.append(successor)
+
+    without_duplicates = dict.fromkeys([*in_same_pass, *in_other_passes, *after_rivals])
+    return list(without_duplicates)
 
 
 def out_of_turn(passes: Sequence[LoaderPass], last: Batch | None, size: int) -> Batch | None:
-    """Return a batch of `size` for a loop that has skipped or reordered some, if there is one."""
-    takes_the_latest = last is None or last.piece.draw.source.in_lockstep
+    """Return a waiting batch of `size` records for a loop that has skipped or reordered some, if there is one."""
+    loop_takes_the_latest = last is None or last.piece.draw.source.in_lockstep
     for source in _by_likelihood(passes, last):
         fitting = [batch for batch in list(source.waiting) if batch.size == size and may_have_left_torch(batch)]
-        if source.latest in fitting and source.paused_here and takes_the_latest:
+        if source.latest in fitting and source.paused_here and loop_takes_the_latest:
             return source.latest
         if last is not None and last.size == size:
             continue  # The loop may be using its last batch again, which earns no amplification.
-        if not source.running and not source.stepped_pieces:
-            recent = list(source.waiting)[-_OUT_OF_TURN:] if source is passes[-1] else []
+        may_be_evaluation = not source.running and not source.stepped_pieces
+        if may_be_evaluation:
+            if source is not passes[-1]:
+                continue
+            recent = list(source.waiting)[-_OUT_OF_TURN:]
             fitting = [batch for batch in fitting if batch in recent]
         if fitting:
             return fitting[0]

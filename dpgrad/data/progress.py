@@ -18,9 +18,10 @@ from dpgrad.errors import DpgradError, PrivacyWarning
 from dpgrad.mechanisms.account import Account
 from dpgrad.tracing.tags import Batch
 
-# A finished pass is forgotten after about this many more batches, so that evaluations do not pile up.
-_REMEMBERED = 100_000
-# Sizes must fall on two sides of a line with a chance below one in this many, to show that a loop goes by them.
+# A finished pass is forgotten after this many ticks, about one for each batch, so that evaluations do not pile up.
+_REMEMBERED_TICKS = 100_000
+# Two groups of sizes that do not overlap show that a loop picks draws by size, if chance gives that less often than
+# once in this many times.
 _ODDS = 2000
 
 
@@ -33,20 +34,26 @@ class _Sizes:
     most: float = -math.inf
 
     def add(self, size: int) -> None:
-        self.count, self.least, self.most = self.count + 1, min(self.least, size), max(self.most, size)
+        self.count += 1
+        self.least = min(self.least, size)
+        self.most = max(self.most, size)
 
     def is_apart_from(self, other: "_Sizes") -> bool:
-        """Return whether all of these are larger than all of the others, or all smaller, and hardly by chance."""
-        apart = self.most < other.least or other.most < self.least
-        return apart and math.comb(self.count + other.count, self.count) > _ODDS
+        """Return whether these sizes are all larger than the others, or all smaller, and that is unlikely by chance."""
+        is_apart = self.most < other.least or other.most < self.least
+        if not is_apart:
+            return False
+        ways_to_form_the_groups = math.comb(self.count + other.count, self.count)
+        return ways_to_form_the_groups > _ODDS
 
 
 class Progress:
-    """What a loader shares with its copies that split batches."""
+    """Tracks the passes over one loader and the steps on them. The loader's copies that split draws share it."""
 
     def __init__(self) -> None:
+        #: Where the collate function puts the records. The first pass finds that out.
         self.layout: BatchLayout | None = None
-        #: Where its steps are charged, if an engine made the loader. The engine sets the next two with it.
+        #: Where its steps are charged, if an engine made the loader. The engine also sets `ranks` and `has_repeats`.
         self.account: Account | None = None
         #: The processes that share out its records.
         self.ranks: Ranks = ALONE
@@ -62,24 +69,38 @@ class Progress:
         self.latest: Batch | None = None
         #: The most batches that one pass has yielded.
         self.epoch_pieces = 0
-        #: The spent draw that was drawn last.
+        #: Of the draws that have been released, the one that was drawn last.
         self.furthest: Draw | None = None
+        #: The passes that a step may still use, oldest first.
         self._passes: deque[LoaderPass] = deque()
-        #: The batch that the last step was credited to, and when.
+
+        #: The batch that the last step was credited to.
         self._last: Batch | None = None
+        #: The `tick` of that step.
         self._last_time = -1
         #: Other batches that would have fitted that step as well.
         self._rivals: list[Batch] = []
+        #: The thread that took that step.
+        self._training_thread = get_ident()
+        #: Whether the loop seems to step on a batch more than once.
         self._reuses_batches = False
+
         #: The pass that the last step had used when a report was last asked for.
         self._reported_in: LoaderPass | None = None
+        #: Whether the loop has gone on with a pass after asking for a report.
         self._reports_within_epochs = False
-        self._training_thread = get_ident()
-        #: The draws that were each taken from a pass of their own, as by `next(iter(loader))`.
-        self._lone_stepped, self._lone_skipped = _Sizes(), _Sizes()
-        #: The draws that were stepped on, and those at which a loop was left without a step.
-        self._stepped, self._left_at = _Sizes(), _Sizes()
+        #: The broken assumptions that have been warned of, if there is no ledger to hold them.
         self._warned: set[str] = set()
+
+        # Each of these two pairs can show that the loop picks draws by their size.
+        #: The draws that had a pass of their own, as from `next(iter(loader))`, and were stepped on.
+        self._lone_stepped = _Sizes()
+        #: Those that had a pass of their own, and got no step.
+        self._lone_skipped = _Sizes()
+        #: All draws that were released.
+        self._stepped = _Sizes()
+        #: The draws at which a loop was left without a step.
+        self._left_at = _Sizes()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A deep copy of a loader may repeat its draws, so it belongs to no engine.
@@ -91,7 +112,8 @@ class Progress:
 
     def note_broken(self, text: str) -> None:
         """Warn once of a broken assumption, and record it in the ledger if there is one."""
-        if text in (self._warned if self.account is None else self.account.ledger.broken):
+        already_reported = self._warned if self.account is None else self.account.ledger.broken
+        if text in already_reported:
             return
         if self.account is None:
             self._warned.add(text)
@@ -104,7 +126,7 @@ class Progress:
         new = LoaderPass(self, length)
         self._passes.append(new)
         oldest = self._passes[0]
-        if not oldest.running and new.began - oldest.last_active > _REMEMBERED:
+        if not oldest.running and new.began - oldest.last_active > _REMEMBERED_TICKS:
             self._forget(oldest)
         return new
 
@@ -115,112 +137,141 @@ class Progress:
         if self._last is None and not draw.source.yielded:
             draw.may_be_peek = True
         draw.source.note_yield(batch)
-        self.latest, self.epoch_pieces = batch, max(self.epoch_pieces, draw.source.yielded)
-        # This count tells one step's forward passes from the next one's, and another thread may yield between them.
+        self.latest = batch
+        self.epoch_pieces = max(self.epoch_pieces, draw.source.yielded)
+        # This count separates one step's forward passes from the next step's. A prefetching thread may yield between
+        # two forward passes of one step, so its batches are not counted.
         if get_ident() == self._training_thread:
             Batch.yielded += 1
 
     def restart(self, position: dict[str, Any] | None) -> None:
-        """Forget every pass, and start the next one at `position`."""
+        """Forget every pass, and start the next one at `position`, or with a new epoch if that is None."""
         for each in list(self._passes):
             each.give_up()
         self._passes.clear()
         self.seeks += 1
-        self.resume, self.furthest, self._last, self._rivals = position, None, None, []
+        self.resume = position
+        self.furthest = None
+        self._last = None
+        self._rivals = []
 
     def claim(self, size: int) -> Batch | None:
-        """Return the unused batch that an untagged input of `size` rows came from, if it can be one."""
+        """Return the unused batch that an untagged input of `size` rows came from, or None if no batch fits."""
         passes = list(self._passes)
         expected = matching.expected(passes, self._last, self._rivals, any_batch=False)
         fitting = [batch for batch in expected if batch.size == size]
-        return self._choose(fitting) if fitting else matching.out_of_turn(passes, self._last, size)
+        if fitting:
+            return self._choose(fitting)
+        return matching.out_of_turn(passes, self._last, size)
 
     def claim_without_gradients(self) -> Batch | None:
         """Return the batch that a step with no backward pass is for. Usually the loop left out an empty one's loss."""
         expected = matching.expected(list(self._passes), self._last, self._rivals, any_batch=True)
-        if empty := [batch for batch in expected if not batch.size]:
+        empty = [batch for batch in expected if not batch.size]
+        if empty:
             return self._choose(empty)
         if not expected or self.latest is None:
             return None
-        newest = self.latest.piece.draw.source
-        takes_the_latest = newest.left_early or (newest.stepped_pieces and newest.in_lockstep)
-        return self.latest if takes_the_latest and self.latest in newest.waiting else expected[0]
+        newest_pass = self.latest.piece.draw.source
+        steps_at_once = newest_pass.stepped_pieces > 0 and newest_pass.in_lockstep
+        loop_takes_the_latest = newest_pass.left_early or steps_at_once
+        if loop_takes_the_latest and self.latest in newest_pass.waiting:
+            return self.latest
+        return expected[0]
 
     def recognise(self, size: int | None, since: int) -> Batch | None:
-        """As `claim`, for an optimizer that was created at the time `since`, and may train on other data altogether.
+        """Return the batch behind an untagged input to another loader's optimizer, or None if no batch fits.
 
-        It may also return a batch that has been used. A `size` of None stands for no backward pass.
+        That optimizer may train on other data altogether, so this needs more evidence than `claim`. Unlike `claim`, it
+        may return a batch that has been used.
+
+        Args:
+            size: The input's number of rows, or None if the step had no backward pass.
+            since: The `tick` at which the optimizer was created.
         """
-
-        def is_plausible(batch: Batch) -> bool:
-            source = batch.piece.draw.source
-            unused_list = not source.running and not source.left_early and not source.stepped_pieces
-            # A list that training has gone past was an evaluation.
-            fresh = source.last_active > since or (unused_list and source.last_active > self._last_time)
-            return fresh and batch.size == (size or 0) and (not size or matching.has_left_torch(batch))
-
         expected = matching.expected(list(self._passes), self._last, self._rivals, any_batch=True)
-        if fitting := list(filter(is_plausible, expected)):
+        fitting = [batch for batch in expected if self._is_plausible(batch, size, since)]
+        if fitting:
             return self._choose(fitting)
-        return next((batch for batch in (self.latest, self._last) if size and batch and is_plausible(batch)), None)
+        if not size:
+            return None
+        for batch in (self.latest, self._last):
+            if batch is not None and self._is_plausible(batch, size, since):
+                return batch
+        return None
+
+    def _is_plausible(self, batch: Batch, size: int | None, since: int) -> bool:
+        """Return whether `recognise` may take `batch` for the step's input."""
+        source = batch.piece.draw.source
+        fetched_after_optimizer = source.last_active > since
+        # `list(loader)` may come before the optimizer. But if training has gone on since, that pass was an evaluation.
+        is_unused_list = not source.running and not source.left_early and not source.stepped_pieces
+        is_list_for_training = is_unused_list and source.last_active > self._last_time
+        if not fetched_after_optimizer and not is_list_for_training:
+            return False
+        if not size:
+            return batch.size == 0
+        return batch.size == size and matching.has_left_torch(batch)
 
     def refuse_other_size(self, size: int) -> None:
         """Raise if an untagged input of `size` rows, which fits no batch, must have been made from one all the same."""
         # A loop that uses batches again has sizes that fit no unused one.
-        self._reuses_batches |= self._last is not None and self._last.size == size
-        newest = self._passes[-1] if self._passes else None
-        if newest is None or not newest.running or self._reuses_batches:
+        if self._last is not None and self._last.size == size:
+            self._reuses_batches = True
+        newest_pass = self._passes[-1] if self._passes else None
+        if newest_pass is None or not newest_pass.running or self._reuses_batches:
             return
-        read = list(filter(matching.may_have_left_torch, list(newest.waiting)))
-        if read:
-            newest.waiting.remove(read[0])
+        candidates = [batch for batch in list(newest_pass.waiting) if matching.may_have_left_torch(batch)]
+        if candidates:
+            drawn = candidates[0]
+            newest_pass.waiting.remove(drawn)
             raise DpgradError(
-                f"The private loader drew {read[0].size} records, but the model was given {size} rows on "
+                f"The private loader drew {drawn.size} records, but the model was given {size} rows on "
                 "its batch axis, so rows cannot be taken for records. Pass one row per record, on the axis that "
                 "batch_first declares, and fold tokens or views into that axis inside the model."
             )
 
     def _choose(self, fitting: list[Batch]) -> Batch:
-        """Return the first of the batches that fit a step, and keep the others in case the next step shows it wrong."""
+        """Return the first of the batches that fit a step. Keep the others, in case the next step shows it wrong."""
         chosen, *others = fitting
-        source = chosen.piece.draw.source
-        passed_over = source.waiting_before(chosen)
-        if passed_over and passed_over[-1] in self._rivals and self._last is not None:
-            # The last steps were on these batches, and not on the ones that were credited.
-            for batch in passed_over:
-                source.waiting.remove(batch)
-                if batch.piece.draw is not chosen.piece.draw:
-                    batch.piece.draw.spent = True
-            if chosen.piece.number:
-                chosen.piece.draw.mistaken_for = self._last.piece.draw
-                self._last.piece.draw.given_up = True
+        passed_over = chosen.piece.draw.source.waiting_before(chosen)
+        follows_a_rival = bool(passed_over) and passed_over[-1] in self._rivals
+        if follows_a_rival and self._last is not None:
+            _correct_credit(passed_over, credited=self._last, chosen=chosen)
         for batch in others:
             batch.piece.draw.excused = True
         self._rivals = others
         return chosen
 
     def note_step(self, batch: Batch, matched: bool) -> None:
-        """Note that a step is using `batch`, and report any that were left out. `matched` means that no tag said so."""
+        """Note that a step is using `batch`, and report any that were left out.
+
+        `matched` means that the batch was found by its size, because no tag led to it.
+        """
         source: LoaderPass = batch.piece.draw.source
-        before: LoaderPass | None = None if self._last is None else self._last.piece.draw.source
-        moved_on = before is not None and before is not source and source.began > self._last_time
+        previous_pass: LoaderPass | None = None if self._last is None else self._last.piece.draw.source
+        began_after_last_step = source.began > self._last_time
         if not matched:
             self._rivals = []
-        self._last, self._last_time, self._training_thread = batch, tick(), get_ident()
+        self._last = batch
+        self._last_time = tick()
+        self._training_thread = get_ident()
         batch.piece.draw.begun = True
-        self._reports_within_epochs |= source is self._reported_in
-        if before is not None and before is not source:
-            source.follow(before)
-        if before is not None and moved_on:
-            before.note_moved_on()
+        if source is self._reported_in:
+            self._reports_within_epochs = True
+        if previous_pass is not None and previous_pass is not source:
+            source.follow(previous_pass)
+            if began_after_last_step:
+                previous_pass.note_moved_on()
         source.note_step(batch)
-        if not self._rivals:
+        if not self._rivals:  # A rival's pass may turn out to be the right one.
             self._forget_passes_before(source)
+            self._note_lone_step(source)
 
     def note_left_at(self, draw: Draw) -> None:
         """Note that a loop has fetched `draw`, and then left its pass instead of taking a step."""
         self._left_at.add(draw.size)
-        # A limit on the steps does the same. Only the sizes can show `if len(x) < batch_size: break`.
+        # A harmless limit on the steps does the same. Only the sizes can show `if len(x) < batch_size: break`.
         if draw.sample_rate is not None and self._left_at.is_apart_from(self._stepped):
             self.note_broken(SKIPPED)
 
@@ -234,7 +285,7 @@ class Progress:
         if self._last is None:
             return
         self._reported_in = self._last.piece.draw.source
-        # A loop that logs reports as it goes would be caught at every place where another might stop.
+        # If the loop asks for reports while it trains, a report is no sign that it has ended.
         if not self._reports_within_epochs:
             self._reported_in.note_pause()
 
@@ -242,18 +293,21 @@ class Progress:
         """Note that a step has released `draw`."""
         draw.spent = True
         self._stepped.add(draw.size)
-        known = self.furthest
-        if known is None or (known.source.began, known.number) < (draw.source.began, draw.number):
+        if self.furthest is None or _order_drawn(self.furthest) < _order_drawn(draw):
             self.furthest = draw
 
     def _forget_passes_before(self, source: LoaderPass) -> None:
-        """Forget the finished passes that training has gone past. Report if it has left out draws for their size."""
-        if self._passes and self._passes[0] is not source:
-            for each in list(self._passes):
-                if each.began < source.began and not each.running:
-                    self._forget(each)
-                    if each.yielded == 1 and not each.stepped_pieces and each.latest is not None:
-                        self._lone_skipped.add(each.latest.piece.draw.size)
+        """Forget the finished passes that began before `source`, since training has gone past them."""
+        if not self._passes or self._passes[0] is source:
+            return
+        for each in list(self._passes):
+            if each.began < source.began and not each.running:
+                self._forget(each)
+                if each.yielded == 1 and not each.stepped_pieces and each.latest is not None:
+                    self._lone_skipped.add(each.latest.piece.draw.size)
+
+    def _note_lone_step(self, source: LoaderPass) -> None:
+        """If `source` was left after one batch, note that step's size, and report a loop that picks draws by size."""
         if source.left_early and source.yielded == 1 and source.latest is not None:
             draw = source.latest.piece.draw
             self._lone_stepped.add(draw.size)
@@ -264,5 +318,26 @@ class Progress:
     def _forget(self, finished: LoaderPass) -> None:
         try:
             self._passes.remove(finished)
-        except ValueError:  # A prefetching thread was first.
+        except ValueError:  # A prefetching thread has removed it already.
             return
+
+
+def _order_drawn(draw: Draw) -> tuple[int, int]:
+    """Return a key that sorts draws by their pass, and then by their place in it."""
+    return draw.source.began, draw.number
+
+
+def _correct_credit(used: list[Batch], credited: Batch, chosen: Batch) -> None:
+    """Note that the last steps were really on the batches `used`, although the last was credited to `credited`.
+
+    `chosen` is the batch of the present step. It follows `used` in their pass, which is what shows the mistake.
+    """
+    draw = chosen.piece.draw
+    for batch in used:
+        draw.source.waiting.remove(batch)
+        if batch.piece.draw is not draw:
+            batch.piece.draw.spent = True
+    if chosen.piece.number > 0:
+        # The partial sum that was begun under the other draw's name holds this draw's first pieces.
+        draw.mistaken_for = credited.piece.draw
+        credited.piece.draw.given_up = True
