@@ -1,40 +1,71 @@
-"""The autograd node that turns a call's output gradient into per-record gradients of its sources."""
+"""Taps: autograd nodes that turn a call's output gradient into per-record gradients of the call's sources.
+
+A captured call runs with its sources detached, and a tap is put on its output. In the backward pass, the tap hands the
+output's gradient on unchanged, and also gives it to a rule, whose results go to the sources' parameters.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dpgrad._base.torch_private import disable_autocast, disable_subclass_torch_function, will_execute_node
+from dpgrad.capture.parameters import TrackedParameter
 from dpgrad.capture.passes import remark_on
 from dpgrad.capture.sources import Source
 from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.linear import summed_to
 from dpgrad.grad_samplers.sample_grads import ChunkedGrads, DenseGrads, SampleGrads
-from dpgrad.tracing.tags import Rows, by_record, keep_record
+from dpgrad.tracing.tags import Batch, Rows, by_record, keep_record
 from dpgrad.tracing.tracer import untraced
 
-#: From the output gradient and the saved tensors, each source's gradients in turn.
-#: It must hold no activation itself, or that would outlive the backward pass.
+#: `rule(output_grad, *saved)` gives the per-record gradients of each source, in order. It must get its activations
+#: from `saved`: one that it held itself would outlive the backward pass.
 Rule = Callable[..., Iterable[SampleGrads]]
 
 
 def _is_wanted(accumulator: Any, source: Source) -> bool:
-    """Return whether this backward pass is for the parameters, and not only for an input."""
+    """Return whether this backward pass is for the parameter behind `accumulator`, and not only for an input."""
     if source.tracked_parameters[0].diverted is not None:
         return True
     try:
         return bool(will_execute_node(accumulator))
-    except RuntimeError:
+    except RuntimeError:  # torch raises this for a leaf that `autograd.grad` was asked for.
         raise DpgradError(
             f"torch.autograd.grad() was asked for {source.name}, whose gradient is only released with noise. "
             "Call loss.backward() and optimizer.step(), then read p.grad."
         ) from None
 
 
+def _wanted_sources(ctx: Any) -> list[bool]:
+    """Return, for each of a tap's sources, whether this backward pass is for any of its parameters."""
+    # A tap's first input is the call's output. The others are its sources' parameters, in order.
+    parameter_edges = iter(ctx.next_functions[1:])
+    wanted = []
+    for source in ctx.sources:
+        is_source_wanted = False
+        # There is no early exit: each parameter takes one edge, and the check on any of them may raise.
+        for _ in source.tracked_parameters:
+            accumulator, _ = next(parameter_edges)
+            if _is_wanted(accumulator, source):
+                is_source_wanted = True
+        wanted.append(is_source_wanted)
+    return wanted
+
+
+def _deliver_no_records(tracked_parameters: list[TrackedParameter], empty_batch: Batch, grad: Tensor) -> None:
+    """Give each parameter the gradients of an empty batch, in place of `grad` of the records that stood in for it."""
+    if empty_batch.is_empty_selection:
+        return  # It adds nothing to the gradients of the batch that it was selected from.
+    for tracked in tracked_parameters:
+        no_grads = torch.zeros(0, *tracked.parameter.shape, device=grad.device)
+        tracked.deliver(empty_batch, DenseGrads(no_grads), [])
+
+
 class _Tap(torch.autograd.Function):
+    """The identity on `out`. The parameters are inputs so that autograd runs it, but it sends them no gradient."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -45,7 +76,9 @@ class _Tap(torch.autograd.Function):
         saved: list[Tensor],
         *parameters: Tensor,
     ) -> Tensor:
-        ctx.tapped_rows, ctx.sources, ctx.rule = rows, sources, rule
+        ctx.tapped_rows = rows  # Code that walks the graph recognises a tap by this attribute.
+        ctx.sources = sources
+        ctx.rule = rule
         ctx.set_materialize_grads(False)
         # Saved through autograd, they are guarded against in-place writes and freed by checkpointing.
         ctx.save_for_backward(*saved)
@@ -54,70 +87,84 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        nothing = (None,) * (len(ctx.needs_input_grad) - 1)
-        sources, batch = ctx.sources, ctx.tapped_rows.batch
+        other_inputs = len(ctx.needs_input_grad) - 1
+        input_grads = (grad, *[None] * other_inputs)
+        sources = ctx.sources
+        batch = ctx.tapped_rows.batch
         if torch.is_grad_enabled():
             raise DpgradError(
                 f"create_graph=True differentiates through {sources[0].name} twice, as a gradient penalty "
                 "does, and dpgrad has per-record gradients of the first order only. Use a finite-difference penalty, "
                 "spectral normalisation or weight clipping instead."
             )
-        accumulators = iter(ctx.next_functions[1:])
-        wanted = [
-            any([_is_wanted(next(accumulators)[0], source) for _ in source.tracked_parameters])  # noqa: C419
-            for source in sources
-        ]
+        wanted = _wanted_sources(ctx)
         if grad is None or not any(wanted):
-            return grad, *nothing
-        tracked_parameters = [tracked for source in compress(sources, wanted) for tracked in source.tracked_parameters]
+            return input_grads
+        tracked_parameters = []
+        for source, is_wanted in zip(sources, wanted, strict=True):
+            if is_wanted:
+                tracked_parameters += source.tracked_parameters
         if batch.fills is not None:
-            # An empty selection adds nothing to the gradients of the batch that it was made from.
-            for tracked in () if batch.fills.is_empty_selection else tracked_parameters:
-                tracked.deliver(
-                    batch.fills, DenseGrads(torch.zeros(0, *tracked.parameter.shape, device=grad.device)), []
-                )
-            return grad, *nothing
+            _deliver_no_records(tracked_parameters, batch.fills, grad)
+            return input_grads
+
         saved = ctx.saved_tensors
         with disable_subclass_torch_function(), untraced():
-            saved, plain = [tensor.detach() for tensor in saved], grad.detach().to_dense()
-        if remark := remark_on(plain, tracked_parameters[0].conventions, batch):
+            saved = [tensor.detach() for tensor in saved]
+            dense_grad = grad.detach().to_dense()
+        remark = remark_on(dense_grad, tracked_parameters[0].conventions, batch)
+        if remark:
             for tracked in tracked_parameters:
                 tracked.remark(remark)
         with disable_autocast():
-            for source, grads in compress(zip(sources, ctx.rule(plain, *saved), strict=True), wanted):
-                source.deliver(batch, grads, saved)
-        return grad, *nothing
+            for source, grads, is_wanted in zip(sources, ctx.rule(dense_grad, *saved), wanted, strict=True):
+                if is_wanted:
+                    source.deliver(batch, grads, saved)
+        return input_grads
 
 
 def tap(out: Tensor, rows: Rows, sources: Sequence[Source], rule: Rule, *saved: Tensor) -> Tensor:
-    """Return `out`, computed with `sources` detached, so that its gradient goes to `rule` as well."""
+    """Return `out` with a tap on it, which calls `rule(output_grad, *saved)` in the backward pass.
+
+    `out` has the tag `rows`, and must have been computed with `sources` detached.
+    """
     if not sources:
         return out
     with untraced():
-        parameters = [leaf for source in sources for leaf in source.leaves(source.tracked_parameters)]
-        return _Tap.apply(out, rows, sources, rule, [tensor.detach() for tensor in saved], *parameters)
+        parameters = []
+        for source in sources:
+            parameters += source.leaves(source.tracked_parameters)
+        detached = [tensor.detach() for tensor in saved]
+        return _Tap.apply(out, rows, sources, rule, detached, *parameters)
 
 
 def spread(source: Source, rows: Rows, from_end: int, length: int) -> Tensor:
-    """Return the source with a row of its own for each of `length` rows, on axis `-from_end`.
+    """Return the source with a copy for each of `length` rows on axis `-from_end`, and with a tap on it.
 
-    Ordinary autograd then yields the per-record gradients of whatever broadcasts it against those rows.
+    Ordinary autograd then yields the per-record gradients of whatever call lines it up with those rows. If `rows` are
+    those of a single record, no copies are needed, and `from_end` and `length` are ignored.
     """
     shape = source.tensor.shape
+
+    def sum_over_copies(grad: Tensor) -> list[SampleGrads]:
+        return [summed_to(by_record(grad, rows), shape)]
+
     with untraced():
         value = source.tensor.detach()
         if rows.axis is None:
-            return tap(value, rows, [source], lambda grad: [summed_to(by_record(grad, rows), shape)])
-        value = value[(None,) * (from_end - value.ndim)]
+            return tap(value, rows, [source], sum_over_copies)
+        missing_axes = (None,) * (from_end - value.ndim)
+        value = value[missing_axes]
         rows = rows.on(value.ndim - from_end)
         if value.shape[-from_end] == 1:
             sizes = [length if axis == rows.axis else -1 for axis in range(value.ndim)]
-            return tap(value.expand(sizes), rows, [source], lambda grad: [summed_to(by_record(grad, rows), shape)])
+            return tap(value.expand(sizes), rows, [source], sum_over_copies)
 
-    def own_rows(grad: Tensor) -> list[SampleGrads]:
+    # The source has `length` different rows already, so a record's gradient is zero outside that record's rows.
+    def keep_own_rows(grad: Tensor) -> list[SampleGrads]:
         def compute(records: slice) -> Tensor:
             return torch.stack([keep_record(grad, rows, record) for record in range(records.start, records.stop)])
 
         return [ChunkedGrads(compute, rows.batch.size, shape.numel())]
 
-    return tap(value, rows, [source], own_rows)
+    return tap(value, rows, [source], keep_own_rows)

@@ -1,4 +1,8 @@
-"""EmbeddingBag, whose records are told apart by offsets and not by an axis."""
+"""EmbeddingBag, whose records are told apart by offsets and not by an axis.
+
+Its input is one flat list of *entries*, each an index with an optional weight. `offsets` says where each *bag* of
+entries starts, and the output has a row for each bag.
+"""
 
 from typing import Any
 
@@ -7,37 +11,77 @@ from torch import Tensor
 
 from dpgrad._base.torch_private import embedding_bag_with_details
 from dpgrad.capture.call import CapturedCall
+from dpgrad.capture.rules.layers import ids_by_record
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.embedding import lookup_grads
 from dpgrad.grad_samplers.sample_grads import SampleGrads, widen
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.storage import set_tag, tag_of
-from dpgrad.tracing.tags import Mixed, Rows, Tag, by_record, leading_rows, rows_with_owners
+from dpgrad.tracing.tags import Batch, Mixed, Rows, Tag, by_record, leading_rows, rows_with_owners
 from dpgrad.tracing.tracer import untraced
 
-_MEAN, _MAX = 1, 2
+# The values of `torch.embedding_bag`'s `mode`. The sum is 0.
+_MEAN = 1
+_MAX = 2
 
 
-def _bag_rows(entry_tags: list[Tag | None], offsets: Tag | None, bag_of: Tensor, bags: int) -> Rows | None:
-    """Return the bags' rows, if each bag can be shown to hold entries of one record."""
-    known = [tag for tag in (*entry_tags, offsets) if isinstance(tag, Rows)]
-    batch = known[0].batch if known else current.scope and current.scope.batch
-    if not batch or (batch.size > 1 and (bags % batch.size or (not known and bags != batch.size))):
+def _bag_of_each_entry(offsets: Tensor, entries: int, bags: int) -> Tensor:
+    """Return the number of the bag that each entry is in."""
+    positions = torch.arange(entries, device=offsets.device)
+    starts = offsets[:bags].contiguous()
+    return torch.bucketize(positions, starts, right=True) - 1
+
+
+def _batch_of_bags(known_rows: list[Rows], bags: int) -> Batch | None:
+    """Return the batch whose records have an equal share of the bags each, or None if there is no such batch."""
+    if known_rows:
+        batch = known_rows[0].batch
+        return batch if batch.size <= 1 or bags % batch.size == 0 else None
+    # No argument has rows, so only one bag for each of the model's records is accepted.
+    if current.scope is None or current.scope.batch is None:
         return None
-    doubt = next((tag.doubt for tag in known if tag.doubt), None)
-    rows = leading_rows(batch, inner=bags // max(batch.size, 1))._replace(doubt=doubt)
-    owners = rows.row_owners(bags)[bag_of.cpu()]
-    for tag in entry_tags:
-        if isinstance(tag, Rows):
-            if not (batch.join(tag.batch) and torch.equal(tag.row_owners(len(owners)), owners)):
-                return None
-        elif tag is not None and not (isinstance(tag, Mixed) and tag.concatenated):
-            return None
-    if isinstance(offsets, Rows) and offsets.guess and offsets.axis is None:
+    batch = current.scope.batch
+    return batch if batch.size <= 1 or bags == batch.size else None
+
+
+def _bag_rows(entry_tags: list[Tag | None], offsets_tag: Tag | None, bag_of: Tensor, bags: int) -> Rows | None:
+    """Return the bags' rows if each bag can be shown to hold entries of one record, and otherwise None.
+
+    `entry_tags` are the tags of the indices and, if there are any, of their weights.
+    """
+    known_rows = [tag for tag in (*entry_tags, offsets_tag) if isinstance(tag, Rows)]
+    batch = _batch_of_bags(known_rows, bags)
+    if batch is None:
+        return None
+    bags_per_record = bags // max(batch.size, 1)
+    doubt = next((tag.doubt for tag in known_rows if tag.doubt), None)
+    rows = leading_rows(batch, inner=bags_per_record).doubted(doubt)
+
+    entry_owners = rows.row_owners(bags)[bag_of.cpu()]
+    if not all(_fits_owners(tag, batch, entry_owners) for tag in entry_tags):
+        return None
+    # Indices with rows have just been checked entry by entry. For any others, the offsets must mark off the records.
+    if isinstance(entry_tags[0], Rows) or offsets_tag is None:
+        return rows
+    if not isinstance(offsets_tag, Rows):
+        return None
+    if offsets_tag.guess and offsets_tag.axis is None:
         return rows  # The loader's offsets that include the end, which have no row for each record.
-    if isinstance(offsets, Rows):
-        return rows if isinstance(entry_tags[0], Rows) or rows.join(offsets) else None
-    return rows if offsets is None or isinstance(entry_tags[0], Rows) else None
+    return None if rows.join(offsets_tag) is None else rows
+
+
+def _fits_owners(tag: Tag | None, batch: Batch, entry_owners: Tensor) -> bool:
+    """Return whether entries with `tag` can come from the records of `batch` that `entry_owners` names."""
+    if isinstance(tag, Rows):
+        return batch.join(tag.batch) is not None and torch.equal(tag.row_owners(len(entry_owners)), entry_owners)
+    return tag is None or (isinstance(tag, Mixed) and tag.concatenated)
+
+
+def _shared_within_bags(grads: Tensor, takes_part: Tensor, bag_of: Tensor, bags: int) -> Tensor:
+    """Return the entries' `grads`, with each bag's divided equally among its entries for which `takes_part` is True."""
+    counted = takes_part.to(grads.dtype)
+    counts = counted.new_zeros(bags, counted.shape[1]).index_add_(0, bag_of, counted)
+    return grads * counted / counts[bag_of].clamp(min=1)
 
 
 def embedding_bag(
@@ -54,35 +98,45 @@ def embedding_bag(
 ) -> Any:
     """Capture and tag `torch.embedding_bag`. Return None if its bags cannot be traced to records."""
     padding = -1 if padding_idx is None else padding_idx % len(weight)
-    factors = [] if per_sample_weights is None else [per_sample_weights]
+    entry_tensors = [indices] if per_sample_weights is None else [indices, per_sample_weights]
     with untraced():
-        bags = len(offsets) - include_last_offset
-        bag_of = (
-            torch.bucketize(torch.arange(len(indices), device=offsets.device), offsets[:bags].contiguous(), right=True)
-            - 1
-        )
-        rows = _bag_rows([tag_of(tensor) for tensor in (indices, *factors)], tag_of(offsets), bag_of, bags)
+        bags = len(offsets) - 1 if include_last_offset else len(offsets)
+        bag_of = _bag_of_each_entry(offsets, len(indices), bags)
+        rows = _bag_rows([tag_of(tensor) for tensor in entry_tensors], tag_of(offsets), bag_of, bags)
         if rows is None or not call.are_shared(weight):
             return None
-        out, *details = embedding_bag_with_details(
-            call.detach(weight), indices, offsets, scale_grad_by_freq, mode, False, per_sample_weights,
-            include_last_offset, padding,
-        )  # fmt: skip
-        entries = rows_with_owners(rows.batch, 0, rows.row_owners(bags)[bag_of.cpu()]) or Rows(rows.batch, None)
+        out, offset_to_bag, bag_sizes, max_indices = embedding_bag_with_details(
+            call.detach(weight),
+            indices,
+            offsets,
+            scale_grad_by_freq,
+            mode,
+            False,  # sparse
+            per_sample_weights,
+            include_last_offset,
+            padding,
+        )
+        entry_owners = rows.row_owners(bags)[bag_of.cpu()]
+        entry_rows = rows_with_owners(rows.batch, 0, entry_owners)
+        if entry_rows is None:  # There are no entries.
+            entry_rows = Rows(rows.batch, None)
     rows.batch.used = True
     set_tag(out, rows)
     table_size = len(weight)
 
-    def rule(grad: Tensor, ids: Tensor, winners: Tensor, *factors: Tensor) -> list[SampleGrads]:
-        grads = widen(grad)[bag_of]
-        if mode in (_MEAN, _MAX):
-            # A bag's gradient is shared among its entries, or among the repeats of its largest one.
-            counted = (ids[:, None] == winners[bag_of] if mode == _MAX else (ids != padding)[:, None]).to(grads.dtype)
-            totals = counted.new_zeros(bags, counted.shape[1]).index_add_(0, bag_of, counted)
-            grads = grads * counted / totals[bag_of].clamp(min=1)
-        for factor in factors:
-            grads = grads * factor[:, None]
-        ids = by_record(ids.long() + 1, entries) - 1
-        return [lookup_grads(ids, by_record(grads, entries), table_size, padding, scale_grad_by_freq)]
+    def rule(grad: Tensor, max_ids: Tensor, ids: Tensor, entry_weights: Tensor | None = None) -> list[SampleGrads]:
+        grads = widen(grad)[bag_of]  # Each entry starts with its bag's gradient.
+        if mode == _MEAN:
+            is_not_padding = (ids != padding)[:, None]
+            grads = _shared_within_bags(grads, is_not_padding, bag_of, bags)
+        elif mode == _MAX:
+            # In each column, the id with the largest value gets the gradient. It may be in the bag more than once.
+            is_largest = ids[:, None] == max_ids[bag_of]
+            grads = _shared_within_bags(grads, is_largest, bag_of, bags)
+        if entry_weights is not None:
+            grads = grads * entry_weights[:, None]
+        ids = ids_by_record(ids, entry_rows)
+        return [lookup_grads(ids, by_record(grads, entry_rows), table_size, padding, scale_grad_by_freq)]
 
-    return tap(out, rows, call.sources_among(weight), rule, indices, details[2], *factors), *details
+    out = tap(out, rows, call.sources_among(weight), rule, max_indices, *entry_tensors)
+    return out, offset_to_bag, bag_sizes, max_indices

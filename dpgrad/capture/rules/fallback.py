@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dpgrad._base.containers import substitute, tensors_in
 from dpgrad._base.torch_private import disable_torch_function
-from dpgrad.capture.call import CapturedCall, is_in_place
+from dpgrad.capture.call import CapturedCall, is_in_place, run_uncaptured
 from dpgrad.capture.sources import Source
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, widen
@@ -17,15 +17,15 @@ from dpgrad.tracing.tags import Rows, keep_record
 from dpgrad.tracing.tracer import untraced
 
 
-class _Saved(int):
-    """The place of a tensor among those that a tap has saved."""
+class _SavedIndex(int):
+    """A placeholder for a tensor: its position among those that a tap has saved."""
 
 
 class _StandIn(torch.autograd.Function):
     """A source's value, at which gradients stop.
 
-    It hangs on the source's parameters. A leaf of its own would look like a tensor from outside the model, and
-    a result whose guessed rows are taken back could then not become a source.
+    Its node has the source's parameters as inputs. A leaf of its own would look like a tensor from outside the model,
+    and a result whose guessed rows are removed could then not become a source.
     """
 
     @staticmethod
@@ -38,86 +38,124 @@ class _StandIn(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
-def _filled(value: Any, saved: list[Tensor]) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_filled(item, saved) for item in value)
-    return saved[value] if isinstance(value, _Saved) else value
-
-
-def _tap_output(call: CapturedCall, place: int, out: Tensor, stand_ins: dict[Source, Tensor]) -> Tensor:
-    rows = tag_of(out)
-    if not out.requires_grad or not isinstance(rows, Rows):
-        return out
-    edge, leaves = torch.autograd.graph.get_gradient_edge(out), list(stand_ins.values())
-    given = {
-        id(tensor): (tensor, tag)
-        for tensor in call.tensors
-        if isinstance(tag := tag_of(tensor), Rows) and not tag.guess and tensor.is_floating_point()
-    }
-    tags, func = [tag for _, tag in given.values()], call.func
-    # Each of the records' tensors is replaced by its number, so that the rule keeps none alive.
-    template = substitute(
-        lambda t: _Saved(list(given).index(id(t))) if id(t) in given else stand_ins.get(call.sources.get(id(t)), t),  # type: ignore[arg-type]
-        (call.args, tuple(call.kwargs.items())),
-    )
-
-    def alone(record: int, saved: tuple[Tensor, ...]) -> Tensor:
-        """Make the call again, with ones for the other records."""
-        own = [
-            torch.where(keep_record(torch.ones_like(t), tag, record) > 0, t, 1)
-            for t, tag in zip(saved, tags, strict=True)
-        ]
-        args, named = _filled(template, own)
-        with torch.enable_grad(), untraced(), disable_torch_function():
-            return tensors_in(func(*args, **dict(named)))[place]
-
-    def rule(grad: Tensor, *saved: Tensor) -> list[SampleGrads]:
-        found = [widen(leaf.new_zeros(rows.batch.size, *leaf.shape)) for leaf in leaves]
-        for record in range(rows.batch.size):
-            own = keep_record(grad, rows, record)
-            # Reusing the call's graph keeps whatever it drew at random.
-            parts = torch.autograd.grad([edge], leaves, [own], retain_graph=True, allow_unused=True)
-            # But there, zero times another record's NaN spoils this one's gradient.
-            if not all(part is None or part.to_dense().isfinite().all() for part in parts):
-                again = alone(record, saved)
-                parts = torch.autograd.grad([again], leaves, [own.to(again.dtype)], allow_unused=True)
-            for grads, part in zip(found, parts, strict=True):
-                if part is not None:
-                    grads[record] = part.to_dense()
-        return [DenseGrads(grads) for grads in found]
-
-    with untraced():  # Copies, because the call itself may not mind if they are overwritten.
-        copies = [tensor.detach().clone() for tensor, _ in given.values()]
-    return tap(out, rows, list(stand_ins), rule, *copies)
-
-
-def _through_a_copy(call: CapturedCall) -> Tensor | None:
-    """Capture an in-place call, whose result cannot be tapped where it lies."""
-
-    def on_copy(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        copy = target.clone()
-        call.func(copy, *args, **kwargs)
-        return copy
-
-    target = call.args[0].copy_(record_by_record(CapturedCall(on_copy, call.args, call.kwargs, call.sources)))
-    return None if call.func is Tensor.__setitem__ else target
-
-
 def record_by_record(call: CapturedCall) -> Any:
     """Capture any call. Its backward costs as much as one ordinary backward for each record.
 
     Where the result has no rows, the sources stay attached, and their guards refuse any gradient through it.
     """
     if is_in_place(call.func) and isinstance(call.args[0], Tensor):
-        return call.func(*call.args, **call.kwargs) if call.sources_among(call.args[0]) else _through_a_copy(call)
+        if call.sources_among(call.args[0]):
+            return run_uncaptured(call)
+        return _capture_in_place(call)
+
+    stand_ins = {}
     with untraced():
-        stand_ins = {
-            source: _StandIn.apply(source.tensor.detach(), *source.leaves(source.tracked_parameters))
-            for source in call.sources.values()
-        }
-    result = call.run(stand_ins.__getitem__)
-    if any(out.requires_grad and out.numel() and not isinstance(tag_of(out), Rows) for out in tensors_in(result)):
-        # Often the records lent only a shape or a type, as in `weight.type_as(x)`.
-        return call.func(*call.args, **call.kwargs)
-    places = count()
-    return substitute(lambda out: _tap_output(call, next(places), out, stand_ins), result)
+        for source in call.sources.values():
+            parameters = source.leaves(source.tracked_parameters)
+            stand_ins[source] = _StandIn.apply(source.tensor.detach(), *parameters)
+    result = call.run(lambda source: stand_ins[source])
+    for out in tensors_in(result):
+        if out.requires_grad and out.numel() and not isinstance(tag_of(out), Rows):
+            # Often the records gave only their shape or type, as in `weight.type_as(x)`.
+            return run_uncaptured(call)
+    positions = count()
+    return substitute(lambda out: _tap_output(call, next(positions), out, stand_ins), result)
+
+
+def _capture_in_place(call: CapturedCall) -> Tensor | None:
+    """Capture an in-place call. A tap makes a new tensor, so the call is made on a copy, which is then written back."""
+
+    def call_on_copy(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        copy = target.clone()
+        call.func(copy, *args, **kwargs)
+        return copy
+
+    tapped_copy = record_by_record(CapturedCall(call_on_copy, call.args, call.kwargs, call.sources))
+    target = call.args[0].copy_(tapped_copy)
+    return None if call.func is Tensor.__setitem__ else target
+
+
+def _tap_output(call: CapturedCall, position: int, out: Tensor, stand_ins: dict[Source, Tensor]) -> Tensor:
+    """Return `out`, the tensor at `position` in the call's result, with a tap on it if it has rows and a gradient."""
+    rows = tag_of(out)
+    if not out.requires_grad or not isinstance(rows, Rows):
+        return out
+    edge = torch.autograd.graph.get_gradient_edge(out)
+    leaves = list(stand_ins.values())
+    inputs, input_rows = _record_inputs(call)
+    rerun = _Rerun(call, position, inputs, input_rows, stand_ins)
+
+    def rule(grad: Tensor, *saved: Tensor) -> list[SampleGrads]:
+        grads_by_source = [widen(leaf.new_zeros(rows.batch.size, *leaf.shape)) for leaf in leaves]
+        for record in range(rows.batch.size):
+            own_grad = keep_record(grad, rows, record)
+            # Reusing the call's graph keeps whatever it drew at random.
+            parts = torch.autograd.grad([edge], leaves, [own_grad], retain_graph=True, allow_unused=True)
+            # But in that graph, zero times another record's NaN makes this record's gradient NaN as well.
+            if not all(part is None or part.to_dense().isfinite().all() for part in parts):
+                own_out = rerun.for_record(record, saved)
+                parts = torch.autograd.grad([own_out], leaves, [own_grad.to(own_out.dtype)], allow_unused=True)
+            for grads, part in zip(grads_by_source, parts, strict=True):
+                if part is not None:
+                    grads[record] = part.to_dense()
+        return [DenseGrads(grads) for grads in grads_by_source]
+
+    # Copies are saved, because the call's own backward may allow its inputs to be overwritten, and a tap does not.
+    with untraced():
+        copies = [tensor.detach().clone() for tensor in inputs]
+    return tap(out, rows, list(stand_ins), rule, *copies)
+
+
+def _record_inputs(call: CapturedCall) -> tuple[list[Tensor], list[Rows]]:
+    """Return the call's floating-point arguments that hold the records' values, each once, and their rows."""
+    inputs: list[Tensor] = []
+    input_rows: list[Rows] = []
+    for tensor in call.tensors:
+        tag = tag_of(tensor)
+        if not isinstance(tag, Rows) or tag.guess or not tensor.is_floating_point():
+            continue
+        if not any(tensor is earlier for earlier in inputs):
+            inputs.append(tensor)
+            input_rows.append(tag)
+    return inputs, input_rows
+
+
+class _Rerun:
+    """Makes a call again for one record. It keeps none of the records' `inputs` alive, and gets them from the tap."""
+
+    def __init__(
+        self,
+        call: CapturedCall,
+        position: int,
+        inputs: list[Tensor],
+        input_rows: list[Rows],
+        stand_ins: dict[Source, Tensor],
+    ) -> None:
+        self._func = call.func
+        self._position = position
+        self._input_rows = input_rows
+        replacements: dict[int, Any] = {key: stand_ins[source] for key, source in call.sources.items()}
+        for index, tensor in enumerate(inputs):
+            replacements[id(tensor)] = _SavedIndex(index)
+        arguments = (call.args, tuple(call.kwargs.items()))
+        self._template = substitute(lambda tensor: replacements.get(id(tensor), tensor), arguments)
+
+    def for_record(self, record: int, saved: tuple[Tensor, ...]) -> Tensor:
+        """Return the output at `position`, computed from the `saved` inputs with ones in the other records' rows."""
+        inputs = []
+        for tensor, rows in zip(saved, self._input_rows, strict=True):
+            is_own = keep_record(torch.ones_like(tensor), rows, record) > 0
+            inputs.append(torch.where(is_own, tensor, 1))
+        args, keyword_items = _fill_template(self._template, inputs)
+        with torch.enable_grad(), untraced(), disable_torch_function():
+            result = self._func(*args, **dict(keyword_items))
+            return tensors_in(result)[self._position]
+
+
+def _fill_template(template: Any, inputs: list[Tensor]) -> Any:
+    """Return `template` with one of the `inputs` in place of each `_SavedIndex`."""
+    if type(template) in (list, tuple):
+        return type(template)(_fill_template(item, inputs) for item in template)
+    if isinstance(template, _SavedIndex):
+        return inputs[template]
+    return template
