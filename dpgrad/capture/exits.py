@@ -11,17 +11,18 @@ from dpgrad.tracing.escapes import note_escape
 from dpgrad.tracing.lent_memory import note_lent
 from dpgrad.tracing.tracer import untraced
 
+# These take a tensor's values out of torch.
 _ESCAPES = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__reduce_ex__)
-#: These look at the class of their argument.
+#: These depend on the class of their argument, so they are made on a plain tensor.
 PLAIN_CALLS = frozenset({*_ESCAPES, Tensor.__repr__, Tensor.__format__})
 #: These let other code read or write a tensor's memory.
 POINTER_CALLS = frozenset(
     {Tensor.data_ptr, Tensor.__dlpack__, Tensor.storage, Tensor.untyped_storage}
     | {Tensor.__cuda_array_interface__.__get__}  # type: ignore[attr-defined]
 )
-#: These write to each element what a Python function makes of it.
+#: These replace each element by the result of a Python function.
 ELEMENT_CALLS = frozenset({Tensor.apply_, Tensor.map_, Tensor.map2_})
-#: These make a Python number of a tensor.
+#: These convert a tensor to a Python number.
 NUMBER_CALLS = frozenset({Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__})
 
 
@@ -31,8 +32,9 @@ def call_on_elements(func: Any, args: tuple[Any, ...]) -> Tensor:
         for tensor in tensors_in(args):
             note_escape(tensor)
         note_lent(args[0])
-        plain = [value.detach().requires_grad_(value.requires_grad) for value in args[:-1]]
-        func(*plain, args[-1])
+        *tensors, element_function = args
+        plain_aliases = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+        func(*plain_aliases, element_function)
     return args[0]
 
 
@@ -49,9 +51,11 @@ def call_on_plain_alias(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         if tensor.grad_fn is None:
             plain = tensor.detach().requires_grad_(tensor.requires_grad)
         else:
-            with torch.enable_grad():
+            with torch.enable_grad():  # The copy must have a history too, as `repr` shows it.
                 plain = tensor.clone()
-        vars(plain).update((name, value) for name, value in vars(tensor).items() if not name.startswith("_dpgrad"))
+        for name, value in vars(tensor).items():
+            if not name.startswith("_dpgrad"):  # The user's own attributes are kept.
+                vars(plain)[name] = value
         return func(plain, *args[1:], **kwargs)
 
 

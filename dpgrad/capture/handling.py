@@ -1,4 +1,7 @@
-"""What becomes of a torch call once it has been intercepted."""
+"""Making a torch call that has been intercepted: capturing its parameters, and noting what leaves torch through it.
+
+`make_call` runs for every call of a forward pass, so it tests for the rare cases in line.
+"""
 
 from typing import Any
 
@@ -23,58 +26,100 @@ from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Rows, is_private
 from dpgrad.tracing.tracer import untraced
 
+#: Common elementwise functions, which have a fast path: see `activation`.
 ACTIVATIONS = frozenset(
     {torch.relu, torch.tanh, torch.sigmoid, F.relu, F.gelu, F.silu, F.leaky_relu, F.elu, F.hardtanh, F.hardswish}
 )
+# These read the tensors in a list as plain numbers.
 _FROM_NUMBERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
 
 
 def _divides_by_size(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Return whether a loss takes its mean as a sum over a size, which it reads where dpgrad does not see it."""
     if func is F.cross_entropy:
-        return len(args) > 1 and args[1].is_floating_point() and kwargs.get("reduction") == "mean"
+        has_soft_labels = len(args) > 1 and args[1].is_floating_point()
+        return has_soft_labels and kwargs.get("reduction") == "mean"
     return func is F.kl_div and kwargs.get("reduction") == "batchmean"
+
+
+def _note_hidden_size_read(predictions: Tensor) -> None:
+    """Note that a loss divides by the number of `predictions`, as if the user's code had read that number."""
+    batch = drawn_batch(tag_of(predictions))
+    if batch is None:
+        return
+    batch.size_read = True
+    classes = predictions.shape[1:2].numel()  # 1 if there is no axis of classes.
+    batch.counts_read.add(predictions.numel() // max(classes, 1))
+
+
+def _note_memory_access(tensor: Tensor) -> None:
+    """Note that code outside torch can now read and write `tensor`, if it depends on records."""
+    tag = tag_of(tensor)
+    if is_private(tag):
+        as_reals = tensor.is_floating_point()
+        note_out_of_sight(tag, "hands the memory of the records to code outside torch", as_reals=as_reals)
+        note_lent(tensor)
 
 
 def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: type[TorchFunctionMode]) -> Any:
     """Make an intercepted call. If it is made of other calls that must be intercepted, they run under `mode`."""
-    if _divides_by_size(func, args, kwargs) and (batch := drawn_batch(tag_of(args[0]))):
-        batch.size_read = True
-        batch.counts_read.add(args[0].numel() // max(args[0].shape[1:2].numel(), 1))
+    if _divides_by_size(func, args, kwargs):
+        _note_hidden_size_read(args[0])
+
+    # Calls that dpgrad makes in its own way.
     if func in CLASS_LOSSES:
         return class_loss(func, args, kwargs)
     if func in EMPTY_RULES and args and not args[0].numel():
         return EMPTY_RULES[func](func, *args, **kwargs)
-    tensors = tensors_in((*args, *kwargs.values()))
-    learning = torch.is_grad_enabled() and any(t.requires_grad and not is_private(tag_of(t)) for t in reversed(tensors))
-    if func in CELL_CALLS or ((learning or func is F.embedding_bag) and body_of(func)):
+    if func in CELL_CALLS:
         with enable_torch_function(), mode():
-            return cell(func, *args, **kwargs) if func in CELL_CALLS else body_of(func)(*args, **kwargs)
-    if learning or func in SELF_TAGGING:
+            return cell(func, *args, **kwargs)
+    # A tensor that needs a gradient and depends on no record is a weight, or is computed from weights.
+    uses_weights = False
+    if torch.is_grad_enabled():
+        tensors = tensors_in((*args, *kwargs.values()))
+        for tensor in reversed(tensors):  # Weights usually come last.
+            if tensor.requires_grad and not is_private(tag_of(tensor)):
+                uses_weights = True
+                break
+    if uses_weights or func is F.embedding_bag:
+        body = body_of(func)
+        if body is not None:
+            with enable_torch_function(), mode():
+                return body(*args, **kwargs)
+    if uses_weights or func in SELF_TAGGING:
         return route(func, args, kwargs)
+
+    # Calls that are made as they are, but that move values where the tracer would not see it.
     if func == SET_DATA and is_private(tag_of(args[1])):
         refuse_write_to_state(args[0])
     if func in _FROM_NUMBERS:
-        for tensor in tensors_in([value for value in args if isinstance(value, (list, tuple))]):
+        lists = [value for value in args if isinstance(value, (list, tuple))]
+        for tensor in tensors_in(lists):
             note_escape(tensor)
     # torch has all dispatch modes off while it reads the list in `torch.tensor([a, b])`.
-    if func in NUMBER_CALLS and is_torch_dispatch_disabled() and is_private(tag := tag_of(args[0])):
-        note_out_of_sight(tag, "builds a tensor from a list of values of the records")
-    # Inside a model, tools that count or track memory ask for storages all the time.
-    lends = func in POINTER_CALLS and not (func is Tensor.untyped_storage and current.scope is not None)
-    if lends and is_private(tag := tag_of(args[0])):
-        note_out_of_sight(
-            tag, "hands the memory of the records to code outside torch", as_reals=args[0].is_floating_point()
-        )
-        note_lent(args[0])
+    if func in NUMBER_CALLS and is_torch_dispatch_disabled():
+        tag = tag_of(args[0])
+        if is_private(tag):
+            note_out_of_sight(tag, "builds a tensor from a list of values of the records")
+    if func in POINTER_CALLS:
+        # Inside a model, tools that count or track memory ask for storages all the time.
+        is_bookkeeping = func is Tensor.untyped_storage and current.scope is not None
+        if not is_bookkeeping:
+            _note_memory_access(args[0])
     return func(*args, **kwargs)
 
 
 def activation(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """Compute one of `ACTIVATIONS` without the tracer, which would take longer to find that rows stay as they are."""
+    """Compute one of `ACTIVATIONS` without the tracer, which would take longer to find that rows stay as they are.
+
+    Return None, without making the call, if the tracer has to see it.
+    """
     options = (*args[1:], *kwargs.values())
-    plain = all(value is False or type(value) in (float, str) for value in options)  # Not in place, and no tensor.
-    if not plain or current.numbers or current.scope is None:
+    # This rules out `inplace=True`, and a tensor as an option.
+    has_plain_options = all(value is False or type(value) in (float, str) for value in options)
+    # An option could be one of `current.numbers`, which were read from the whole batch.
+    if not has_plain_options or current.numbers or current.scope is None:
         return None
     rows = tag_of(args[0])
     if not isinstance(rows, Rows) or rows.guess or rows.batch.part_of:

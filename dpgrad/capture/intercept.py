@@ -1,4 +1,9 @@
-"""How torch calls reach dpgrad: through a mode inside a model, and through tensor classes around it."""
+"""How torch calls reach dpgrad: through a mode inside a model, and through tensor classes around it.
+
+A torch function arrives at `intercept_function`, from `InterceptMode` or from a `Traced` tensor. An operator that is
+called without a torch function arrives at `intercept_operator`, from a `Watched` tensor. This code runs for every
+call, so each function call that is added to it slows training down.
+"""
 
 import threading
 from collections.abc import Callable
@@ -41,11 +46,13 @@ from dpgrad.tracing.tracer import Tracer, untraced
 from dpgrad.tracing.unwinding import leave_function_modes, undoing, unwinding
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "is_cuda", "is_nested", "layout")
+# These read no values, so they need no tracing.
 _METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in _PROPERTIES]
     + [getattr(Tensor, name) for name in ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point")]
     + [torch.numel, Tensor.__len__, Tensor.__hash__, set_grad_enabled]
 )
+# Those of them that tell the caller a count of elements, or any size.
 _COUNTS = (Tensor.numel, torch.numel)
 _SIZES = frozenset({Tensor.__len__, Tensor.size, Tensor.shape.__get__, *_COUNTS})  # type: ignore[attr-defined]
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
@@ -58,9 +65,10 @@ def _in_loop() -> bool:
 
 
 class _LoopTracer(Tracer):
-    """The tracer, making what it returns to the training loop report back to it."""
+    """A tracer whose results, in the training loop, get a class that reports later calls on them."""
 
     def hand_out(self, result: Any, written: list[Tensor]) -> Any:
+        """Return an operator's `result` as its caller gets it. `written` has the arguments that it changed in place."""
         if not _in_loop():
             return result
         for tensor in written:
@@ -70,12 +78,18 @@ class _LoopTracer(Tracer):
                 follow(base)
         if written or not isinstance(result, (Tensor, list, tuple)):
             return result
-        return watch_new_result(result) if isinstance(result, Tensor) else type(result)(map(watch_new_result, result))
+        if isinstance(result, Tensor):
+            return watch_new_result(result)
+        return type(result)(map(watch_new_result, result))
 
 
 class _Thread(threading.local):
+    """This thread's tracer."""
+
     def __init__(self) -> None:
-        self.tracer, self.tracing = _LoopTracer(), False
+        self.tracer = _LoopTracer()
+        #: Whether the tracer is on.
+        self.tracing = False
 
 
 thread = _Thread()
@@ -86,7 +100,7 @@ def _stop_tracing() -> None:
 
 
 def _traced(function: Callable[..., Any], *args: Any) -> Any:
-    """Return `function(*args)`, with the tracer on, once."""
+    """Return `function(*args)`, with the tracer on. If it is on already, it is not entered a second time."""
     if thread.tracing:
         return function(*args)
     with undoing(_stop_tracing), thread.tracer:
@@ -101,53 +115,69 @@ def intercepted(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _call_from_loop(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Make a call for the training loop, and hand it results that it cannot lose the tags of."""
+    """Make a call for the training loop, and return results that report later calls, so that their tags go on."""
     result = _traced(make_call, func, args, kwargs, InterceptMode)
     with disable_torch_function():
         given = tensors_in((*args, *kwargs.values()))
         follow_leaves(given)
-        if doubt := doubt_about_numbers(func, args, kwargs):
-            for out in given[:1] if result is None else tensors_in(result):
+        # A call without a result, such as `x[i] = y`, writes to its first argument.
+        outputs = given[:1] if result is None else tensors_in(result)
+        doubt = doubt_about_numbers(func, args, kwargs)
+        if doubt:
+            for out in outputs:
                 add_doubt(out, doubt)
-        for tensor in given[:1] if result is None else ():
-            follow(tensor)
 
-        def handed_out(value: Any) -> Any:
+        def for_the_loop(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
-            return follow(value) if any(value is tensor for tensor in given) else watch(value)
+            # An in-place call must return the very object that it was given, and not an alias of it.
+            is_an_argument = any(value is tensor for tensor in given)
+            return follow(value) if is_an_argument else watch(value)
 
         if type(result) in (list, tuple):
-            return type(result)(map(handed_out, result))
-        for out in tensors_in(result):
+            return type(result)(map(for_the_loop, result))
+        for out in outputs:
             follow(out)
-        return handed_out(result)
+        return for_the_loop(result)
 
 
 def _backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make one of `BACKWARD_CALLS` with interception left on, since a checkpoint runs the model again inside it."""
     if func is torch.autograd.grad:
-        # The model may have kept the original, and a loss on that does not pass through the view.
-        args = (
-            args[0],
-            tuple(originals.get(given, given) if isinstance(given, Watched) else given for given in args[1]),
-        )
-    traced: list[Tensor] = [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, Traced)]
+        args = (args[0], tuple(_original_of(tensor) for tensor in args[1]))
+    given = tensors_in((*args, *kwargs.values()))
+    traced: list[Tensor] = [tensor for tensor in given if isinstance(tensor, Traced)]
 
     def call() -> Any:
-        return call_as_classes(
-            lambda kind: Unreported if kind is Watched else Tensor, traced, lambda: func(*args, **kwargs)
-        )
+        # With their own classes, the arguments would report this very call again.
+        return call_as_classes(_silent_class_for, traced, lambda: func(*args, **kwargs))
 
-    result = run_backward(func, args, kwargs, call)
-    return result and tuple(None if grad is None else _handed_out(grad) for grad in result)
+    grads = run_backward(func, args, kwargs, call)
+    if not grads:  # Only `autograd.grad` returns any.
+        return grads
+    return tuple(None if grad is None else _handed_out(grad) for grad in grads)
+
+
+def _original_of(tensor: Any) -> Any:
+    """Return the tensor that a `Watched` view stands for, or else `tensor` itself.
+
+    The model may have kept the original, and the gradient of a loss on that does not pass through the view.
+    """
+    return originals.get(tensor, tensor) if isinstance(tensor, Watched) else tensor
+
+
+def _silent_class_for(kind: type) -> type:
+    """Return the class that a traced tensor of class `kind` can take so as to report no torch functions."""
+    return Unreported if kind is Watched else Tensor
 
 
 def _handed_out(tensor: Tensor) -> Tensor:
+    """Return `tensor`, or an alias of it, with the class that reports its calls where the caller is."""
     return watch(tensor) if _in_loop() else follow(tensor)
 
 
 def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call that may read a tensor's values, in the way that fits it."""
     if func in BACKWARD_CALLS:
         return _backward(func, args, kwargs)
     if func is torch.detach_ and type(args[0]) is Watched:
@@ -172,13 +202,14 @@ def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _in_loop():
             return _call_from_loop(func, args, kwargs)
         # A custom Function's backward may meet traced tensors; gradients are no concern of the tracer.
-        is_gradient = not torch.is_grad_enabled() and in_backward()
-        result = (
-            make_call(func, args, kwargs, InterceptMode)
-            if is_gradient
-            else _traced(make_call, func, args, kwargs, InterceptMode)
-        )
-        for out in tensors_in(args[0] if result is None and args else result):
+        computes_gradients = not torch.is_grad_enabled() and in_backward()
+        if computes_gradients:
+            result = make_call(func, args, kwargs, InterceptMode)
+        else:
+            result = _traced(make_call, func, args, kwargs, InterceptMode)
+        # A call without a result, such as `x[i] = y`, writes to its first argument.
+        outputs = args[0] if result is None and args else result
+        for out in tensors_in(outputs):
             follow(out)
         return result
 
@@ -189,22 +220,30 @@ def _note_size(tensor: Tensor, count: int | None) -> None:
     if batch is None:
         return
     batch.size_read = True
-    if count is not None and isinstance(rows := tag_of(tensor), Rows) and rows.batch is batch:
+    if count is None:
+        return
+    rows = tag_of(tensor)
+    if isinstance(rows, Rows) and rows.batch is batch:
         batch.counts_read.add(count)
 
 
 @torch.compiler.disable
 def intercept_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call of a torch function that a mode or a tensor class has reported."""
     if func in _METADATA:
         with disable_subclass_torch_function():
             result = func(*args, **kwargs)
             if func in _SIZES:
                 _note_size(args[0], result if func in _COUNTS else None)
             return result
-    return _handle(func, args, kwargs) if thread.tracing else unwinding(_handle, func, args, kwargs)
+    if thread.tracing:  # An outer call has come in through `unwinding` already.
+        return _handle(func, args, kwargs)
+    return unwinding(_handle, func, args, kwargs)
 
 
 class InterceptMode(TorchFunctionMode):
+    """Reports every torch function that is called inside it, whatever the classes of its arguments."""
+
     def __enter__(self) -> Any:
         self._depth = count_function_modes()
         return super().__enter__()
@@ -219,10 +258,12 @@ class InterceptMode(TorchFunctionMode):
 
 @torch.compiler.disable
 def intercept_operator(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Trace an operator that no torch function has announced."""
+    """Trace an operator that was called on a `Watched` tensor without going through a torch function."""
     with disable_torch_function():
-        if func in _ALIASES and (kind := wanted_class()) is not None:
-            with untraced():
-                return Tensor.as_subclass(func(*args), traced_class_for(kind))
+        if func in _ALIASES:
+            constructed_class = wanted_class()
+            if constructed_class is not None:
+                with untraced():
+                    return Tensor.as_subclass(func(*args), traced_class_for(constructed_class))
         follow_leaves(tensors_in(args))
         return _traced(lambda: func(*args, **kwargs))

@@ -1,4 +1,4 @@
-"""Calls that torch refuses for a tensor without elements, though an empty draw or selection must not stop a run."""
+"""Replacements for calls that torch refuses on a tensor without elements, so that an empty draw or selection runs."""
 
 import math
 from collections.abc import Callable
@@ -10,17 +10,22 @@ from torch import Tensor
 
 
 def _ctc_loss(func: Any, log_probs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return log_probs.sum((0, 2)) if kwargs.get("reduction") == "none" else log_probs.sum()
+    """Return the loss of no sequences, still connected to `log_probs`, which is [time, batch, classes]."""
+    if kwargs.get("reduction") == "none":
+        return log_probs.sum((0, 2))
+    return log_probs.sum()
 
 
 def _reshape(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Work out the -1 in `x.view(len(x), -1)` as it would be for one record."""
-    shape = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args
+    """Reshape an empty tensor, with the -1 in `x.view(len(x), -1)` worked out as it would be for one record."""
+    is_one_sequence = len(args) == 1 and isinstance(args[0], (list, tuple))
+    shape = args[0] if is_one_sequence else args
     if kwargs or 0 not in shape or -1 not in shape:
         return func(tensor, *args, **kwargs)
-    per_record = math.prod(filter(None, tensor.shape))
-    known = math.prod(size for size in shape if size > 0)
-    return func(tensor, [per_record // known if size == -1 else size for size in shape])
+    elements_per_record = math.prod(size for size in tensor.shape if size != 0)
+    known_elements = math.prod(size for size in shape if size > 0)
+    missing_size = elements_per_record // known_elements
+    return func(tensor, [missing_size if size == -1 else size for size in shape])
 
 
 #: Each takes the function, and then its arguments, of which the first is empty.

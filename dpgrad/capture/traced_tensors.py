@@ -1,4 +1,8 @@
-"""The tensor classes that make torch report the calls on tagged tensors, and how a tensor gets such a class."""
+"""The tensor classes that make torch report the calls on tagged tensors, and how a tensor gets such a class.
+
+`Traced` reports torch functions. `follow` gives it to an existing tensor. `Watched` also reports operators, which the
+training loop needs because no mode is on there. An existing tensor cannot become `Watched`, so `watch` makes an alias.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -34,6 +38,7 @@ from dpgrad.tracing.unwinding import undoing, unwinding
 
 
 def _must_report(tensor: Tensor) -> bool:
+    """Return whether dpgrad has to see the calls on `tensor`: it has a tag, or an origin that must be passed on."""
     return is_tagged(tensor) or origin_of(tensor) in (Origin.BLANK, Origin.EMPTY_SELECTION)
 
 
@@ -44,7 +49,7 @@ def watch_new_result(value: Any) -> Any:
 
 
 def follow(tensor: Tensor) -> Tensor:
-    """Have every later torch call on `tensor` intercepted, if it has a tag. Returns the same object."""
+    """Have every later torch call on `tensor` intercepted, if it has a tag. Return the same object."""
     kind = type(tensor)
     if not issubclass(kind, Traced) and is_tagged(tensor):
         tensor.__class__ = Traced if kind is Tensor else traced_class_for(kind)
@@ -60,6 +65,7 @@ def watch(tensor: Tensor) -> Tensor:
     with disable_torch_function(), untraced():
         tag = tag_of(follow(tensor))
         if isinstance(tag, Rows) and tag.batch.whole.random_state is None:
+            # A later state that differs from this one shows that the loop has drawn random numbers.
             tag.batch.whole.random_state = random_state()
         is_plain = type(tensor) in (Tensor, Traced) and tensor.layout is torch.strided and not tensor.is_nested
         if not is_plain or not _must_report(tensor):
@@ -75,17 +81,17 @@ def watch(tensor: Tensor) -> Tensor:
         return alias
 
 
-def call_as_classes(kind_of: Callable[[Any], type], tensors: list[Tensor], call: Callable[[], Any]) -> Any:
-    """Return what `call` returns while each of `tensors` has the class that `kind_of` gives for its own."""
-    kinds = [type(tensor) for tensor in tensors]
+def call_as_classes(class_for: Callable[[Any], type], tensors: list[Tensor], call: Callable[[], Any]) -> Any:
+    """Return `call()`. While it runs, each of `tensors` has the class `class_for(type(tensor))`."""
+    own_classes = [type(tensor) for tensor in tensors]
 
     def change_back() -> None:
-        for tensor, kind in zip(tensors, kinds, strict=True):
-            tensor.__class__ = kind
+        for tensor, own_class in zip(tensors, own_classes, strict=True):
+            tensor.__class__ = own_class
 
     with undoing(change_back):
-        for tensor, kind in zip(tensors, kinds, strict=True):
-            tensor.__class__ = kind_of(kind)
+        for tensor, own_class in zip(tensors, own_classes, strict=True):
+            tensor.__class__ = class_for(own_class)
         return call()
 
 
@@ -108,12 +114,17 @@ class Traced(Tensor):
             return torch.ops.aten.alias(self)
         with disable_torch_function(), untraced():
             alias = Tensor.as_subclass(self, cls)
-            if not isinstance(follow(alias), _TracedSubclass) and is_private(tag := tag_of(self)):
+            follow(alias)
+            if isinstance(alias, _TracedSubclass):
+                return alias
+            tag = tag_of(self)
+            if is_private(tag):
                 note_out_of_sight(tag, f"makes the records a {cls.__name__}, which dpgrad cannot follow")
         return alias
 
 
 def _untraced_operator(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call an operator on `Watched` or `Unreported` tensors as if they were plain ones."""
     if not all(issubclass(kind, (Watched, Unreported)) for kind in types):
         return NotImplemented  # The other class goes first, and calls the operator again on plainer tensors.
     with disable_torch_function(), untraced():
@@ -126,7 +137,8 @@ class Watched(Traced):
     TorchScript, `vmap`, `Variable(x)` and `torch.Tensor(x)` all call such operators. Their results are watched in turn.
     """
 
-    # torch refuses these for such a class, and code that has torch functions off, as a custom operator has, calls them.
+    # torch refuses `numpy` and `tolist` for a class with `__torch_dispatch__`. Intercepting the torch functions is not
+    # enough, since code that has those turned off, as a custom operator does, calls these methods too.
     def numpy(self, *, force: bool = False) -> Any:
         return call_on_plain_alias(Tensor.numpy, (self,), {"force": force})
 
@@ -158,7 +170,7 @@ class Watched(Traced):
 
 
 class Unreported(Tensor):
-    """What a `Watched` tensor is while torch must not report it. Such a tensor cannot become a plain one."""
+    """The class of a `Watched` tensor while its calls must not be reported, since it cannot become a plain Tensor."""
 
     __torch_function__ = no_torch_function
 
@@ -172,38 +184,49 @@ class _TracedSubclass(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        base: Any = cls.__bases__[1]
-        own = [t for t in tensors_in((*args, *(kwargs or {}).values())) if isinstance(t, _TracedSubclass)]
+        """Run the library's own `__torch_function__`, with its own classes, and intercept the calls that it makes."""
+        library_class: Any = cls.__bases__[1]
+        given = tensors_in((*args, *(kwargs or {}).values()))
+        subclassed: list[Tensor] = [tensor for tensor in given if isinstance(tensor, _TracedSubclass)]
 
         def call() -> Any:
             with intercept.InterceptMode():
-                return base.__torch_function__(func, (base,), args, kwargs)
+                return library_class.__torch_function__(func, (library_class,), args, kwargs)
 
-        result = unwinding(call_as_classes, lambda kind: kind.__bases__[1], own, call)
+        result = unwinding(call_as_classes, _library_class_of, subclassed, call)
         with disable_torch_function():
             for out in tensors_in(result):
                 follow(out)
         return result
 
 
+def _library_class_of(traced_class: type) -> type:
+    """Return the class from which `traced_class_for` has made `traced_class`."""
+    return traced_class.__bases__[1]
+
+
 @cache
 def traced_class_for(kind: Any) -> Any:
     """Return the class that reports calls on tensors of class `kind`, or `kind` if there can be none."""
-    overrides = isinstance(kind.__torch_function__, MethodType) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
-    if not overrides or issubclass(kind, (_TracedSubclass, nn.Parameter, PendingGrad)):
+    has_torch_function = isinstance(kind.__torch_function__, MethodType)
+    if not has_torch_function or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return kind
-    return type(kind)(kind.__name__, (_TracedSubclass, kind), {})
+    if issubclass(kind, (_TracedSubclass, nn.Parameter, PendingGrad)):
+        return kind
+    metaclass = type(kind)
+    return metaclass(kind.__name__, (_TracedSubclass, kind), {})
 
 
 def _before_setting_data(target: Tensor, source: Tensor) -> bool:
-    """Answer torch's one question in `target.data = source`, and have `target` report its calls from then on."""
+    """Return whether `target.data = source` is allowed, and have `target` report its calls if `source` has a tag."""
     with disable_torch_function(), skip_data_assignment_kernel():
         if type(source) is Watched and type(target) is Tensor and is_tagged(source):
             target.__class__ = Traced
         return can_assign_data(target, source)
 
 
-# That assignment calls no torch function and no operator that `Watched` hears of.
+# That assignment calls no torch function, and no operator that `Watched` is told of. torch only asks whether the two
+# tensors are compatible, so dpgrad registers its own answer. It stays registered for as long as `_library` lives.
 _library = register_data_assignment_kernel(_before_setting_data)
 
 # The classes report to `intercept`, which gives its results these classes. So this import has to come last.
