@@ -1,4 +1,4 @@
-"""Judging a backward pass as it begins, and tagging the gradients that it leaves for the training loop."""
+"""Checking the loss as a backward pass begins, and tagging the gradients that the pass leaves for the training loop."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,27 +19,31 @@ from dpgrad.capture.sources import history, reaches_records
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.doubts import some_records
 from dpgrad.tracing.escapes import note_out_of_sight
-from dpgrad.tracing.factors import merged, set_terms, terms_of
+from dpgrad.tracing.factors import Terms, merged, set_terms, terms_of
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.storage import SCRAMBLED, fills_storage, is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Rows, Tag, is_private
 from dpgrad.tracing.tracer import Tracer, untraced
 
-#: The key under which an autograd node says that it belongs to a wrapped model.
+#: The key in an autograd node's `metadata` that marks the node as an output of a wrapped model.
 FROM_MODEL = "dpgrad"
 BACKWARD_CALLS = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.grad})
 
+# What each of `BACKWARD_CALLS` names the gradients that the pass starts from.
 _GRADIENT_KEYWORDS = ("gradient", "grad_tensors", "grad_outputs")
 
 
 def mixing_error(tag: Mixed) -> DpgradError:
-    """Return the refusal of a gradient through a value with `tag`."""
-    where = " in the model's output or the loss" if tag is SCRAMBLED else ""
+    """Return the error that refuses a gradient through a value with `tag`."""
+    place = " in the model's output or the loss" if tag is SCRAMBLED else ""
     return DpgradError(
-        f"The gradient cannot be split by record: {tag.reason}{where}. Each record must go through the model and the "
+        f"The gradient cannot be split by record: {tag.reason}{place}. Each record must go through the model and the "
         "loss on its own, on the axis that batch_first declares, and meet the others only in the final mean or sum. "
         "Rewrite that step to work within a record."
     )
+
+
+# --- Judging a pass ---
 
 
 def _as_loss(root: Tensor, gradient: Tensor | None) -> Tensor:
@@ -51,23 +55,34 @@ def _as_loss(root: Tensor, gradient: Tensor | None) -> Tensor:
 
 
 def _reaches_a_model(root: Tensor) -> bool:
-    return root.grad_fn is not None and any(
-        FROM_MODEL in node.metadata or hasattr(node, "tapped_rows") or find_tracked(getattr(node, "variable", None))
-        for node in history(root.grad_fn)
-    )
+    """Return whether a gradient from `root` gets to a wrapped model's output, to a tap or to a private parameter."""
+    if root.grad_fn is None:
+        return False
+    for node in history(root.grad_fn):
+        is_model_output = FROM_MODEL in node.metadata
+        is_tap = hasattr(node, "tapped_rows")
+        leaf = getattr(node, "variable", None)  # Only the node that accumulates into a leaf's `.grad` has one.
+        if is_model_output or is_tap or find_tracked(leaf) is not None:
+            return True
+    return False
 
 
 def _doubt_about(root: Tensor, tag: Tag | None) -> str | None:
+    """Return why a pass from `root`, whose loss has `tag`, is unchecked, or None if it is not."""
     if tag is None or not is_private(tag):
         return UNSEEN if reaches_records(root) else None
+    if isinstance(tag, Mixed):
+        return None
     if isinstance(tag, Rows) and tag.batch.part_of is not None:
         return tag.doubt or some_records(where())
-    return None if isinstance(tag, Mixed) else tag.doubt
+    return tag.doubt
 
 
 def _judge(roots: list[Tensor], gradients: Sequence[Tensor | None], trains: bool) -> Pass:
     """Return what the tags say of a pass from `roots`. Raise if it `trains` a wrapped model on mixed records."""
-    terms, doubt, mixed = [], None, None
+    terms_by_loss = []
+    doubt = None
+    mixed = None
     for root, gradient in zip(roots, gradients, strict=False):
         loss = _as_loss(root, gradient)
         tag = tag_of(loss)
@@ -76,69 +91,104 @@ def _judge(roots: list[Tensor], gradients: Sequence[Tensor | None], trains: bool
                 raise mixing_error(tag)
             mixed = tag
         elif is_private(tag):
-            terms.append(terms_of(loss))
+            terms_by_loss.append(terms_of(loss))
         doubt = doubt or _doubt_about(root, tag)
-    return Pass(merged(*terms) if terms else (), doubt, mixed)
+    terms: Terms = merged(*terms_by_loss) if terms_by_loss else ()
+    return Pass(terms, doubt, mixed)
+
+
+def _starting_gradients(kwargs: dict[str, Any], root_count: int) -> Sequence[Tensor | None]:
+    """Return the gradient that the caller has passed for each root, or None for a root without one."""
+    for keyword in _GRADIENT_KEYWORDS:
+        given = kwargs.get(keyword)
+        if given is not None:
+            return given if isinstance(given, Sequence) else [given] * root_count
+    return [None] * root_count
 
 
 def run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
-    """Judge one of `BACKWARD_CALLS`, and then make it with `call`."""
+    """Judge one of `BACKWARD_CALLS`, and then make it with `call`. The results of `autograd.grad` come back tagged."""
     trains = func is not torch.autograd.grad
     with disable_torch_function():
         roots = tensors_in(args[0])
-        given = next((kwargs[name] for name in _GRADIENT_KEYWORDS if kwargs.get(name) is not None), None)
-        gradients = given if isinstance(given, Sequence) else [given] * len(roots)
         is_nested = in_backward()
         if is_nested:
-            # A reentrant checkpoint goes on with the gradients of the pass that it is part of.
+            # A reentrant checkpoint goes on with the gradients of the pass that it is part of. So that pass stays the
+            # running one, and this one is judged only in order to refuse mixed records.
             _judge(roots, [None] * len(roots), trains)
             backward_pass = running_pass()
         else:
-            backward_pass = _judge(roots, gradients, trains)
+            backward_pass = _judge(roots, _starting_gradients(kwargs, len(roots)), trains)
     if trains and not is_nested:
         current.numbers = ()
     try:
         result = run_as(backward_pass, call)
     except BaseException as error:
-        if backward_pass is not None and not isinstance(error, Exception):
-            discard_gradients(backward_pass.reached)  # Half of them would be missing.
+        is_interrupt = not isinstance(error, Exception)
+        if is_interrupt and backward_pass is not None:
+            discard_gradients(backward_pass.reached)  # Only some of the parameters have got theirs.
         raise
     if trains:
-        if (batch := drawn_batch(None)) is not None and batch.outside_learner:
-            batch.left = batch.left or batch.outside_learner
+        _note_gradients_outside_model()
         return result
+    inputs = args[1]
     with disable_torch_function(), untraced():
         return tuple(
-            _tagged_copy(grad, given, backward_pass, roots) for grad, given in zip(result, args[1], strict=True)
+            _tagged_copy(grad, tensor, backward_pass, roots) for grad, tensor in zip(result, inputs, strict=True)
         )
 
 
-def _tag_gradient(grad: Tensor, given: Tensor, passes: Sequence[Pass | None]) -> None:
-    """Tag the gradient that `passes` have sent to `given`. It has the rows of `given` only if none of them mixed."""
-    known = [each for each in passes if each is not None]
-    mixed = next((each.mixed for each in known if each.mixed), None)
-    rows = tag_of(given)
+def _note_gradients_outside_model() -> None:
+    """Note that the records are out of sight if they met a tensor with an ordinary gradient, which now holds them."""
+    batch = drawn_batch(None)
+    if batch is not None and batch.outside_learner:
+        batch.left = batch.left or batch.outside_learner
+
+
+# --- Tagging the gradients that the training loop reads ---
+
+
+def _tag_gradient(grad: Tensor, tensor: Tensor, passes: Sequence[Pass | None]) -> None:
+    """Tag the gradient that `passes` have sent to `tensor`. None stands for a pass that dpgrad did not see begin.
+
+    The gradient has the rows of `tensor` only if no pass mixed the records.
+    """
+    seen_passes = [each for each in passes if each is not None]
+    mixed = next((each.mixed for each in seen_passes if each.mixed is not None), None)
+    rows = tag_of(tensor)
     if mixed is not None or not isinstance(rows, Rows):
         set_tag(grad, mixed)
-    elif grad.shape != given.shape:  # One gradient for each of several losses.
+        return
+    if grad.shape != tensor.shape:  # One gradient for each of several losses.
         set_tag(grad, Mixed(f"{where()} takes several gradients at once, which dpgrad cannot tell apart by record"))
-    else:
-        doubts = [UNSEEN if each is None else each.doubt for each in passes]
-        set_tag(grad, rows.doubted(next(filter(None, doubts), None)))
-        if terms := [each.terms for each in known if each.terms]:
-            set_terms(grad, merged(*terms))
+        return
+    set_tag(grad, rows.doubted(_first_doubt(passes)))
+    terms_by_pass = [each.terms for each in seen_passes if each.terms]
+    if terms_by_pass:
+        set_terms(grad, merged(*terms_by_pass))
 
 
-def _tagged_copy(grad: Tensor | None, given: Any, backward_pass: Pass | None, roots: list[Tensor]) -> Tensor | None:
-    """Return a result of `autograd.grad`, as adversarial training takes it, with its tag."""
+def _first_doubt(passes: Sequence[Pass | None]) -> str | None:
+    for each in passes:
+        if each is None:
+            return UNSEEN
+        if each.doubt:
+            return each.doubt
+    return None
+
+
+def _tagged_copy(grad: Tensor | None, tensor: Any, backward_pass: Pass | None, roots: list[Tensor]) -> Tensor | None:
+    """Return what `autograd.grad` has computed for the input `tensor`, as in adversarial training, with its tag."""
     if grad is None:
         return None
-    if not isinstance(given, Tensor) or not is_private(tag_of(given)):
-        for tag in filter(is_private, map(tag_of, roots)):
-            note_out_of_sight(tag, "takes a gradient for a tensor that does not come from the records")
+    if not isinstance(tensor, Tensor) or not is_private(tag_of(tensor)):
+        for root in roots:
+            tag = tag_of(root)
+            if is_private(tag):
+                note_out_of_sight(tag, "takes a gradient for a tensor that does not come from the records")
         return grad
     grad = grad.clone()
-    _tag_gradient(grad, given, [backward_pass])
+    _tag_gradient(grad, tensor, [backward_pass])
     return grad
 
 
@@ -151,23 +201,25 @@ class _Received:
     is_new: bool = False
 
 
+# The `_Received` of each tensor that `follow_leaves` has put a hook on.
 _received = WeakIdKeyDictionary()
 
 
 def _receive(reference: "weakref.ref[Tensor]", grad: Tensor) -> None:
+    """Record that the running pass is sending a gradient to the tensor. This is the tensor's backward hook."""
     tensor = reference()
     if tensor is None:
         return
     received = _received[tensor]
     with disable_torch_function():
-        held = tensor.grad
-        if held is None:
+        earlier_grad = tensor.grad
+        if earlier_grad is None:
             received.passes.clear()
         received.passes.append(running_pass())
         received.is_new = True
-        # The loop may hold on to the gradient, to which this pass is about to add.
-        if held is not None and is_tagged(held) and not isinstance(tag_of(held), Mixed):
-            _tag_gradient(held, tensor, received.passes)
+        # The loop may still refer to the earlier gradient, to which this pass is about to add in place.
+        if earlier_grad is not None and is_tagged(earlier_grad) and not isinstance(tag_of(earlier_grad), Mixed):
+            _tag_gradient(earlier_grad, tensor, received.passes)
 
 
 def follow_leaves(tensors: list[Tensor]) -> None:
@@ -184,13 +236,18 @@ def tagged_grad(tensor: Tensor) -> Tensor | None:
     grad = tensor.grad
     if grad is None or not is_private(tag_of(tensor)):
         return grad
-    received, earlier = _received.get(tensor), tag_of(grad)
-    if isinstance(earlier, Mixed) or (earlier is not None and not (received and received.is_new)):
-        return grad  # The loop may have changed it in place, and the tracer has seen how.
+    received = _received.get(tensor)
+    earlier_tag = tag_of(grad)
+    has_new_pass = received is not None and received.is_new
+    if isinstance(earlier_tag, Mixed) or (earlier_tag is not None and not has_new_pass):
+        return grad  # The tag stands: the loop may have changed the gradient in place, and the tracer has seen how.
     if not fills_storage(grad) or not tensor.is_leaf:
         with untraced():
             grad = grad.clone()  # Its memory may be another gradient's too.
-    elif received:
+    elif received is not None:
         received.is_new = False
-    _tag_gradient(grad, tensor, received.passes if received and received.passes else [None])
+    if received is not None and received.passes:
+        _tag_gradient(grad, tensor, received.passes)
+    else:
+        _tag_gradient(grad, tensor, [None])
     return grad

@@ -1,4 +1,4 @@
-"""Warning when an ordinary optimizer steps on what private training has touched.
+"""Warning when an ordinary optimizer steps on a private parameter, or on another that was trained on the records.
 
 torch has one list of hooks for all optimizers of a process. dpgrad's hook is in it only while some model is private.
 """
@@ -45,6 +45,7 @@ def stop_watching_if_none_is_private() -> None:
 
 
 def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """Warn if the step that `optimizer` is about to take misses a private gradient or uses one without noise."""
     for p in _parameters(optimizer):
         if not p.requires_grad:
             continue
@@ -81,5 +82,5 @@ def _allow_updates(optimizer: Optimizer) -> None:
     for p in _parameters(optimizer):
         if isinstance(p.grad, PendingGrad):
             p.grad.update_reported = True
-            if p.grad.on_read is not None:  # So that the report hears of it, if no private step follows.
+            if p.grad.on_read is not None:  # So that the report says so, if no private step follows.
                 p.grad.on_read()

@@ -13,6 +13,7 @@ from dpgrad.tracing.factors import Terms
 from dpgrad.tracing.tags import Batch, Mixed
 from dpgrad.tracing.unwinding import undoing
 
+#: The doubt about a pass that dpgrad did not see begin, or whose loss has no tag.
 UNSEEN = (
     "backward() was called on a loss that dpgrad had not followed from the records, as happens after NumPy or a raw "
     "kernel"
@@ -23,9 +24,13 @@ UNSEEN = (
 class Pass:
     """One call of `backward` or `autograd.grad`, as judged by the tags of its losses."""
 
+    #: The terms that its losses add up.
     terms: Terms
+    #: Why a step on its gradients is unchecked, if it is.
     doubt: str | None = None
+    #: The tag of a loss that mixes records, if it has one and was not refused.
     mixed: Mixed | None = None
+    #: The remark for each model and batch, which is worked out once, however many taps ask for it.
     _remarks: dict[tuple[Conventions, Batch], str | None] = field(default_factory=dict)
 
     @property
@@ -35,14 +40,17 @@ class Pass:
 
     def remark(self, conventions: Conventions, batch: Batch) -> str | None:
         """Return what the report must say of a step on this pass's gradients for `batch`."""
-        if (conventions, batch) not in self._remarks:
-            remark = None
-            if self.doubt and batch.size > 1:
-                remark = unchecked(self.doubt)
-            elif batch.piece is not None:
-                remark = conventions.reduction_check.complaint(self.terms, batch, conventions.loss_reduction)
-            self._remarks[conventions, batch] = remark
-        return self._remarks[conventions, batch]
+        key = (conventions, batch)
+        if key not in self._remarks:
+            self._remarks[key] = self._find_remark(conventions, batch)
+        return self._remarks[key]
+
+    def _find_remark(self, conventions: Conventions, batch: Batch) -> str | None:
+        if self.doubt and batch.size > 1:
+            return unchecked(self.doubt)
+        if batch.piece is not None:
+            return conventions.reduction_check.complaint(self.terms, batch, conventions.loss_reduction)
+        return None
 
 
 #: The passes that are running, by the thread that began each.
@@ -51,24 +59,28 @@ _running: dict[int, Pass | None] = {}
 
 def running_pass() -> Pass | None:
     """Return the pass that this thread is working for, if dpgrad saw it begin."""
-    running = dict(_running)
-    if (thread := threading.get_ident()) in running:
+    running = dict(_running)  # A copy, since other threads may change it.
+    thread = threading.get_ident()
+    if thread in running:
         return running[thread]
     if not isinstance(threading.current_thread(), threading._DummyThread):
         return None  # Python started this thread, so it runs the user's code, and another's pass says nothing of it.
-    # A GPU's part of a pass runs in a thread of autograd's own, which does not say whom it works for.
-    candidates = {id(each): each for each in running.values()}
-    return candidates.popitem()[1] if len(candidates) == 1 else None
+    # A GPU's part of a pass runs in a thread of autograd's own, which does not say which pass it works for. So that
+    # is known only if there is just one.
+    distinct_passes = set(running.values())
+    return distinct_passes.pop() if len(distinct_passes) == 1 else None
 
 
 def run_as(backward_pass: Pass | None, call: Callable[[], Any]) -> Any:
     """Return what `call` returns, with `backward_pass` as the running one."""
     thread = threading.get_ident()
-    outer = {thread: _running[thread]} if thread in _running else {}
+    is_nested = thread in _running
+    outer_pass = _running.get(thread)
 
     def put_back() -> None:
         _running.pop(thread, None)
-        _running.update(outer)
+        if is_nested:
+            _running[thread] = outer_pass
 
     with undoing(put_back):
         _running[thread] = backward_pass

@@ -15,10 +15,11 @@ from dpgrad._base.torch_private import (
     disable_torch_function,
     version_of,
 )
-from dpgrad.capture.updates import Placeholder, call_reading
+from dpgrad.capture.updates import COPYING_OR_SHOWING, Placeholder, call_reading
 from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
 
+# These end in an underscore, but change no values.
 _HARMLESS = ("requires_grad_", "detach_")
 _FOREACH_ZERO = FOREACH_PREFIX + "zero_"
 _FOREACH_MUL = FOREACH_PREFIX + "mul_"
@@ -27,14 +28,15 @@ _IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idi
 
 
 class PendingGrad(Placeholder):
-    """Zeros that take no memory, and that carry a parameter's per-record gradients out of sight.
+    """Zeros that take no memory, with a parameter's per-record gradients attached as an attribute.
 
-    Whatever clears `p.grad` therefore clears those, and no other optimizer finds anything to apply.
+    Whatever clears `p.grad` therefore clears those gradients, and no other optimizer finds anything to apply.
     """
 
-    #: Told of the first gradients that each placeholder gets.
+    #: Called with each placeholder when it gets its first gradients.
     observer: ClassVar[Callable[["PendingGrad"], None] | None] = None
 
+    #: The per-record gradients from each use of the parameter. Consecutive dense ones are added up at once.
     parts: list[SampleGrads]
     #: Why the gradients must not be used.
     fault: str | None
@@ -42,8 +44,9 @@ class PendingGrad(Placeholder):
     remark: str | None
     #: The factor that a GradScaler has asked to apply.
     unscale: Tensor | None
-    #: A GradScaler's flag for "back off".
+    #: A GradScaler's flag for an overflow, after which it lowers its scale.
     overflow: Tensor | None
+    #: The tensors that `parts` will read in the step, each with its version at the time of the backward pass.
     _watched: list[tuple[Tensor, int]]
 
     @classmethod
@@ -62,18 +65,25 @@ class PendingGrad(Placeholder):
 
     def clear(self) -> None:
         """Forget everything that was captured."""
-        self.parts, self._watched = [], []
-        self.batch = self.fault = self.remark = self.unscale = self.overflow = None
-        self.on_read, self.update_reported = None, False
+        self.parts = []
+        self._watched = []
+        self.batch = None
+        self.fault = None
+        self.remark = None
+        self.unscale = None
+        self.overflow = None
+        self.on_read = None
+        self.update_reported = False
 
     def collect(self, grads: SampleGrads, inputs: list[Tensor]) -> None:
-        """Add one use's gradients, which may go on reading `inputs`."""
+        """Add one use's gradients, which are computed from `inputs` only in the step unless they are dense."""
         if not self.parts and PendingGrad.observer is not None:
             PendingGrad.observer(self)
         if not isinstance(grads, DenseGrads):
             self._watched += [(tensor, version_of(tensor)) for tensor in inputs]
         elif self.parts and isinstance(self.parts[-1], DenseGrads):
-            grads = DenseGrads(self.parts.pop().materialize() + grads.grads)
+            earlier = self.parts.pop()
+            grads = DenseGrads(earlier.materialize() + grads.grads)
         self.parts.append(grads)
 
     def problem(self, name: str) -> str | None:
@@ -87,38 +97,67 @@ class PendingGrad(Placeholder):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        """Let a call read the zeros or clear the gradients. Refuse any other write, which would be lost."""
+        kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        # The first argument is the one that an in-place call writes to. It is a list for a `_foreach` call.
         targets = [tensor for tensor in tensors_in(args[:1]) if isinstance(tensor, cls)]
         with disable_subclass_torch_function():
             if not targets:
-                return call_reading(func, args, kwargs or {})
+                return call_reading(func, args, kwargs)
             if name == "detach" or func == Tensor.data.__get__:  # type: ignore[attr-defined]
-                return args[0]
-            if name in ("__reduce_ex__", "__deepcopy__", "__repr__"):
-                return func(args[0].detach(), *args[1:], **(kwargs or {}))
-            if name in _HARMLESS or not (name in _IN_PLACE_OPERATORS or (name[-1:] == "_" and name[-2:] != "__")):
-                return call_reading(func, args, kwargs or {})
-            if name in ("zero_", _FOREACH_ZERO):
-                for grad in tensors_in(args[0]):
-                    grad.clear() if isinstance(grad, cls) else grad.zero_()
-            elif name == UNSCALE_GRADS:
-                for grad in targets:
-                    grad.overflow, grad.unscale = args[1], args[2]
-            elif func == SET_DATA and not args[1].any():
-                # This is how `module.to()` converts a gradient. Other zeros are meant to clear it.
-                converted = (args[1].dtype, args[1].device) != (args[0].dtype, args[0].device)
-                if args[1] is not args[0] and not converted and args[1].is_contiguous():
-                    targets[0].clear()
-                return func(*args)
-            elif name.removeprefix(FOREACH_PREFIX).startswith(("clamp", "clip")):
-                raise DpgradError(
-                    "p.grad holds only a placeholder before the private step, so clamping it, as clip_grad_value_ "
-                    "does, would have no effect. Remove the call: dpgrad clips each record's gradient."
-                )
-            # clip_grad_norm_ finds a norm of 0, and multiplies by 1.
-            elif not (name in ("mul_", _FOREACH_MUL) and bool((torch.as_tensor(args[1]) == 1).all())):
-                raise DpgradError(
-                    f"`{name}` writes to p.grad before the private step, when it holds only a placeholder, so the "
-                    "change would be lost. Scale the loss instead, or pass a penalty to optimizer.add_penalty()."
-                )
-            return args[0]
+                return args[0]  # A plain alias would let a write go unseen.
+            if name in COPYING_OR_SHOWING:
+                return func(args[0].detach(), *args[1:], **kwargs)
+            if not _writes_values(name):
+                return call_reading(func, args, kwargs)
+            return _write(func, name, args, targets)
+
+
+def _writes_values(name: str) -> bool:
+    """Return whether the torch function `name` changes the values of its first argument."""
+    if name in _HARMLESS:
+        return False
+    is_in_place_method = name.endswith("_") and not name.endswith("__")
+    return is_in_place_method or name in _IN_PLACE_OPERATORS
+
+
+def _write(func: Any, name: str, args: tuple[Any, ...], targets: list[PendingGrad]) -> Any:
+    """Carry out an in-place call on the placeholders `targets`, or raise if it has no meaning before the step."""
+    if name in ("zero_", _FOREACH_ZERO):
+        for grad in tensors_in(args[0]):
+            if isinstance(grad, PendingGrad):
+                grad.clear()
+            else:
+                grad.zero_()
+        return args[0]
+    if name == UNSCALE_GRADS:
+        for grad in targets:
+            grad.overflow = args[1]
+            grad.unscale = args[2]
+        return args[0]
+    if func == SET_DATA and not args[1].any():
+        if _is_meant_to_clear(args[0], zeros=args[1]):
+            targets[0].clear()
+        return func(*args)
+    if name.removeprefix(FOREACH_PREFIX).startswith(("clamp", "clip")):
+        raise DpgradError(
+            "p.grad holds only a placeholder before the private step, so clamping it, as clip_grad_value_ "
+            "does, would have no effect. Remove the call: dpgrad clips each record's gradient."
+        )
+    if name in ("mul_", _FOREACH_MUL) and _is_all_ones(args[1]):
+        return args[0]  # clip_grad_norm_ finds a norm of 0, and multiplies by 1.
+    raise DpgradError(
+        f"`{name}` writes to p.grad before the private step, when it holds only a placeholder, so the "
+        "change would be lost. Scale the loss instead, or pass a penalty to optimizer.add_penalty()."
+    )
+
+
+def _is_meant_to_clear(grad: Tensor, zeros: Tensor) -> bool:
+    """Return whether `grad.data = zeros` clears the gradient. `module.to()` makes the same assignment to convert it."""
+    is_converted = zeros.dtype != grad.dtype or zeros.device != grad.device
+    return zeros is not grad and not is_converted and zeros.is_contiguous()
+
+
+def _is_all_ones(factor: Any) -> bool:
+    return bool((torch.as_tensor(factor) == 1).all())

@@ -13,6 +13,8 @@ from dpgrad._base.torch_private import backward_hooks_of
 @unserializable_hook
 @dataclass
 class _Deferred:
+    """Takes the place of `hook` on a parameter, and does nothing when autograd calls it."""
+
     hook: Callable[[Tensor], Tensor | None]
 
     def __call__(self, grad: Tensor | None) -> None:
@@ -27,19 +29,26 @@ def defer_hooks(parameter: Tensor) -> None:
     """Keep autograd from calling any hook of the parameter but dpgrad's own."""
     hooks = _hooks(parameter)
     for key, hook in hooks.items():
-        if not isinstance(hook, _Deferred) and not getattr(hook, "__module__", "").startswith("dpgrad."):
+        if isinstance(hook, _Deferred):
+            continue
+        is_dpgrads = getattr(hook, "__module__", "").startswith("dpgrad.")
+        if not is_dpgrads:
             hooks[key] = _Deferred(hook)
 
 
 def run_deferred(parameter: Tensor, grad: Tensor) -> Tensor:
     """Return `grad` as the deferred hooks change it."""
-    for hook in list(_hooks(parameter).values()):
-        if isinstance(hook, _Deferred) and (changed := hook.hook(grad)) is not None:
-            grad = changed
+    for entry in list(_hooks(parameter).values()):  # A copy, since a hook may remove itself.
+        if isinstance(entry, _Deferred):
+            changed = entry.hook(grad)
+            if changed is not None:
+                grad = changed
     return grad
 
 
 def restore_hooks(parameter: Tensor) -> None:
     """Undo `defer_hooks`."""
     hooks = _hooks(parameter)
-    hooks.update({key: hook.hook for key, hook in hooks.items() if isinstance(hook, _Deferred)})
+    for key, entry in hooks.items():
+        if isinstance(entry, _Deferred):
+            hooks[key] = entry.hook
