@@ -1,4 +1,4 @@
-"""Running a model again, with nothing left to chance and nothing left behind."""
+"""Running a model again so that the runs can be compared: with fixed random values, and no lasting side effects."""
 
 import random
 from collections.abc import Collection, Iterator
@@ -12,28 +12,43 @@ from torch import Tensor, nn
 from dpgrad._base.torch_private import TorchDispatchMode, buffers_of
 from dpgrad.tracing.operation import describe
 
-_FIXED_DRAWS = {
+# What `NoChance` puts in place of each random operator's values.
+_FIXED_VALUES = {
     "bernoulli": 1,
     **dict.fromkeys(("rand", "randn", "rand_like", "randn_like", "uniform", "normal", "exponential"), 0.5),
 }
-# A loop that draws until it likes the result would never end on constants.
-_MOST_CONSTANTS = 512
+# `SameChance` gives real random values after this many constants: rejection sampling would never end on constants.
+_MAX_CONSTANTS = 512
+# The distance between the seeds of two runs, which leaves room for one seed for each stage and random operator.
 _SEEDS_APART = 100_003
 
 
 class NoChance(TorchDispatchMode):
-    """Replaces random draws by constants, since a batch and a single record would draw differently."""
+    """Turns dropout off and replaces random values by constants, since a batch and one record would get other ones."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         operator = describe(func)
-        named = dict(zip(operator.arguments, args, strict=False), **(kwargs or {}))
         if torch.Tag.nondeterministic_seeded not in func.tags:
-            return func(*args, **(kwargs or {}))
-        rate = "p" if operator.name == "native_dropout" else "dropout" if "dropout" in named else "dropout_p"
-        named |= {rate: 0.0} if rate in named else {}
-        out = func(*list(named.values())[: len(args)], **dict(list(named.items())[len(args) :]))
-        value = named.get("low", 0) if operator.name.startswith("randint") else _FIXED_DRAWS.get(operator.name)
+            return func(*args, **kwargs)
+        named = dict(zip(operator.arguments, args, strict=False), **kwargs)
+        rate_name = _dropout_rate_name(operator.name, named)
+        if rate_name in named:
+            named[rate_name] = 0.0
+        # `named` has the positional arguments first, and they must be passed by position again.
+        items = list(named.items())
+        new_args = [value for _, value in items[: len(args)]]
+        new_kwargs = dict(items[len(args) :])
+        out = func(*new_args, **new_kwargs)
+        value = named.get("low", 0) if operator.name.startswith("randint") else _FIXED_VALUES.get(operator.name)
         return out if value is None else out.fill_(value)
+
+
+def _dropout_rate_name(operator: str, named: dict[str, Any]) -> str:
+    """Return the name of the argument that holds the operator's dropout rate, if it has one."""
+    if operator == "native_dropout":
+        return "p"
+    return "dropout" if "dropout" in named else "dropout_p"
 
 
 def seed_everything(seed: int, devices: Collection[int] = ()) -> None:
@@ -58,31 +73,36 @@ def cuda_devices(module: nn.Module) -> list[int]:
 class SameChance(NoChance):
     """Gives a record the same random values in different batches, as far as that can be done.
 
-    Dropout is off. With `fixed`, the draws that a constant can stand for are constants, which depend on `seed`.
-    All others are real and come from `seed`. Two runs got the same values if their `draws` are equal.
+    Dropout is off. With `fixed`, a random operator gives a constant, which depends on `seed`, if one can stand for its
+    values. All other values are really random, and come from `seed`.
+    Two runs got the same values if their `draws` are equal.
     """
 
     def __init__(self, seed: int, fixed: bool, devices: Collection[int]) -> None:
         super().__init__()
-        self._seed, self._devices = seed, devices
+        self._seed = seed
+        self._devices = devices
+        #: Where the constants lie in an operator's range, from 0 for its low end to 1 for its high end.
         self._level = 0.75 if seed % 2 else 0.25
-        self._constants_left = _MOST_CONSTANTS if fixed else 0
-        #: The shape of each of torch's real draws, and the state that Python's and NumPy's draws ended in.
+        self._constants_left = _MAX_CONSTANTS if fixed else 0
+        #: The shape of each really random tensor, and the state of Python's and NumPy's generators after each stage.
         self.draws: list[Any] = []
         #: Whether anything but dropout was random.
         self.is_random = False
 
     @contextmanager
     def stage(self, number: int) -> Iterator[None]:
-        """Run a block in this mode. Each `number` has draws of its own, whatever was drawn before."""
+        """Run a block in this mode. Each `number` has random values of its own, whatever came before."""
         seed_everything(_SEEDS_APART * self._seed + number, self._devices)
         before = _host_state()
         try:
             with self:
                 yield
         finally:
-            self.draws.append(_host_state())
-            self.is_random |= self.draws[-1] != before
+            after = _host_state()
+            self.draws.append(after)
+            if after != before:
+                self.is_random = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -92,8 +112,7 @@ class SameChance(NoChance):
         if "generator" in kwargs:
             kwargs = kwargs | {"generator": None}  # The user's own generator must not move on.
         named = dict(zip(operator.arguments, args, strict=False), **kwargs)
-        is_mask = operator.name == "bernoulli" and "p" in operator.arguments and not torch.is_tensor(named.get("p"))
-        if is_mask or operator.name == "native_dropout" or {"dropout", "dropout_p"} & set(operator.arguments):
+        if _is_dropout(operator.name, operator.arguments, named):
             return super().__torch_dispatch__(func, types, args, kwargs)
         self.is_random = True
         _seed_torch(_SEEDS_APART * self._seed + len(self.draws), self._devices)
@@ -106,7 +125,7 @@ class SameChance(NoChance):
         return out.copy_(constant) if isinstance(constant, Tensor) else out.fill_(constant)
 
     def _constant(self, operator: str, named: dict[str, Any]) -> Any:
-        """Return a value that the draw could have had, if there is one that does not depend on its shape."""
+        """Return a value that the random operator could give, if there is one that does not depend on its shape."""
         if operator in ("rand", "rand_like", "uniform"):
             low, high = named.get("from", 0), named.get("to", 1)
             return low + self._level * (high - low)
@@ -120,7 +139,15 @@ class SameChance(NoChance):
         return self._level if operator == "exponential" else None
 
 
+def _is_dropout(operator: str, argument_names: Collection[str], named: dict[str, Any]) -> bool:
+    """Return whether a random operator applies dropout, or makes a mask with one rate for all elements."""
+    is_mask = operator == "bernoulli" and "p" in argument_names and not torch.is_tensor(named.get("p"))
+    has_dropout_rate = "dropout" in argument_names or "dropout_p" in argument_names
+    return is_mask or operator == "native_dropout" or has_dropout_rate
+
+
 def _host_state() -> int:
+    """Return a hash of the state of Python's and NumPy's generators."""
     numpy: Any = np.random.get_state()
     return hash((random.getstate(), numpy[1].tobytes(), numpy[2:]))
 
@@ -128,19 +155,20 @@ def _host_state() -> int:
 @contextmanager
 def leaving_no_trace(module: nn.Module) -> Iterator[None]:
     """Restore the module's buffers and the random state of torch, NumPy and Python after the block."""
-    saved = [
-        (layer, name, buffer, buffer.clone())
-        for layer in module.modules()
-        for name, buffer in buffers_of(layer).items()
-        if buffer is not None
-    ]
-    python, numpy = random.getstate(), np.random.get_state()
+    saved = []
+    for layer in module.modules():
+        for name, buffer in buffers_of(layer).items():
+            if buffer is not None:
+                saved.append((layer, name, buffer, buffer.clone()))
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with torch.random.fork_rng(devices=cuda_devices(module)):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
         for layer, name, buffer, value in saved:
+            # The block may have written to the buffer, or put another tensor in its place.
             buffer.data = value
             buffers_of(layer)[name] = buffer

@@ -24,78 +24,91 @@ def _raise_mixed(tag: Mixed, grad: Tensor) -> None:
     raise mixing_error(tag)
 
 
-def _seal(out: Tensor, batch: Batch | None, label: str) -> None:
+def _is_reordered(rows: Rows, batch: Batch | None) -> bool:
+    """Return whether `rows` has each record once, in another order, for a batch that no private loader drew."""
+    if batch is None or batch.piece is not None:
+        return False
+    return rows.slots == batch.size and rows.owners is not None and is_even(rows)
+
+
+def _guard_against_mixing(out: Tensor, batch: Batch | None, label: str) -> None:
     """Make sure that no gradient comes back through an output that mixes records, even if the loss goes unseen."""
     if out.grad_fn is None:
         return
     out.grad_fn.metadata[FROM_MODEL] = True  # type: ignore[index]
     tag = tag_of(out)
-    # Untraced labels are in the records' first order, and nothing else would notice.
-    if (
-        isinstance(tag, Rows)
-        and batch
-        and batch.piece is None
-        and tag.slots == batch.size
-        and tag.owners is not None
-        and is_even(tag)
-    ):
+    # Such a batch's labels have no tags and are in the records' first order, so nothing else would notice.
+    if isinstance(tag, Rows) and _is_reordered(tag, batch):
         tag = Mixed(f"{label} returns the records in another order than it was given them")
     if isinstance(tag, Mixed):
         out.register_hook(unserializable_hook(partial(_raise_mixed, tag)))
 
 
-def _left(scope: Scope) -> str:
+def _describe_escapes(scope: Scope) -> str:
     return f"{', '.join(scope.escapes)} takes values of the records out of torch"
 
 
 def _doubt_untraced(out: Tensor, scope: Scope) -> None:
     """Doubt a result that was not seen to depend on the records, from a model that took them out of torch."""
-    left = _left(scope)
+    escapes = _describe_escapes(scope)
     guessed = tag_of(out)
     if isinstance(guessed, Rows) and fills_storage(out):
-        set_tag(out, guessed._replace(guess=False, doubt=f"{left}, and the model's result is made from them"))
-    elif (batch := drawn_batch(None)) is not None:
-        batch.left = batch.left or left
+        set_tag(out, guessed._replace(guess=False, doubt=f"{escapes}, and the model's result is made from them"))
+        return
+    # There are no rows to carry a doubt, so the batch as a whole is marked as having left torch.
+    batch = drawn_batch(None)
+    if batch is not None:
+        batch.left = batch.left or escapes
 
 
 def _doubt_about_round_trip(scope: Scope, outputs: list[Tensor]) -> str | None:
     """Return the doubt about a model that took values out of torch in bulk, and then used a tensor made outside it.
 
-    The probe's word is taken only for integers, such as lengths, and only if it had rows to compare: a total can hide
-    what changed in them.
+    Passing the probe is enough only if those values are integers, such as lengths, and only if the probe had rows to
+    compare: a total can hide what changed in them.
     """
-    if scope.came_back is None or not (scope.left_as_reals or any(isinstance(tag_of(out), Pooled) for out in outputs)):
+    if scope.came_back is None:
         return None
-    return came_back(_left(scope), scope.came_back)
+    if scope.left_as_reals or any(isinstance(tag_of(out), Pooled) for out in outputs):
+        return came_back(_describe_escapes(scope), scope.came_back)
+    return None
 
 
 def _in_plain_containers(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Return `value` with `change` applied to its tensors, but for those in containers that may not survive a copy."""
+    """Return `value` with `change` applied to its tensors, except in containers that may not survive a copy."""
     if isinstance(value, Tensor):
         return change(value)
     kind = type(value)
-    if kind not in (tuple, list, dict, OrderedDict) and not hasattr(kind, "_make") and not is_dataclass(kind):
+    is_named_tuple = hasattr(kind, "_make")
+    if kind not in (tuple, list, dict, OrderedDict) and not is_named_tuple and not is_dataclass(kind):
         return value
-    items = children(value) or {}
-    changed = {key: _in_plain_containers(change, item) for key, item in items.items()}
-    return replaced(value, {key: item for key, item in changed.items() if item is not items[key]})
+    changes = {}
+    for key, item in (children(value) or {}).items():
+        changed = _in_plain_containers(change, item)
+        if changed is not item:
+            changes[key] = changed
+    return replaced(value, changes)
 
 
 def hand_out(result: Any, scope: Scope, label: str) -> Any:
-    """Return a model's result as the training loop gets it."""
-    handed: dict[int, Tensor] = {}
+    """Return a model's result as the training loop gets it: with its doubts, guarded, and reporting later calls.
+
+    `label` names the model in messages.
+    """
+    handed: dict[int, Tensor] = {}  # What the loop gets in place of each output, by the output's `id`.
     outputs = find_tensors(result)
     doubt = scope.doubt or _doubt_about_round_trip(scope, outputs)
     for out in outputs:
         if id(out) in handed:
             continue
         if scope.batch is not None and scope.batch.is_empty_selection:
+            # The model was given no record, so its result depends on none.
             set_tag(out, None)
             set_origin(out, None if out.numel() else Origin.EMPTY_SELECTION)
         if scope.escapes and not is_private(tag_of(out)):
             _doubt_untraced(out, scope)
         add_doubt(out, doubt)
-        _seal(follow(out), scope.batch, label)
+        _guard_against_mixing(follow(out), scope.batch, label)
         # A hook on an alias would miss the gradient from whatever the model went on to compute from the original.
         is_last = out.grad_fn is not None and sequence_number_of(out.grad_fn) == scope.last_node
         handed[id(out)] = watch(out) if is_last or not out.requires_grad else out

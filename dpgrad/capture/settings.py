@@ -1,4 +1,7 @@
-"""A model's buffers, frozen parameters and attributes, by which values that have left torch could come back into it."""
+"""Noticing values that have left torch and come back into a model as one of its settings.
+
+A *setting* is a buffer, a frozen parameter, or an attribute that is a float, a NumPy scalar or a constant tensor.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +14,14 @@ from dpgrad._base.torch_private import buffers_of, parameters_of, version_of
 from dpgrad.tracing.escapes import may_have_come_back
 from dpgrad.tracing.scope import drawn_batch
 from dpgrad.tracing.storage import is_tagged
+from dpgrad.tracing.tags import Batch
 
 # A write through `.data` leaves a tensor's version as it is. So tensors up to this size are compared by value.
 _SMALL = 4096
 
 
 def _named_settings(root: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Yield the full name and the value of each setting in a model."""
     for path, layer in root.named_modules():
         for name, value in (*buffers_of(layer).items(), *parameters_of(layer).items(), *vars(layer).items()):
             is_number = isinstance(value, (float, np.generic))
@@ -25,39 +30,51 @@ def _named_settings(root: nn.Module) -> Iterator[tuple[str, Any]]:
                 yield f"{path}.{name}" if path else name, value
 
 
-def _record_of(value: Any) -> Any:
-    """Return what `_is_as_it_was` compares `value` with later."""
+def _snapshot(value: Any) -> Any:
+    """Return what `_is_unchanged` compares `value` with later."""
     if not isinstance(value, Tensor):
         return value
     if value.numel() <= _SMALL:
         return value.detach().clone()
-    return id(value), None if value.is_inference() else version_of(value)
+    version = None if value.is_inference() else version_of(value)
+    return id(value), version
 
 
-def _is_as_it_was(value: Any, record: Any) -> bool:
-    if isinstance(value, Tensor) and isinstance(record, Tensor):
-        return value.shape == record.shape and torch.allclose(value, record.to(value), 0, 0, equal_nan=True)
-    now = _record_of(value)
-    return type(now) is type(record) and bool(now == record)
+def _is_unchanged(value: Any, snapshot: Any) -> bool:
+    if isinstance(value, Tensor) and isinstance(snapshot, Tensor):
+        if value.shape != snapshot.shape:
+            return False
+        return torch.allclose(value, snapshot.to(value), rtol=0, atol=0, equal_nan=True)
+    now = _snapshot(value)
+    return type(now) is type(snapshot) and bool(now == snapshot)
 
 
 class Settings:
     """What one model's settings were when it was wrapped."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._first = {name: _record_of(value) for name, value in _named_settings(root)}
+        self._snapshots = {name: _snapshot(value) for name, value in _named_settings(root)}
         self._trainable = {name for name, parameter in root.named_parameters() if parameter.requires_grad}
 
     def doubt(self, root: nn.Module) -> str | None:
         """Return a doubt if the batch has left torch, and a setting that has been changed may hold its values."""
         batch = drawn_batch(None)
-        exit_ = batch and (batch.left or batch.number_left)
-        if batch is None or not exit_:
+        if batch is None:
+            return None
+        where_values_left = batch.left or batch.number_left
+        if not where_values_left:
             return None
         for name, value in _named_settings(root):
-            if name in self._trainable or _is_as_it_was(value, self._first.get(name)):
+            if name in self._trainable or _is_unchanged(value, self._snapshots.get(name)):
                 continue
-            is_suspect = not is_tagged(value) if isinstance(value, Tensor) else may_have_come_back(batch, value)
-            if is_suspect:
-                return f"{exit_}, and the model's {name!r} has been given a value that dpgrad has not followed"
+            if _may_hold_values_of(batch, value):
+                return (
+                    f"{where_values_left}, and the model's {name!r} has been given a value that dpgrad has not followed"
+                )
         return None
+
+
+def _may_hold_values_of(batch: Batch, changed_setting: Any) -> bool:
+    if isinstance(changed_setting, Tensor):
+        return not is_tagged(changed_setting)  # If it has a tag, the tracer follows it from here.
+    return bool(may_have_come_back(batch, changed_setting))

@@ -40,6 +40,9 @@ from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch, is_private
 from dpgrad.tracing.unwinding import undoing, unwinding
 
+# A layer, the prefix of its buffers' names, and the buffers that it had before a call.
+_SavedBuffers = tuple[nn.Module, str, dict[str, Tensor | None]]
+
 
 @dataclass(eq=False)
 class _Model:
@@ -47,60 +50,73 @@ class _Model:
 
     conventions: Conventions
     settings: Settings
-    #: For a checkpoint that recomputes a layer on untagged arguments.
+    #: The batch of the latest call, for a checkpoint that recomputes a layer on untagged arguments.
     last_batch: Batch | None = None
     probe: Probe = field(default_factory=Probe)
 
 
 class _Call:
-    """Stands in a module's `_compiled_call_impl`, so that it sees the module's hooks as well as its forward.
+    """What runs when a wrapped module is called.
 
+    It is stored as the module's `_compiled_call_impl`, so that it surrounds the module's hooks as well as its forward.
     torch leaves that attribute out of pickles and copies, which are therefore clean models.
     """
 
     def __init__(self, module: nn.Module, path: str, model: _Model) -> None:
-        self._module, self.path, self.model = weakref.ref(module), path, model
+        self.module_reference = weakref.ref(module)  # Weak, so that deleting a model frees it at once.
+        self.path = path
+        self.model = model
         self.label = describe_layer(path, module)
         self.tracked_parameters: list[TrackedParameter] = []
+        #: The arguments that have been found not to hold records: see `declare_batch`.
         self._shared_arguments: set[Path] = set()
 
     @property
     def module(self) -> nn.Module:
-        module = self._module()  # Weak, so that deleting a model frees it at once.
+        module = self.module_reference()
         assert module is not None
         return module
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # RNNs make their own pickles, and keep the attribute.
+        # An RNN has its own `__getstate__`, which keeps the attribute. There, this object is unpickled as None.
+        return type(None), ()
 
     def refresh(self) -> Iterator[tuple[nn.Module, str]]:
-        """Take in new parameters and submodules, and guard unfrozen ones. Yields every module with its prefix."""
+        """Track new parameters, wrap new submodules, and guard the parameters that have been unfrozen.
+
+        Yield each module with the prefix of its names. The work is done only as the generator is consumed.
+        """
         prefix = f"{self.path}." if self.path else ""
         self.tracked_parameters = [
             self._track(p, prefix + name) for name, p in parameters_of(self.module).items() if p is not None
         ]
         yield self.module, prefix
         for name, child in submodules_of(self.module).items():
-            if child is not None and not isinstance(child, torch.jit.ScriptModule):
-                call = getattr(child, CALL_OVERRIDE)
-                if not isinstance(call, _Call) or call.model is not self.model or call._module() is not child:
-                    call = _install(child, prefix + name, self.model)
-                yield from call.refresh()
-            elif child is not None:
-                self.tracked_parameters += [
-                    self._track(p, f"{prefix}{name}.{own}") for own, p in child.named_parameters()
-                ]
+            if child is None:
+                continue
+            if isinstance(child, torch.jit.ScriptModule):
+                # Its calls cannot be wrapped, so its parameters are tracked here.
+                for parameter_name, parameter in child.named_parameters():
+                    self.tracked_parameters.append(self._track(parameter, f"{prefix}{name}.{parameter_name}"))
+                continue
+            call = getattr(child, CALL_OVERRIDE)
+            is_wrapped = isinstance(call, _Call) and call.model is self.model and call.module_reference() is child
+            if not is_wrapped:
+                call = _install(child, prefix + name, self.model)
+            yield from call.refresh()
 
     def _track(self, parameter: Tensor, name: str) -> TrackedParameter:
+        """Return the `TrackedParameter` of `parameter`, made if need be, and guarded as a part of this model."""
         tracked = find_tracked(parameter)
         if tracked is None and self.model.conventions.sharded and not is_sharded(parameter):
-            # Gathered outside a unit's forward, as by `unshard()`.
-            tracked = next(
-                (old for old in self.tracked_parameters if old.name == name and is_sharded(old.parameter)), None
-            )
-            if tracked is not None:
-                tracked.stand_in(parameter)
-        tracked = tracked or TrackedParameter(parameter, name, self.model.conventions)
+            # It was gathered outside a unit's forward, as by `unshard()`, and stands in for the shard of its name.
+            for earlier in self.tracked_parameters:
+                if earlier.name == name and is_sharded(earlier.parameter):
+                    tracked = earlier
+                    tracked.stand_in(parameter)
+                    break
+        if tracked is None:
+            tracked = TrackedParameter(parameter, name, self.model.conventions)
         tracked.conventions = self.model.conventions
         tracked.guard()
         return tracked
@@ -108,11 +124,16 @@ class _Call:
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         scope = current.scope
-        return unwinding(self._outermost, args, kwargs) if scope is None else self._call(scope, args, kwargs)
+        if scope is None:
+            return unwinding(self._outermost, args, kwargs)
+        return self._call(scope, args, kwargs)
 
     def _call(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(self.module, CHECKED_LAYERS) and (problem := layer_problem(self.label, self.module)):
-            raise DpgradError(problem)
+        """Run the module as one layer of the call that `scope` describes."""
+        if isinstance(self.module, CHECKED_LAYERS):
+            problem = layer_problem(self.label, self.module)
+            if problem:
+                raise DpgradError(problem)
         scope.layers.append(self.label)
         try:
             if has_sampler(self.module) and scope.traced and torch.is_grad_enabled():
@@ -122,41 +143,52 @@ class _Call:
             scope.layers.pop()
 
     def _in_scope(self, scope: Scope, arguments: Any) -> Any:
+        """Run the module on (args, kwargs), with `scope` as the current one."""
+        args, kwargs = arguments
         with undoing(_leave_scope):
             current.scope = scope
-            return intercepted(self._call, scope, *arguments) if scope.traced else self._call(scope, *arguments)
+            if scope.traced:
+                return intercepted(self._call, scope, args, kwargs)
+            return self._call(scope, args, kwargs)
 
     def _outermost(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a call that comes from outside any wrapped model: find its records, trace it and hand out its result."""
         arguments = args, kwargs
-        learning = torch.is_grad_enabled() or self.module.training
-        if not learning and not any(isinstance(tensor, Traced) for tensor in find_tensors(arguments)):
+        may_train = torch.is_grad_enabled() or self.module.training
+        must_trace = may_train or any(isinstance(tensor, Traced) for tensor in find_tensors(arguments))
+        if not must_trace:
             return self._in_scope(Scope(self.module, None, traced=False), arguments)
         with disable_torch_function():
             known = known_batch(arguments)
         if in_backward():  # A checkpoint is recomputing.
             return self._in_scope(Scope(self.module, known or self.model.last_batch, traced=True), arguments)
+
         with disable_torch_function():
-            buffers = [
-                (layer, prefix, dict(buffers_of(layer))) for layer, prefix in self.refresh() if buffers_of(layer)
-            ]
+            buffers_before: list[_SavedBuffers] = []
+            for layer, prefix in self.refresh():
+                if buffers_of(layer):
+                    buffers_before.append((layer, prefix, dict(buffers_of(layer))))
             follow_leaves(find_tensors(arguments))
             doubt = doubt_about_arguments(arguments, known) or self.model.settings.doubt(self.module)
             batch_first = self.model.conventions.batch_first
-            batch, arguments = declare_batch(self.module, arguments, batch_first, self._shared_arguments)
-        self.model.last_batch = current.last_batch = batch
+            batch, tagged_arguments = declare_batch(self.module, arguments, batch_first, self._shared_arguments)
+        self.model.last_batch = batch
+        current.last_batch = batch
+
         scope = Scope(self.module, batch, traced=True, doubt=doubt)
         try:
-            result = loop_draws_nothing(self._forward, scope, arguments)
+            result = loop_draws_nothing(self._forward, scope, tagged_arguments)
         finally:
-            _refuse_private_buffers(buffers)
+            _refuse_private_buffers(buffers_before)
         if known is not None:
-            write_back((args, kwargs), arguments)
+            write_back(arguments, tagged_arguments)
         with disable_torch_function():
             return hand_out(result, scope, self.label)
 
     def _forward(self, scope: Scope, arguments: Any) -> Any:
+        """Run the model, on stand-ins if its batch is empty, and probe it if it has read values out of torch."""
         sharded = self.model.conventions.sharded
-        if scope.batch is not None and not scope.batch.size:
+        if scope.batch is not None and scope.batch.size == 0:
             return run_empty(self._in_scope, scope, arguments, once=sharded)
         result = self._in_scope(scope, arguments)
         scope.last_node = next_sequence_number() - 1
@@ -171,12 +203,13 @@ def _leave_scope() -> None:
 
 
 class _RootCall:
-    """Stands in the root's `_call_impl`, without which torch.compile would go straight to its forward."""
+    """Stored as the root's `_call_impl`, without which torch.compile would go straight to its forward."""
 
     def __init__(self, call: _Call) -> None:
         self.call = call
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle or a copy gets the module's ordinary method in place of this object.
         return getattr, (self.call.module, CALL_IMPL)
 
     @torch.compiler.disable
@@ -184,7 +217,7 @@ class _RootCall:
         return self.call(*args, **kwargs)
 
 
-def _refuse_private_buffers(before: list[tuple[nn.Module, str, dict[str, Tensor | None]]]) -> None:
+def _refuse_private_buffers(before: list[_SavedBuffers]) -> None:
     """Put back each buffer that has been replaced by values computed from the records, and raise."""
     names = []
     with disable_torch_function():
@@ -198,6 +231,7 @@ def _refuse_private_buffers(before: list[tuple[nn.Module, str, dict[str, Tensor 
 
 
 def _install(module: nn.Module, path: str, model: _Model) -> _Call:
+    """Wrap the calls of one module, in place of any earlier wrapping."""
     call = _Call(module, path, model)
     earlier = getattr(module, CALL_OVERRIDE)
     if isinstance(earlier, _Call):
@@ -210,34 +244,47 @@ def wrap(module: nn.Module, conventions: Conventions) -> None:
     """Capture per-record gradients of `module` from now on, and drop any gradient that it holds."""
     call = _install(module, "", _Model(conventions, Settings(module)))
     vars(module)[CALL_IMPL] = _RootCall(call)
-    list(call.refresh())
+    list(call.refresh())  # Consuming the generator wraps all submodules.
     guarded.add(module)
     for parameter in module.parameters():
         parameter.grad = None
 
 
 def unwrap(module: nn.Module) -> None:
-    """Undo `wrap`."""
+    """Undo `wrap`, and drop the values of records that the layers have kept."""
     guarded.discard(module)
     for layer in module.modules():
-        for tracked in filter(None, map(find_tracked, layer.parameters(recurse=False))):
-            tracked.detach()
+        for parameter in layer.parameters(recurse=False):
+            tracked = find_tracked(parameter)
+            if tracked is not None:
+                tracked.detach()
         _remove_calls(layer)
-        with disable_torch_function():
-            # Activations that a layer has kept have no noise.
-            kept = [
-                name for name, value in vars(layer).items() if isinstance(value, Tensor) and is_private(tag_of(value))
-            ]
-        vars(layer).update(dict.fromkeys(kept))
+        _drop_kept_activations(layer)
+
+
+def _drop_kept_activations(layer: nn.Module) -> None:
+    """Set to None each attribute that is a tensor computed from records, since such a tensor has no noise."""
+    attributes = vars(layer)
+    with disable_torch_function():
+        kept = [name for name, value in attributes.items() if isinstance(value, Tensor) and is_private(tag_of(value))]
+    attributes.update(dict.fromkeys(kept, None))
 
 
 def _remove_calls(layer: nn.Module) -> dict[str, Any]:
-    return {name: vars(layer).pop(name) for name in (CALL_OVERRIDE, CALL_IMPL) if name in vars(layer)}
+    """Remove the attributes through which the layer's calls are wrapped, and return them by name."""
+    removed = {}
+    for name in (CALL_OVERRIDE, CALL_IMPL):
+        if name in vars(layer):
+            removed[name] = vars(layer).pop(name)
+    return removed
 
 
 @contextmanager
 def wrapped_as(module: nn.Module, conventions: Conventions | None) -> Iterator[None]:
-    """Wrap `module` anew, or not at all, inside the block. Its own wrapping and gradients come back afterwards."""
+    """Inside the block, wrap `module` with `conventions`, or leave it unwrapped if they are None.
+
+    Its own wrapping and gradients come back afterwards.
+    """
     calls = {layer: _remove_calls(layer) for layer in module.modules()}
     grads = {parameter: parameter.grad for parameter in module.parameters()}
     was_guarded = module in guarded
@@ -254,7 +301,7 @@ def wrapped_as(module: nn.Module, conventions: Conventions | None) -> Iterator[N
     finally:
         if was_guarded:
             guarded.add(module)
-        for layer, own in calls.items():
-            vars(layer).update(own)
+        for layer, attributes in calls.items():
+            vars(layer).update(attributes)
         for parameter, grad in grads.items():
             parameter.grad = grad
