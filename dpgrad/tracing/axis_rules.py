@@ -1,9 +1,11 @@
 """Where each operator sends the axis that holds the records' rows.
 
-A rule answers with an axis of the output, `SUMMED` if the operator adds the rows up, or None if it
-lets one row affect another. An operator without a rule is taken to mix records.
+A rule takes the call, one tagged input, the axis of that input that holds the rows, and one output. It returns the
+output's axis that holds them, `SUMMED` or `AVERAGED` if the operator adds the rows up, or None if it lets one row
+affect another. An operator without a rule is taken to mix records.
 
-Operators are listed by name, never matched by a pattern: each has been checked in tests/tracing/test_axes.py.
+Operators are listed by name, never matched by a pattern. tests/tracing/test_axis_rules.py checks each of them, with
+the calls in tests/tracing/operator_cases.py.
 """
 
 from collections.abc import Callable
@@ -13,13 +15,19 @@ from torch import Tensor
 
 from dpgrad.tracing.operation import Input, Operation
 
+#: A rule's answers for rows that the operator adds up. They are negative, so that no real axis equals them.
 SUMMED = -1
 AVERAGED = -2
+# The operators that may work along the rows, and what they then do with them.
+_POOLING = {"sum": SUMMED, "nansum": SUMMED, "mean": AVERAGED}
+# Indexed by a loss's `reduction` argument, which is 0 for "none", 1 for "mean" and 2 for "sum".
+_LOSS_REDUCTIONS = (None, AVERAGED, SUMMED)
 
 AxisRule = Callable[[Operation, Input, int, Tensor], int | None]
 
 
 def _names(text: str) -> frozenset[str]:
+    """Return the operator names in `text`, which white space separates."""
     return frozenset(text.split())
 
 
@@ -31,15 +39,18 @@ _ELEMENTWISE = _names("""
     hardtanh elu celu silu softplus leaky_relu hardsigmoid hardshrink softshrink alias_copy detach_copy
     fake_quantize_per_tensor_affine_cachemask _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
 """)
+# These work along the axes in their `dim` or `dims` argument.
 _ALONG_DIM = _names("""
     sum mean nansum prod amax amin aminmax max min argmax argmin all any std var std_mean var_mean logsumexp
     norm linalg_vector_norm linalg__powsum count_nonzero median nanmedian mode kthvalue topk sort cumsum cumprod
     cummax cummin logcumsumexp _softmax _log_softmax _safe_softmax glu flip roll rot90 scatter scatter_add
     scatter_reduce slice_scatter linalg_cross _fft_c2c _fft_r2c _fft_c2r
 """)
+# Losses with one term for each element.
 _LOSSES = _names("""
     mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits
 """)
+# Losses with one term for each vector of class scores.
 _CLASS_LOSSES = _names("nll_loss_forward nll_loss2d_forward multi_margin_loss multilabel_margin_loss_forward")
 _BATCH_NORMS = _names("""
     native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
@@ -93,6 +104,7 @@ _BROADCAST_BATCHES = {
     "linalg_pinv": {"self": 2, "atol": 0, "rtol": 0},
     **{name: {"query": 2, "key": 2, "value": 2, "attn_mask": 2, "attn_bias": 2} for name in _ATTENTION},
 }
+# The axes of each argument and of the result, in the letters of an einsum.
 _PRODUCTS = {
     "mm": ({"self": "ik", "mat2": "kj"}, "ij"),
     "addmm": ({"self": "ij", "mat1": "ik", "mat2": "kj"}, "ij"),
@@ -106,77 +118,114 @@ _PRODUCTS = {
 
 
 def _elementwise(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
+    """Broadcast: the axes are lined up from the last one."""
     return axis + out.ndim - given.tensor.ndim
 
 
 def _along_dim(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    ndim, name = given.tensor.ndim, call.operator.name
+    """Keep any axis that the operator does not work along. It moves left if axes before it are reduced away."""
+    name = call.operator.name
+    ndim = given.tensor.ndim
     dims = call.get("dims" if "dims" in call.operator.arguments else "dim")
-    dims = [dims] if isinstance(dims, int) else dims or (range(2) if name == "rot90" else range(ndim))
+    if isinstance(dims, int):
+        dims = [dims]
+    elif not dims:
+        dims = range(2) if name == "rot90" else range(ndim)
     dims = [dim % ndim for dim in dims]
+
     if axis in dims:
-        return {"sum": SUMMED, "nansum": SUMMED, "mean": AVERAGED}.get(name)
-    return axis if out.ndim == ndim else axis - sum(dim < axis for dim in dims)
+        return _POOLING.get(name)
+    if out.ndim == ndim:
+        return axis
+    removed_before = sum(dim < axis for dim in dims)
+    return axis - removed_before
 
 
 def _loss(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    prediction, target = call.get("self"), call.get("target")
+    """Return the axis among an elementwise loss's terms, before they are reduced."""
+    prediction = call.get("self")
+    target = call.get("target")
     # This one lines its arguments up after squeezing them, and not by broadcasting.
     if call.operator.name == "binary_cross_entropy" and prediction.shape != target.shape:
         return None
-    return axis + max(prediction.ndim, target.ndim) - given.tensor.ndim
+    terms_ndim = max(prediction.ndim, target.ndim)
+    return axis + terms_ndim - given.tensor.ndim
 
 
 def _class_loss(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    if given.name == "weight" or call.get("self").ndim == 1:
+    """Return the axis among the terms of a loss on scores [N, C, ...]. The terms lack the class axis."""
+    scores_ndim = call.get("self").ndim
+    if given.name == "weight" or scores_ndim == 1:
         return None
-    has_class_axis = given.tensor.ndim == call.get("self").ndim
+    has_class_axis = given.tensor.ndim == scores_ndim
     if not has_class_axis or axis == 0:
         return axis
-    return None if axis == 1 else axis - 1
+    if axis == 1:
+        return None
+    return axis - 1
 
 
 def _batch_norm(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
+    """Keep the channel axis always, and the input's other axes only in evaluation mode."""
     # Instance norm arrives here with the records folded into the channels.
-    on_channels = axis == 1 if given.name == "input" else given.tensor.ndim == 1
-    if on_channels:
+    is_input = given.name == "input"
+    is_channel_axis = axis == 1 if is_input else given.tensor.ndim == 1
+    if is_channel_axis:
         return 1 if out.ndim > 1 else 0
-    return None if given.name != "input" or call.get("training") or out.ndim == 1 else axis
+    is_statistic = out.ndim == 1
+    if not is_input or call.get("training") or is_statistic:
+        return None
+    return axis
 
 
 def _layer_norm(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    return axis if given.name == "input" and axis < given.tensor.ndim - len(call.get("normalized_shape")) else None
+    """Keep the input's axes that come before the normalised ones."""
+    if given.name != "input":
+        return None
+    batch_ndim = given.tensor.ndim - len(call.get("normalized_shape"))
+    return axis if axis < batch_ndim else None
 
 
 def _batch_first(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
+    """Keep the first axis of the arguments that `_BATCH_FIRST` lists."""
     return 0 if axis == 0 and given.name in _BATCH_FIRST[call.operator.name] else None
 
 
-def _same_length(given: Input, axis: int, out: Tensor, out_axis: int) -> int | None:
+def _if_same_length(given: Input, axis: int, out: Tensor, out_axis: int) -> int | None:
     """Return `out_axis` if it is as long as `axis`. Grouped attention, for one, stretches an axis."""
-    return out_axis if out_axis < out.ndim and out.shape[out_axis] == given.tensor.shape[axis] else None
+    if out_axis < out.ndim and out.shape[out_axis] == given.tensor.shape[axis]:
+        return out_axis
+    return None
 
 
 def _trailing(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    image = call.get(call.operator.arguments[0])
-    batch_rank = image.ndim - _TRAILING[call.operator.name]
+    """Keep the axes that come before those that the operator works on."""
+    first_argument = call.get(call.operator.arguments[0])
+    batch_ndim = first_argument.ndim - _TRAILING[call.operator.name]
     # Fractional pooling's samples are [N, C, axes], even for an image without N.
-    if given.name == "random_samples" and batch_rank != 2:
+    if given.name == "random_samples" and batch_ndim != 2:
         return None
-    return axis if axis < batch_rank else None
+    return axis if axis < batch_ndim else None
 
 
-def _batch_axis(call: Operation, given: Input, axis: int, trailing: dict[str, int]) -> int | None:
+def _broadcast_axis(call: Operation, given: Input, axis: int, trailing: dict[str, int]) -> int | None:
     """Return where `axis` lands when the arguments broadcast over all but their `trailing` axes."""
-    ranks = {name: call.get(name).ndim - count for name, count in trailing.items() if torch.is_tensor(call.get(name))}
-    if axis >= ranks.get(given.name, 0):
+    batch_ndims = {}
+    for name, trailing_ndim in trailing.items():
+        argument = call.get(name)
+        if isinstance(argument, Tensor):
+            batch_ndims[name] = argument.ndim - trailing_ndim
+    if axis >= batch_ndims.get(given.name, 0):
         return None
-    return axis + max(ranks.values()) - ranks[given.name]
+    return axis + max(batch_ndims.values()) - batch_ndims[given.name]
 
 
 def _broadcast_batches(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    out_axis = _batch_axis(call, given, axis, _BROADCAST_BATCHES[call.operator.name])
-    return None if out_axis is None else _same_length(given, axis, out, out_axis)
+    """Keep a batch axis, where the arguments' batch axes broadcast against each other."""
+    out_axis = _broadcast_axis(call, given, axis, _BROADCAST_BATCHES[call.operator.name])
+    if out_axis is None:
+        return None
+    return _if_same_length(given, axis, out, out_axis)
 
 
 def _is_vectors(right_side: Tensor, matrices: Tensor) -> bool:
@@ -185,70 +234,104 @@ def _is_vectors(right_side: Tensor, matrices: Tensor) -> bool:
 
 
 def _solve(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    """The rule of `linalg.solve` and `linalg.lstsq`, whose other outputs describe the matrices alone."""
+    """Keep a batch axis of `linalg.solve` or `linalg.lstsq`. Their other outputs describe the matrices alone."""
     matrix_name, side_name = call.operator.arguments[:2]
-    matrices, right_side = call.get(matrix_name), call.get(side_name)
+    matrices = call.get(matrix_name)
+    right_side = call.get(side_name)
     side_axes = 1 if _is_vectors(right_side, matrices) else 2
-    out_axis = _batch_axis(call, given, axis, {matrix_name: 2, side_name: side_axes})
+    out_axis = _broadcast_axis(call, given, axis, {matrix_name: 2, side_name: side_axes})
     if out_axis is None:
         return None
-    batch_rank = max(matrices.ndim - 2, right_side.ndim - side_axes)
-    is_solution = out.ndim == batch_rank + side_axes and out.dtype == right_side.dtype
-    if not is_solution and batch_rank > matrices.ndim - 2:
-        return _same_length(given, axis, out, axis) if given.name == matrix_name else None
-    return _same_length(given, axis, out, out_axis)
+
+    matrix_batch_ndim = matrices.ndim - 2
+    batch_ndim = max(matrix_batch_ndim, right_side.ndim - side_axes)
+    is_solution = out.ndim == batch_ndim + side_axes and out.dtype == right_side.dtype
+    if is_solution or batch_ndim == matrix_batch_ndim:
+        return _if_same_length(given, axis, out, out_axis)
+    # This output has only the matrices' batch axes.
+    if given.name == matrix_name:
+        return _if_same_length(given, axis, out, axis)
+    return None
 
 
 def _pad(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
+    """Keep any axis that is not padded. `pad` has two amounts for each axis, starting from the last."""
     start = 2 * (given.tensor.ndim - 1 - axis)
-    return None if any(call.get("pad")[start : start + 2]) else axis
+    amounts = call.get("pad")[start : start + 2]
+    return None if any(amounts) else axis
 
 
 def _product(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    operands, result = _PRODUCTS[call.operator.name]
-    letter = operands[given.name][axis - given.tensor.ndim]
-    return result.index(letter) if letter in result else SUMMED
+    """Follow the axis's letter in `_PRODUCTS`. An axis that the result lacks is summed over."""
+    operand_letters, out_letters = _PRODUCTS[call.operator.name]
+    # Counted from the end, because a bias may have fewer axes than letters.
+    letter = operand_letters[given.name][axis - given.tensor.ndim]
+    return out_letters.index(letter) if letter in out_letters else SUMMED
 
 
 def _distances(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    if axis == given.tensor.ndim - 1:
+    """Follow an axis of x1 [..., P, M] or x2 [..., R, M] into their distances [..., P, R]."""
+    ndim = given.tensor.ndim
+    if axis == ndim - 1:
         return None
-    return axis + out.ndim - given.tensor.ndim + (given.name == "x2" and axis == given.tensor.ndim - 2)
+    if given.name == "x2" and axis == ndim - 2:
+        return out.ndim - 1
+    return axis + out.ndim - ndim
 
 
 def _trilinear(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    expanded = call.get("expand" + given.name[1])
-    rank = given.tensor.ndim + len(expanded)
-    expanded, summed = ([dim % rank for dim in dims] for dims in (expanded, call.get("sumdim")))
-    dim = [d for d in range(rank) if d not in expanded][axis]
-    return None if dim in summed else dim - sum(d < dim for d in summed)
+    """Follow an axis through `_trilinear`, which adds axes to each operand, multiplies, and sums over `sumdim`."""
+    operand_number = given.name[1]  # The operands are i1, i2 and i3, and get the new axes expand1, expand2 and expand3.
+    new_dims = call.get("expand" + operand_number)
+    product_ndim = given.tensor.ndim + len(new_dims)
+    new_dims = [dim % product_ndim for dim in new_dims]
+    summed_dims = [dim % product_ndim for dim in call.get("sumdim")]
+    own_dims = [dim for dim in range(product_ndim) if dim not in new_dims]
+    product_axis = own_dims[axis]
+    if product_axis in summed_dims:
+        return None
+    summed_before = sum(dim < product_axis for dim in summed_dims)
+    return product_axis - summed_before
 
 
 def _diag_embed(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    return axis if axis < min(given.tensor.ndim - 1, call.get("dim1") % out.ndim, call.get("dim2") % out.ndim) else None
+    """Keep the axes that come before both the diagonal and the two axes that it is put on."""
+    diagonal_axis = given.tensor.ndim - 1
+    first_changed_axis = min(diagonal_axis, call.get("dim1") % out.ndim, call.get("dim2") % out.ndim)
+    return axis if axis < first_changed_axis else None
 
 
 def _searchsorted(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    ndim = call.get("sorted_sequence").ndim
-    return axis if axis < ndim - 1 or (given.name == "self" and ndim == 1) else None
+    """Keep a batch axis, or any axis of values that are all looked up in one sequence."""
+    sequence_ndim = call.get("sorted_sequence").ndim
+    is_batch_axis = axis < sequence_ndim - 1
+    shares_one_sequence = given.name == "self" and sequence_ndim == 1
+    return axis if is_batch_axis or shares_one_sequence else None
 
 
 def _isin(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
+    """Keep any axis of the elements that are tested."""
     if given.name != "elements":
         return None
     if call.get("assume_unique"):
         # If two records have the same element, the shortcut can take one of them for a match.
         candidates = call.get(call.operator.arguments[1])
-        if not torch.equal(out, torch.isin(given.tensor, candidates, invert=call.get("invert"))):
+        without_shortcut = torch.isin(given.tensor, candidates, invert=call.get("invert"))
+        if not torch.equal(out, without_shortcut):
             return None
     return axis
 
 
 def _only_in(name: str) -> AxisRule:
-    return lambda call, given, axis, out: axis if given.name == name else None
+    """Return a rule that keeps any axis of the argument `name`, and allows rows in no other argument."""
+
+    def rule(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
+        return axis if given.name == name else None
+
+    return rule
 
 
-_RULES: dict[str, AxisRule] = {
+AXIS_RULES: dict[str, AxisRule] = {
     **dict.fromkeys(_ELEMENTWISE | {"repeat"}, _elementwise),
     **dict.fromkeys(_ALONG_DIM, _along_dim),
     **dict.fromkeys(_LOSSES, _loss),
@@ -275,9 +358,11 @@ _RULES: dict[str, AxisRule] = {
 def loss_reduction(call: Operation) -> int | None:
     """Return `SUMMED` or `AVERAGED` for a loss that reduces its terms. Its rule gives their axis before that."""
     name = call.operator.name
-    return (None, AVERAGED, SUMMED)[call.get("reduction")] if name in _LOSSES or name in _CLASS_LOSSES else None
+    if name in _LOSSES or name in _CLASS_LOSSES:
+        return _LOSS_REDUCTIONS[call.get("reduction")]
+    return None
 
 
 def axis_rule(name: str, pointwise: bool) -> AxisRule | None:
     """Return the rule for the operator `name`, if it has one. torch's pointwise tag promises plain broadcasting."""
-    return _elementwise if pointwise else _RULES.get(name)
+    return _elementwise if pointwise else AXIS_RULES.get(name)

@@ -15,13 +15,15 @@ from dpgrad.tracing.storage import notes_on
 from dpgrad.tracing.tags import Pooled, Rows, Tag
 
 _KEY = "_dpgrad_factors"
+# Operators that add terms up, or only copy or pick them, and so keep their factors.
 _ADDING = frozenset(
     {"add", "sub", "rsub", "neg", "sum", "nansum", "mean"}
     | {"stack", "cat", "clone", TO_COPY, "copy", "where", "masked_fill", "index"}
 )
+# Operators that weigh terms while they add them up.
 _PRODUCTS = frozenset({"dot", "mv", "mm", "bmm"})
-# A residual stream would collect terms without end.
-_MOST = 64
+# Only this many of the latest terms, and of each one's factors, are kept. Residual connections would add ever more.
+_MOST_KEPT = 64
 
 
 class Factor(NamedTuple):
@@ -40,63 +42,89 @@ class Term(NamedTuple):
 
 
 Terms = tuple[Term, ...]
-_PLAIN: Terms = (Term(),)
+# One term that nothing has scaled. It is compared with `is`.
+_UNSCALED: Terms = (Term(),)
+#: One term that has been divided by the number of records.
 MEAN: Terms = (Term(means=1),)
 
 
 def terms_of(tensor: Tensor) -> Terms:
-    """Return the terms in `tensor`. Anything but adding and scaling starts afresh."""
-    return notes_on(tensor).get(_KEY, _PLAIN)
+    """Return the terms in `tensor`. The result of anything but adding and scaling is one unscaled term."""
+    return notes_on(tensor).get(_KEY, _UNSCALED)
 
 
 def set_terms(tensor: Tensor, terms: Terms) -> None:
     """Give `terms` to everything in the tensor's storage."""
-    if terms is _PLAIN:
+    if terms is _UNSCALED:
         notes_on(tensor).pop(_KEY, None)
     else:
         notes_on(tensor)[_KEY] = terms
 
 
-def merged(*each: Terms) -> Terms:
-    """Return the terms of a sum."""
-    if all(terms is each[0] for terms in each):
-        return each[0]
-    unique = {id(term): term for terms in each for term in terms}
-    return tuple(unique.values())[-_MOST:]
+def merged(*summands: Terms) -> Terms:
+    """Return the terms of a sum. A term that several summands share is kept once."""
+    if all(terms is summands[0] for terms in summands):
+        return summands[0]
+    by_identity = {}
+    for terms in summands:
+        for term in terms:
+            by_identity[id(term)] = term
+    return tuple(by_identity.values())[-_MOST_KEPT:]
 
 
-def _times(first: Terms, second: Terms) -> Terms:
-    if first is _PLAIN or second is _PLAIN:
-        return second if first is _PLAIN else first
-    return tuple(Term(a.means + b.means, (a.factors + b.factors)[-_MOST:]) for a in first for b in second)[-_MOST:]
+def _multiplied(first: Terms, second: Terms) -> Terms:
+    """Return the terms of a product of two sums: each term of the first times each term of the second."""
+    if first is _UNSCALED:
+        return second
+    if second is _UNSCALED:
+        return first
+    products = []
+    for left in first:
+        for right in second:
+            factors = left.factors + right.factors
+            products.append(Term(left.means + right.means, factors[-_MOST_KEPT:]))
+    return tuple(products[-_MOST_KEPT:])
 
 
-def _product(call: Operation, inputs: list[Input], constants: list[Constant]) -> Terms:
-    def power(name: str) -> int:
-        return -1 if (call.operator.name, name) == ("div", "other") else 1
+def _terms_of_product(call: Operation, inputs: list[Input], constants: list[Constant]) -> Terms:
+    """Return the terms in the result of a multiplication or a division."""
+    divisor_name = "other" if call.operator.name == "div" else None
 
-    terms = _PLAIN
+    terms = _UNSCALED
     for given in inputs:
-        if power(given.name) == 1:
-            terms = _times(terms, terms_of(given.tensor))
+        if given.name != divisor_name:
+            terms = _multiplied(terms, terms_of(given.tensor))
         elif isinstance(given.tag, Pooled):  # A count to which every record adds the same.
-            terms = _times(terms, MEAN)
-    factors = [Factor(value, power(name)) for name, value in call.values.items() if type(value) in (int, float)]
-    # A model's gains and masks scale no loss, and must not be kept alive.
-    kept = [constant for constant in constants if current.scope is None or constant.tensor.numel() == 1]
-    factors += [Factor(constant.tensor.detach(), power(constant.name)) for constant in kept]
-    return _times(terms, (Term(0, tuple(factors)),)) if factors else terms
+            terms = _multiplied(terms, MEAN)
+
+    factors = []
+    for name, value in call.values.items():
+        if type(value) in (int, float):
+            factors.append(Factor(value, power=-1 if name == divisor_name else 1))
+    for name, tensor in constants:
+        # Inside a model, a larger tensor is a gain or a mask. It scales no loss, and must not be kept alive.
+        if current.scope is None or tensor.numel() == 1:
+            factors.append(Factor(tensor.detach(), power=-1 if name == divisor_name else 1))
+    if not factors:
+        return terms
+    scale = Term(factors=tuple(factors))
+    return _multiplied(terms, (scale,))
 
 
 def terms_after(call: Operation, inputs: list[Input], constants: list[Constant], tag: Tag) -> Terms:
     """Return the terms in a call's result, which has `tag`."""
-    name, pools = call.operator.name, isinstance(tag, Pooled)
-    if name in ("mul", "div") or (pools and name in _PRODUCTS):
-        return _product(call, inputs, constants)
-    terms = _PLAIN
+    name = call.operator.name
+    is_total = isinstance(tag, Pooled)
+    if name in ("mul", "div") or (is_total and name in _PRODUCTS):
+        return _terms_of_product(call, inputs, constants)
+
+    terms = _UNSCALED
     if name in _ADDING:
-        # Beside a term that trains something, one that does not is only a shift.
-        summands = [given for given in inputs if given.tensor.requires_grad] or inputs
+        # Next to a summand that has a gradient, one that has none only shifts the loss, so its factors do not matter.
+        with_gradient = [given for given in inputs if given.tensor.requires_grad]
+        summands = with_gradient or inputs
         terms = merged(*(terms_of(given.tensor) for given in summands))
-    averages = pools and (name == "mean" or loss_reduction(call) == AVERAGED)
-    return _times(terms, MEAN) if averages and isinstance(inputs[0].tag, Rows) else terms
+    is_mean = is_total and (name == "mean" or loss_reduction(call) == AVERAGED)
+    if is_mean and isinstance(inputs[0].tag, Rows):
+        return _multiplied(terms, MEAN)
+    return terms

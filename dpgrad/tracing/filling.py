@@ -9,21 +9,27 @@ from dpgrad.tracing.tags import Batch, Mixed, Rows, rows_with_owners
 
 
 class _Write(NamedTuple):
+    """One write into the buffer: where it went, whose values it wrote, and a digest of how they were computed."""
+
     view: View
     rows: Rows
     treatment: int
 
 
 class Filling:
-    """The writes so far. Which axis holds the records is worked out when the buffer is read."""
+    """The writes of parts of `batch` into a buffer so far. Which axis holds the records is found when it is read.
+
+    `writer` names the place of the first write, for a message.
+    """
 
     def __init__(self, batch: Batch, buffer: View, writer: str) -> None:
-        self.batch, self._writer = batch, writer
-        self._steps = [
-            stride * buffer.item
-            for size, stride in zip(buffer.shape, buffer.strides, strict=True)
-            if size == batch.size
-        ]
+        self.batch = batch
+        self._writer = writer
+        # Any axis that is as long as the batch may hold the records. Its stride in bytes is then the size of a slot.
+        self._possible_steps = []
+        for size, stride in zip(buffer.shape, buffer.strides, strict=True):
+            if size == batch.size and stride != 0:
+                self._possible_steps.append(stride * buffer.element_size)
         self._writes: list[_Write] = []
         self._resolved: Periodic | Rows | Mixed | None = None
 
@@ -35,40 +41,54 @@ class Filling:
     def resolve(self) -> Periodic | Rows | Mixed:
         """Return the tag of the whole buffer."""
         if self._resolved is None:
-            self._resolved = self._resolve()
+            self._resolved = self._find_tag()
         return self._resolved
 
-    def _resolve(self) -> Periodic | Rows | Mixed:
+    def _find_tag(self) -> Periodic | Rows | Mixed:
+        """Return the tag for the first axis along which each record has a slot to itself, or `Mixed` if none has."""
         first = self._writes[0].rows
         doubt = next((write.rows.doubt for write in self._writes if write.rows.doubt), None)
-        if first.axis is None and all(write.rows.batch is first.batch for write in self._writes):
+        holds_one_record = first.axis is None and all(write.rows.batch is first.batch for write in self._writes)
+        if holds_one_record:
             return first._replace(doubt=doubt)
-        for step in filter(None, self._steps):
-            if (slots := self._slots(step)) is None:
+
+        for step in self._possible_steps:
+            assignment = self._assign_slots(step)
+            if assignment is None:
                 continue
-            owners, writes = slots
+            owners, digests = assignment
             rows = rows_with_owners(self.batch, 0, torch.tensor(owners, device="cpu"))
             assert rows is not None
-            return Periodic(rows._replace(doubt=doubt), step, tuple(writes) if len(set(writes)) > 1 else None)
+            are_treated_alike = len(set(digests)) <= 1
+            writes = None if are_treated_alike else tuple(digests)
+            return Periodic(rows._replace(doubt=doubt), step, writes)
         return Mixed(f"an in-place write in {self._writer} puts values of some records among the rows of others")
 
-    def _slots(self, step: int) -> tuple[list[int], list[int]] | None:
+    def _assign_slots(self, step: int) -> tuple[list[int], list[int]] | None:
         """Return each slot's record and the digest of its writes, or None unless each record has a slot to itself."""
         size = self.batch.size
-        owners: dict[int, int] = {}
-        writes = [0] * size
+        record_of_slot: dict[int, int] = {}
+        digests = [0] * size
         for view, rows, treatment in self._writes:
-            axis, inner, held = locate(*view, step, size) or (None, 1, None)
+            location = locate(*view, step, size)
+            if location is None or location.held is None:
+                return None
             records = rows.batch.positions
-            if held is None or len(held) != len(records) or rows.owners is not None:
+            if len(location.held) != len(records) or rows.owners is not None:
                 return None
-            if len(held) > 1 and (axis, inner) != (rows.axis, rows.inner):
+            if len(records) > 1 and (location.axis != rows.axis or location.inner != rows.inner):
                 return None
-            for slot, record in zip(held, records, strict=True):
-                if owners.setdefault(slot, record) != record:
-                    return None
-                writes[slot] = hash((writes[slot], treatment))
-        if len(set(owners.values())) < len(owners):
-            return None
-        unwritten = iter(sorted(set(range(size)) - set(owners.values())))
-        return [owners[slot] if slot in owners else next(unwritten) for slot in range(size)], writes
+            for slot, record in zip(location.held, records, strict=True):
+                if record_of_slot.setdefault(slot, record) != record:
+                    return None  # Two records share a slot.
+                digests[slot] = hash((digests[slot], treatment))
+
+        written_records = set(record_of_slot.values())
+        if len(written_records) < len(record_of_slot):
+            return None  # A record has two slots.
+
+        # The records that have not been written get the free slots, in order.
+        free_slots = [slot for slot in range(size) if slot not in record_of_slot]
+        other_records = [record for record in range(size) if record not in written_records]
+        record_of_slot.update(zip(free_slots, other_records, strict=False))
+        return [record_of_slot[slot] for slot in range(size)], digests

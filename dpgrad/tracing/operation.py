@@ -13,9 +13,14 @@ from dpgrad.tracing.tags import Tag
 
 # These return views or change metadata, though their schemas do not say so.
 _HIDDEN_VIEWS = {UNSAFE_VIEW, "unsafe_split", "unsafe_split_with_sizes", "lift", "record_stream"}
-_LIKE = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
-_SHAPE_ONLY = {f"{name}_like" for name in _LIKE} | {f"new_{name}" for name in (*_LIKE, "empty_strided")}
+# These take a shape, type or device from their tensor argument, and none of its values.
+_FACTORIES = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
+_SHAPE_ONLY = {f"{name}_like" for name in _FACTORIES} | {f"new_{name}" for name in (*_FACTORIES, "empty_strided")}
+# These, and their `new_` forms, return memory without writing to it.
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted")
+# The types of arguments that cannot hold a tensor.
 _NO_TENSOR = re.compile(r"(Optional\[|List\[)*(int|float|bool|str)\]*")
+# These replace the values of the tensor that they write to, without reading them.
 _OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential"}
 
 
@@ -23,19 +28,24 @@ _OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random
 class Operator:
     """What an operator's schema says."""
 
+    #: Without "aten::" and trailing underscores, so that an in-place operator has the name of the plain one.
     name: str
+    #: The names of its arguments, in order.
     arguments: tuple[str, ...]
     defaults: dict[str, Any]
+    #: The arguments that it writes to in place.
     written: tuple[str, ...]
     #: The arguments that may be tensors whose values reach the result.
     read: tuple[str, ...]
-    #: It makes no new values from its arguments' values.
+    #: It makes no new values from its arguments' values: it returns a view, or uses only a shape.
     inert: bool
+    #: torch marks it as elementwise, with ordinary broadcasting.
     pointwise: bool
+    #: It is implemented by calls of other operators.
     composite: bool
     #: It draws random numbers.
     random: bool
-    #: It leaves its result's memory as it finds it.
+    #: It leaves its result's memory uninitialised.
     blank: bool
 
 
@@ -44,28 +54,39 @@ def describe(func: Any) -> Operator:
     """Return the description of the operator overload `func`."""
     schema = schema_of(func)
     name = schema.name.removeprefix("aten::").rstrip("_")
-    written = tuple(a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write)
-    ignored = written if name in _OVERWRITES else tuple(a.name for a in schema.arguments if a.is_out)
+
+    defaults = {}
+    written = []
+    read = []
+    for argument in schema.arguments:
+        if argument.has_default_value():
+            defaults[argument.name] = argument.default_value
+        is_written = argument.alias_info is not None and argument.alias_info.is_write
+        if is_written:
+            written.append(argument.name)
+        is_only_written = is_written if name in _OVERWRITES else argument.is_out
+        if not is_only_written and not _NO_TENSOR.fullmatch(str(argument.type)):
+            read.append(argument.name)
+
     composite = is_composite(func)
+    is_always_view = func.is_view and not composite  # A composite view, such as reshape, may copy.
+    is_in_place_view = torch.Tag.inplace_view in func.tags
     return Operator(
         name=name,
-        arguments=tuple(a.name for a in schema.arguments),
-        defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
-        written=written,
-        read=tuple(a.name for a in schema.arguments if a.name not in ignored and not _NO_TENSOR.fullmatch(str(a.type))),
-        # A composite view, such as reshape, may copy.
-        inert=(func.is_view and not composite)
-        or torch.Tag.inplace_view in func.tags
-        or name in _HIDDEN_VIEWS | _SHAPE_ONLY,
+        arguments=tuple(argument.name for argument in schema.arguments),
+        defaults=defaults,
+        written=tuple(written),
+        read=tuple(read),
+        inert=is_always_view or is_in_place_view or name in _HIDDEN_VIEWS or name in _SHAPE_ONLY,
         pointwise=torch.Tag.pointwise in func.tags,
         composite=composite,
         random=torch.Tag.nondeterministic_seeded in func.tags,
-        blank=name.removeprefix("new_") in ("empty", "empty_like", "empty_strided", "empty_permuted"),
+        blank=name.removeprefix("new_") in _UNINITIALISED,
     )
 
 
 class Input(NamedTuple):
-    """A tagged tensor among a call's arguments."""
+    """A tagged tensor among a call's arguments. `name` is the argument's, which a list's tensors share."""
 
     name: str
     tensor: Tensor
@@ -91,5 +112,5 @@ class Operation(NamedTuple):
         return [value for value in self.values.values() if type(value) in (int, float)]
 
     def get(self, name: str) -> Any:
-        """Return the argument `name`, or None if the operator has none."""
+        """Return the argument `name` or its default, or None if the operator has no such argument."""
         return self.values[name] if name in self.values else self.operator.defaults.get(name)

@@ -1,4 +1,4 @@
-"""What is known about tensors that have no tag."""
+"""What is known about tensors that have no tag: whether they are uninitialised, random, imported or public."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -15,13 +15,17 @@ from dpgrad.tracing.tags import Batch
 
 Result = TypeVar("Result")
 
-_ORIGIN, _MET, _IMPORTED = "_dpgrad_origin", "_dpgrad_met", "_dpgrad_imported"
+_ORIGIN_KEY = "_dpgrad_origin"
+_IMPORTED_KEY = "_dpgrad_imported"
+# The tensor's version when it was first found to be public, and the `moment` of the batch that it was used with.
+_PUBLIC_KEY = "_dpgrad_met"
+_NOT_NOTED = (None, None)
 
 
 class Origin(Enum):
     """How the tracer saw an untagged tensor come about."""
 
-    #: From `empty` or its kin, and not written since. Any values in it come from a kernel that nothing traced.
+    #: From `empty` or the like, and not written since. Any values in it come from a kernel that nothing traced.
     BLANK = 1
     #: Computed from random draws, which treat every place in a batch alike.
     RANDOM = 2
@@ -31,52 +35,61 @@ class Origin(Enum):
 
 def origin_of(tensor: Tensor) -> Origin | None:
     """Return the origin of `tensor`, if it is one of those that matter."""
-    return notes_on(tensor).get(_ORIGIN)
+    return notes_on(tensor).get(_ORIGIN_KEY)
 
 
 def set_origin(tensor: Tensor, origin: Origin | None) -> None:
     """Give an origin to everything in the tensor's storage."""
     if origin is None:
-        notes_on(tensor).pop(_ORIGIN, None)
+        notes_on(tensor).pop(_ORIGIN_KEY, None)
     else:
-        notes_on(tensor)[_ORIGIN] = origin
+        notes_on(tensor)[_ORIGIN_KEY] = origin
 
 
 def reads_values(call: Operation, constant: Constant) -> bool:
-    """Return whether a call uses what is in `constant`, and does not just take it as room for its result."""
-    is_room = constant.name in call.operator.written or call.values.get("beta") == 0
-    return not (is_room and origin_of(constant.tensor) is Origin.BLANK)
+    """Return whether a call uses what is in `constant`, and does not just take it as memory for its result."""
+    # With beta=0, `addmm` and the like ignore the tensor that they would add to.
+    may_be_ignored = constant.name in call.operator.written or call.values.get("beta") == 0
+    if not may_be_ignored:
+        return True
+    return origin_of(constant.tensor) is not Origin.BLANK
 
 
 def note_imported(tensor: Tensor) -> None:
     """Note that `tensor` has just been made from Python or NumPy values, or from raw bytes."""
-    notes_on(tensor)[_IMPORTED] = True
+    notes_on(tensor)[_IMPORTED_KEY] = True
 
 
 def is_imported(tensor: Tensor) -> bool:
     """Return whether the values in `tensor` were put there by something other than torch's operators."""
-    if _IMPORTED in notes_on(tensor) or origin_of(tensor) is Origin.BLANK:
+    if _IMPORTED_KEY in notes_on(tensor) or origin_of(tensor) is Origin.BLANK:
         return True
     with disable_torch_function():
-        # Memory that cannot be resized is shared with NumPy or another library. A model's weights may be mapped so.
-        return tensor.layout is torch.strided and not tensor.requires_grad and not tensor.untyped_storage().resizable()
+        # Weights are left out, because they may be mapped from a file, which would look the same.
+        if tensor.layout is not torch.strided or tensor.requires_grad:
+            return False
+        # Memory that cannot be resized is shared with NumPy or another library.
+        return not tensor.untyped_storage().resizable()
 
 
 def _version(tensor: Tensor) -> int:
+    """Return torch's count of the in-place writes to `tensor`. An inference tensor keeps no count."""
     return 0 if tensor.is_inference() else version_of(tensor)
 
 
 def note_public(tensor: Tensor, batch: Batch) -> None:
-    """Remember that `tensor` met `batch` before any of its values had left torch, and so holds none of them."""
-    notes, version = notes_on(tensor), _version(tensor)
-    if _MET not in notes or notes[_MET][0] != version:
-        notes[_MET] = version, batch.moment
+    """Remember that `tensor` was used with `batch` before the batch's values left torch, so it holds none of them."""
+    notes = notes_on(tensor)
+    version = _version(tensor)
+    noted_version, _ = notes.get(_PUBLIC_KEY, _NOT_NOTED)
+    if noted_version != version:
+        notes[_PUBLIC_KEY] = (version, batch.moment)
 
 
 def is_public(tensor: Tensor) -> bool:
-    """Return whether `tensor` is as it was when `note_public` was told of it."""
-    met = notes_on(tensor).get(_MET)
-    if met is None or met[0] != _version(tensor):
+    """Return whether `tensor` has been passed to `note_public`, and has not changed since."""
+    noted_version, _ = notes_on(tensor).get(_PUBLIC_KEY, _NOT_NOTED)
+    if noted_version is None or noted_version != _version(tensor):
         return False
     # Memory that cannot be resized is shared with NumPy, whose writes leave the version as it is.
     return tensor.layout is not torch.strided or tensor.untyped_storage().resizable()
@@ -112,13 +125,18 @@ def loop_draws_nothing(function: Callable[..., Result], *args: Any) -> Result:
 def seems_random(tensor: Tensor, batch: Batch) -> bool:
     """Return whether `tensor` is taken for the result of random draws.
 
-    A call such as `torch.randn(len(x), 8)` in the training loop has no tensor to report it. So there, a tensor that
-    is new is taken for random if the generators have moved.
+    In the training loop, the tracer sees only calls on tagged tensors, so it misses `torch.randn(len(x), 8)`. There, a
+    new tensor is taken for random if the generators' state has changed.
     """
     if origin_of(tensor) is Origin.RANDOM:
         return True
-    met = notes_on(tensor).get(_MET)
-    is_old = met is not None and met[0] == _version(tensor) and met[1] != batch.moment
+    noted_version, noted_moment = notes_on(tensor).get(_PUBLIC_KEY, _NOT_NOTED)
+    is_unchanged = noted_version is not None and noted_version == _version(tensor)
+    is_from_earlier_batch = is_unchanged and noted_moment != batch.moment
     # A table that is cut to the batch's size does not fill its storage.
-    is_cut = 0 not in tensor.stride() and not fills_storage(tensor)
-    return not (is_old or is_cut or batch.left or batch.has_text) and has_drawn_numbers(batch)
+    is_expanded = 0 in tensor.stride()
+    is_cut_from_table = not is_expanded and not fills_storage(tensor)
+    may_come_from_records = batch.left or batch.has_text
+    if is_from_earlier_batch or is_cut_from_table or may_come_from_records:
+        return False
+    return has_drawn_numbers(batch)

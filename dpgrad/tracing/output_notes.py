@@ -18,19 +18,25 @@ from dpgrad.tracing.storage import fills_storage, is_tagged, set_tag, tag_of, wr
 from dpgrad.tracing.tags import Pooled, Rows, Tag, is_private, leading_rows
 
 
-def _check_write(tensor: Tensor, tag: Tag) -> None:
-    """Look at a tensor that has had no tag, and is about to be given values with `tag`."""
+def _check_first_write(tensor: Tensor, tag: Tag) -> None:
+    """Check an untagged tensor that is about to be given values with `tag`.
+
+    Raise if it is a parameter or a buffer. Note an escape if its memory can be read where the tracer cannot see.
+    """
     refuse_write_to_state(tensor)
     if current.scope is not None or tensor.layout is not torch.strided:
         return
     # From now on the tensor and its base report their calls. Other views of the memory, and NumPy's, do not.
     storage = tensor.untyped_storage()
-    known_users = 2 if base_of(tensor) is None else 3
-    if not storage.resizable() or storage_use_count(storage_address(storage)) > known_users:
+    known_users = 2  # `tensor` and `storage`.
+    if base_of(tensor) is not None:
+        known_users += 1
+    is_shared_with_numpy = not storage.resizable()
+    if is_shared_with_numpy or storage_use_count(storage_address(storage)) > known_users:
         note_out_of_sight(tag, "writes values of the records into memory that other tensors or arrays share")
 
 
-def _as_it_was(constant: Constant) -> Constant:
+def _copy_before_write(constant: Constant) -> Constant:
     """Return a copy of a constant that is about to be overwritten, since it is examined after the call."""
     copy = constant.tensor.clone()
     set_origin(copy, origin_of(constant.tensor))
@@ -38,11 +44,15 @@ def _as_it_was(constant: Constant) -> Constant:
 
 
 def prepare_writes(call: Operation, constants: list[Constant], written: list[Tensor], tag: Tag) -> list[Constant]:
-    """Look at what a call is about to write values with `tag` into, and return its constants as they are now."""
+    """Check the tensors that are about to get values with `tag`. Return the constants as they are before the write."""
     for tensor in written:
         if not is_tagged(tensor):
-            _check_write(tensor, tag)
-    return [_as_it_was(each) if each.name in call.operator.written else each for each in constants]
+            _check_first_write(tensor, tag)
+    before_write = []
+    for constant in constants:
+        is_written = constant.name in call.operator.written
+        before_write.append(_copy_before_write(constant) if is_written else constant)
+    return before_write
 
 
 def note_unwritten(call: Operation, constants: list[Constant]) -> None:
@@ -58,22 +68,28 @@ def note_unwritten(call: Operation, constants: list[Constant]) -> None:
 
 
 def _has_origin(constants: list[Constant], origin: Origin) -> bool:
+    """Return whether any of `constants` has `origin`."""
     return any(origin_of(constant.tensor) is origin for constant in constants)
 
 
 def _scales_by_place(call: Operation, constants: list[Constant], out: Tensor) -> bool:
     """Return whether random values are combined with a table by place, as in `rand(B) * arange(B)`."""
-    batch = current.scope.batch if current.scope else None
-    if batch is None or not call.operator.pointwise or not out.is_floating_point() or out.shape[:1] != (batch.size,):
+    batch = None if current.scope is None else current.scope.batch
+    if batch is None or not call.operator.pointwise or not out.is_floating_point():
         return False
-    tables = [tensor for _, tensor in constants if origin_of(tensor) is None and tensor.ndim == out.ndim]
-    return any(len(table) == batch.size and varies_by_record(table, leading_rows(batch)) for table in tables)
+    if out.shape[:1] != (batch.size,):
+        return False
+    for _, tensor in constants:
+        is_table = origin_of(tensor) is None and tensor.ndim == out.ndim and len(tensor) == batch.size
+        if is_table and varies_by_record(tensor, leading_rows(batch)):
+            return True
+    return False
 
 
 def store_origin(
     call: Operation, constants: list[Constant], out: Tensor, reads_records: bool, is_written: bool
 ) -> None:
-    """Put on `out` how it came about. `reads_records` says whether the call has read any records."""
+    """Note the `Origin` of `out`. `reads_records` says whether the call has read any records."""
     if not out.numel():
         if not is_written and (reads_records or _has_origin(constants, Origin.EMPTY_SELECTION)):
             set_origin(out, Origin.EMPTY_SELECTION)
@@ -84,41 +100,53 @@ def store_origin(
         set_origin(out, Origin.BLANK)
     else:
         is_random = call.operator.random or _has_origin(constants, Origin.RANDOM)
-        set_origin(out, Origin.RANDOM if is_random and not _scales_by_place(call, constants, out) else None)
+        if is_random and not _scales_by_place(call, constants, out):
+            set_origin(out, Origin.RANDOM)
+        else:
+            set_origin(out, None)
 
 
 def store_tag(
     call: Operation, inputs: list[Input], constants: list[Constant], out: Tensor, tag: Tag | None, is_written: bool
 ) -> None:
-    """Put on `out` its tag, with any doubt about it, and what else is followed for such a tag."""
+    """Give `out` its tag with any doubt about it, its terms, and for a part of a batch its treatment."""
     terms = None
     if isinstance(tag, (Rows, Pooled)):
         doubt = doubt_about(call, inputs, constants, out, tag)
         if doubt is not tag.doubt:
             tag = tag._replace(doubt=doubt) if isinstance(tag, Rows) else replace(tag, doubt=doubt)
         terms = terms_after(call, inputs, constants, tag)
-    is_part = isinstance(tag, Rows) and tag.batch.part_of is not None
+
     if is_written and not fills_storage(out):
+        # The rest of the storage keeps its values, so what is known about those must be kept too.
         if terms is not None:
-            set_terms(out, merged(terms_of(out), terms) if is_tagged(out) else terms)
+            if is_tagged(out):
+                terms = merged(terms_of(out), terms)
+            set_terms(out, terms)
         if is_private(tag) or is_tagged(out):
-            write_tag(out, tag, where, _write_treatment(call, inputs, constants, out, tag))
+            treatment = _treatment_by_write(call, inputs, constants, out, tag)
+            write_tag(out, tag, where, treatment)
         return
-    if is_part:
+
+    is_part_of_batch = isinstance(tag, Rows) and tag.batch.part_of is not None
+    if is_part_of_batch:
         set_treatment(out, treatment_by(call, inputs, constants))
     if terms is not None:
         set_terms(out, terms)
+    # A write does not give guessed rows to a tensor that has had no tag.
     if not is_written or is_private(tag) or is_tagged(out):
         set_tag(out, tag)
 
 
-def _write_treatment(
+def _treatment_by_write(
     call: Operation, inputs: list[Input], constants: list[Constant], out: Tensor, tag: Tag | None
 ) -> int | None:
     """Return the digest of a write into a view, or None if it does not set some records apart."""
     if isinstance(tag, Rows) and tag.batch.part_of is None:
         return None
-    batch = drawn_batch(tag or tag_of(out))
-    if batch is None or (not out.requires_grad and is_random_treatment(inputs, batch)):
+    batch = drawn_batch(tag_of(out) if tag is None else tag)
+    if batch is None:
+        return None
+    if not out.requires_grad and is_random_treatment(inputs, batch):
         return None
     return write_treatment(call, inputs, constants, out)

@@ -1,4 +1,8 @@
-"""Which records a view holds, when the rows repeat through its storage with a fixed period."""
+"""Which records a view holds, when the rows repeat through its storage with a fixed period.
+
+Such a storage is a run of equal *slots*, each with values of one record. After the last slot, which ends a *period*,
+they may start again. For example, a [B, C] tensor has one period of B slots, and a [T, B, C] tensor has T of them.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,21 +13,33 @@ from dpgrad.tracing.tags import Rows
 
 
 class Periodic(NamedTuple):
-    """The byte at offset o of a storage comes from slot `o // step % rows.slots`."""
+    """The tag of a storage whose byte at offset o comes from slot `o // step % rows.slots`."""
 
     rows: Rows
+    #: The size of a slot, in bytes.
     step: int
     #: For each slot, a digest of what has been written to it alone. None while all slots have been treated alike.
     writes: tuple[int, ...] | None = None
 
 
 class View(NamedTuple):
-    """Where a tensor's elements lie in its storage."""
+    """Where a tensor's elements lie in its storage. The strides and the offset count elements, as in torch."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
-    item: int
+    element_size: int
+
+
+class Location(NamedTuple):
+    """How a view's indices map to the slots of its storage."""
+
+    #: The axis that goes from slot to slot, or None if the whole view lies in one slot.
+    axis: int | None
+    #: How many consecutive indices along that axis lie in one slot.
+    inner: int
+    #: The slots that the view holds, or None if it holds all of them in order.
+    held: range | None
 
 
 def view_of(tensor: Tensor) -> View:
@@ -33,28 +49,47 @@ def view_of(tensor: Tensor) -> View:
 
 @lru_cache(maxsize=4096)
 def locate(
-    shape: tuple[int, ...], strides: tuple[int, ...], offset: int, item: int, step: int, slots: int
-) -> tuple[int | None, int, range | None] | None:
-    """Return a view's row axis, rows per slot, and the slots that it holds if not all. None if it has no row axis."""
+    shape: tuple[int, ...], strides: tuple[int, ...], offset: int, element_size: int, step: int, slots: int
+) -> Location | None:
+    """Return where a view lies among `slots` slots of `step` bytes. Return None if it cuts across them.
+
+    The first four arguments are the fields of a `View`.
+    """
     period = step * slots
-    first, within = divmod(offset * item % period, step)
-    moving = sorted(
-        (stride * item, size, axis)
-        for axis, (size, stride) in enumerate(zip(shape, strides, strict=True))
-        if size > 1 and stride * item % period
-    )
-    reach = within + item + sum(stride * (size - 1) for stride, size, _ in moving)
-    if reach <= step:
-        return None, 1, range(first, first + 1)
-    if not moving:
+    first_slot, start_in_slot = divmod(offset * element_size % period, step)
+
+    # An axis whose stride is a multiple of the period never leaves its slot, so only the others matter.
+    moving_axes = []
+    for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+        byte_stride = stride * element_size
+        if size > 1 and byte_stride % period != 0:
+            moving_axes.append((byte_stride, size, axis))
+
+    # Where the view's last element ends, in bytes from the start of its first slot.
+    end = start_in_slot + element_size
+    for byte_stride, size, _ in moving_axes:
+        end += byte_stride * (size - 1)
+    if end <= step:
+        return Location(axis=None, inner=1, held=range(first_slot, first_slot + 1))
+    if not moving_axes:
         return None
-    stride, size, axis = moving[-1]
-    reach -= stride * (size - 1)
-    inner, skip = max(step // stride, 1), max(stride // step, 1)
-    if stride * inner != step * skip or reach > min(stride, step) or size % inner:
-        return None
-    count = size // inner
-    if first == 0 and skip == 1 and count % slots == 0:
-        return axis, inner, None
-    held = range(first, first + count * skip, skip)
-    return (axis, inner, held) if held[-1] < slots else None
+
+    # Only the axis with the largest stride can be the row axis.
+    row_stride, row_count, row_axis = max(moving_axes)
+    rows_per_slot = max(step // row_stride, 1)
+    slots_per_row = max(row_stride // step, 1)
+    if row_stride * rows_per_slot != step * slots_per_row:
+        return None  # Neither of the stride and the slot's size is a multiple of the other.
+    end_of_first_row = end - row_stride * (row_count - 1)
+    if end_of_first_row > min(row_stride, step):
+        return None  # A row reaches into the next row or the next slot.
+    if row_count % rows_per_slot != 0:
+        return None  # The last slot would have fewer rows than the others.
+
+    slot_count = row_count // rows_per_slot
+    if first_slot == 0 and slots_per_row == 1 and slot_count % slots == 0:
+        return Location(row_axis, rows_per_slot, held=None)
+    held = range(first_slot, first_slot + slot_count * slots_per_row, slots_per_row)
+    if held[-1] >= slots:
+        return None  # It goes on into the next period.
+    return Location(row_axis, rows_per_slot, held)

@@ -13,89 +13,131 @@ from dpgrad.tracing.operation import Input, Operation
 from dpgrad.tracing.storage import SCRAMBLED
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, by_record, is_even
 
+#: Names the running layer. It is called only when a message needs the name.
 Where = Callable[[], str]
 
-# Operators that are linear in all their tensors at once, and in any one of them.
+# Operators that are linear in all their tensors at once.
 _ADDITIVE = frozenset({"add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat", "clone", TO_COPY, "copy"})
+# Operators that are linear in any one of their tensors.
 _SCALING = frozenset({"mul", "dot", "mv"})
+# Operators whose output is their input, element for element.
+_COPIES = ("clone", TO_COPY)
 
 
-def _first_fault(call: Operation, inputs: list[Input], where: Where) -> Mixed | None:
+def _inherited_mixing(call: Operation, inputs: list[Input], where: Where) -> Mixed | None:
+    """Return the tag that the output gets from the first input that is mixed, or None if none is."""
     for given in inputs:
         if given.tag is SCRAMBLED:
             return Mixed(f"in {where()}, {SCRAMBLED.reason} before `{call.operator.name}`")
         if isinstance(given.tag, Mixed):
-            return given.tag if call.operator.name in (TO_COPY, "clone") else replace(given.tag, concatenated=False)
+            if call.operator.name in _COPIES:
+                return given.tag
+            return replace(given.tag, concatenated=False)
     return None
 
 
-def _after_pooling(call: Operation, inputs: list[Input], pooled: Pooled, where: Where) -> Tag:
+def _is_loss_term(given: Input) -> bool:
+    """Return whether `given` may be added to a total: it is a total too, or one number from one record."""
+    return isinstance(given.tag, Pooled) or (isinstance(given.tag, Rows) and given.tensor.ndim == 0)
+
+
+def _is_plain_division(call: Operation, inputs: list[Input]) -> bool:
+    """Return whether a `div` divides a total by a constant, or by a total to which every record adds the same.
+
+    The second is the divisor of an ordinary mean.
+    """
+    dividend = inputs[0]
+    if call.get("rounding_mode") is not None or dividend.name != "self" or not isinstance(dividend.tag, Pooled):
+        return False
+    if len(inputs) == 1:
+        return True
+    divisor = inputs[-1].tag
+    if not isinstance(divisor, Pooled) or divisor.terms is None:
+        return False
+    return bool((divisor.terms == divisor.terms[0]).all())
+
+
+def _tag_after_pooling(call: Operation, inputs: list[Input], pooled: Pooled, where: Where) -> Tag:
+    """Return the tag of a call on the total `pooled`. Adding and scaling keep it a total, and anything else mixes."""
     name = call.operator.name
     if name in _ADDITIVE:
-        if all(isinstance(i.tag, Pooled) or (isinstance(i.tag, Rows) and not i.tensor.ndim) for i in inputs):
-            return pooled if name in ("clone", TO_COPY) else Pooled(pooled.reason)
-    elif len(inputs) == 1 and name in _SCALING:
-        return Pooled(pooled.reason)
-    elif name == "div" and call.get("rounding_mode") is None and isinstance(inputs[0].tag, Pooled):
-        # A total to which every record adds the same is the divisor of an ordinary mean.
-        terms = getattr(inputs[-1].tag, "terms", None)
-        if inputs[0].name == "self" and (len(inputs) == 1 or (terms is not None and bool((terms == terms[0]).all()))):
-            return Pooled(pooled.reason)
-    return Mixed(f"{pooled.reason}, and `{name}` in {where()} makes that total affect each record's gradient")
+        is_linear = all(map(_is_loss_term, inputs))
+    elif name in _SCALING:
+        is_linear = len(inputs) == 1
+    else:
+        is_linear = name == "div" and _is_plain_division(call, inputs)
+
+    if not is_linear:
+        return Mixed(f"{pooled.reason}, and `{name}` in {where()} makes that total affect each record's gradient")
+    if name in _COPIES:
+        return pooled
+    return Pooled(pooled.reason)  # Each record's term is no longer known.
 
 
 def divisors_of(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     """Return how much each class index in `target` counts in the divisor of torch's mean cross-entropy."""
-    counted = target != ignore_index
-    return counted if weight is None else weight[torch.where(counted, target, 0).long()] * counted
+    is_counted = target != ignore_index
+    if weight is None:
+        return is_counted
+    valid_classes = torch.where(is_counted, target, 0).long()
+    return weight[valid_classes] * is_counted
 
 
 def uneven_divisors(loss: str, weighted: bool) -> Mixed:
     """Return the tag of a mean cross-entropy to whose divisor the records add different amounts."""
+    counted = "class weights" if weighted else "tokens"
     return Mixed(
-        f"the loss `{loss}` divides by the whole batch's total of {'class weights' if weighted else 'tokens'}, so each "
+        f"the loss `{loss}` divides by the whole batch's total of {counted}, so each "
         "record rescales the others (dpgrad.per_record_cross_entropy averages within each record)"
     )
 
 
-def _has_even_divisors(call: Operation, terms: Rows) -> bool:
-    """Return whether every record adds the same to the divisor of a mean loss whose terms have the rows `terms`."""
+def _has_even_divisors(call: Operation, term_rows: Rows) -> bool:
+    """Return whether every record adds the same to the divisor of a mean loss whose terms have `term_rows`."""
     if not call.operator.name.startswith("nll_loss"):
         return True
     divisors = divisors_of(call.get("target"), call.get("weight"), call.get("ignore_index"))
-    totals = by_record(divisors, terms).flatten(1).sum(1)
+    totals = by_record(divisors, term_rows).flatten(1).sum(1)
     return bool((totals == totals[0]).all())
 
 
-def _by_axis(call: Operation, inputs: list[tuple[Input, Rows]], out: Tensor, where: Where) -> Tag:
+def _tag_by_axis_rule(call: Operation, inputs: list[tuple[Input, Rows]], out: Tensor, where: Where) -> Tag:
+    """Return the tag of `out` by the operator's axis rule. All inputs must send their rows to the same place."""
     name = call.operator.name
     rule = axis_rule(name, call.operator.pointwise)
     if rule is None:
         return Mixed(f"{where()} calls `{name}`, and dpgrad cannot tell whether that keeps records apart", unknown=True)
-    joined: Rows | None = None
+
     reduction = loss_reduction(call)
+    joined: Rows | None = None
     for given, rows in inputs:
-        axis = None if rows.axis is None else rule(call, given, rows.axis, out)
-        # A shortened axis has kept some records and dropped others.
-        if axis is None or (
-            axis >= 0 and not reduction and (axis >= out.ndim or out.shape[axis] % (rows.inner * rows.slots))
-        ):
+        out_axis = None if rows.axis is None else rule(call, given, rows.axis, out)
+        is_shortened = False
+        if out_axis is not None and out_axis >= 0 and reduction is None:
+            # A shortened axis has kept some records and dropped others.
+            is_shortened = out_axis >= out.ndim or out.shape[out_axis] % (rows.inner * rows.slots) != 0
+        if out_axis is None or is_shortened:
             return Mixed(f"`{name}` in {where()} works across the axis that holds the records")
-        joined = rows.on(axis) if joined is None else joined.join(rows.on(axis))
+        out_rows = rows.on(out_axis)
+        joined = out_rows if joined is None else joined.join(out_rows)
         if joined is None:
             return Mixed(f"`{name}` in {where()} combines values of different records")
     assert joined is not None
+
     if reduction == AVERAGED and not _has_even_divisors(call, joined):
         return uneven_divisors("nll_loss", call.get("weight") is not None)
-    joined = joined.on(reduction) if reduction else joined
+    if reduction is not None:
+        joined = joined.on(reduction)
     if joined.axis == AVERAGED and not is_even(joined):
         return Mixed(f"`{name}` in {where()} divides by a number of rows that differs between records")
-    if joined.axis in (SUMMED, AVERAGED):
-        given, rows = inputs[0]
-        counts = name == "sum" and not out.ndim and not given.tensor.requires_grad
-        terms = by_record(given.tensor, rows).flatten(1).sum(1) if counts else None
-        return Pooled(f"`{name}` in {where()} adds up values of different records", terms)
-    return joined
+    if joined.axis not in (SUMMED, AVERAGED):
+        return joined
+
+    # A count may become a divisor, which is allowed only if every record adds the same. So its terms are kept.
+    given, rows = inputs[0]
+    is_count = name == "sum" and out.ndim == 0 and not given.tensor.requires_grad
+    terms = by_record(given.tensor, rows).flatten(1).sum(1) if is_count else None
+    return Pooled(f"`{name}` in {where()} adds up values of different records", terms)
 
 
 def _single_record(inputs: list[Input]) -> Rows | None:
@@ -112,24 +154,43 @@ def _single_record(inputs: list[Input]) -> Rows | None:
 
 def output_tag(call: Operation, inputs: list[Input], outputs: list[Tensor], position: int, where: Where) -> Tag | None:
     """Return the tag of `outputs[position]`. `where` names the running layer."""
-    name, out = call.operator.name, outputs[position]
+    name = call.operator.name
+    out = outputs[position]
+
     single = _single_record(inputs)
-    if single is not None and (single.batch.size <= 1 or ("source" not in call.values and "values" not in call.values)):
-        return single
-    if not out.numel() or (name == PACK_PADDED and position):
+    if single is not None:
+        # An indexed write may put the record into a target that has rows for the others too, so its rule comes first.
+        is_indexed_write = "source" in call.values or "values" in call.values
+        if single.batch.size <= 1 or not is_indexed_write:
+            return single
+
+    is_batch_sizes = name == PACK_PADDED and position > 0
+    if not out.numel() or is_batch_sizes:
         return None
-    if name in SELECTION_RULES and (tag := SELECTION_RULES[name](call, inputs, out)) is not UNKNOWN:
-        return tag
-    if name == "sort" and not position and (tag := sorted_rows(call, inputs[0], outputs[1])) is not UNKNOWN:
-        return tag
-    if fault := _first_fault(call, inputs, where):
-        return fault
+
+    # These rules come before the check for mixed inputs, because a permutation may itself be mixed.
+    if name in SELECTION_RULES:
+        tag = SELECTION_RULES[name](call, inputs, out)
+        if tag is not UNKNOWN:
+            return tag
+    if name == "sort" and position == 0:
+        tag = sorted_rows(inputs[0], order=outputs[1])
+        if tag is not UNKNOWN:
+            return tag
+
+    mixed = _inherited_mixing(call, inputs, where)
+    if mixed is not None:
+        return mixed
     for given in inputs:
         if isinstance(given.tag, Pooled):
-            return _after_pooling(call, inputs, given.tag, where)
-    if name in ("add", "sub") and not out.ndim:
+            return _tag_after_pooling(call, inputs, given.tag, where)
+
+    if name in ("add", "sub") and out.ndim == 0:
         # Each term is one record's, as when two selections hold one record each.
         return Pooled(f"`{name}` in {where()} adds up values of different records")
     if name in SELECTION_RULES:
-        return single or Mixed(f"`{name}` in {where()} moves values between the rows of different records")
-    return _by_axis(call, [(given, given.tag) for given in inputs if isinstance(given.tag, Rows)], out, where)
+        if single is not None:
+            return single
+        return Mixed(f"`{name}` in {where()} moves values between the rows of different records")
+    inputs_with_rows = [(given, given.tag) for given in inputs if isinstance(given.tag, Rows)]
+    return _tag_by_axis_rule(call, inputs_with_rows, out, where)

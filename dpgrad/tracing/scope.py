@@ -1,4 +1,4 @@
-"""The call of a wrapped model that this thread is in, if any."""
+"""What this thread is doing: the call of a wrapped model that it is in, if any, and the batch that it works on."""
 
 import inspect
 import os
@@ -17,15 +17,19 @@ from dpgrad.tracing.tags import Batch, Rows, Tag
 class Scope:
     """One outermost call of a wrapped module."""
 
+    #: The module that was called.
     root: nn.Module
+    #: The records that it was called on, if they are known.
     batch: Batch | None
+    #: Whether the call's operators are traced.
     traced: bool
     #: The names of the modules that are running, outermost first.
     layers: list[str] = field(default_factory=list)
-    #: The layers that have read numbers of the records out of torch.
+    #: The layers that have read numbers of the records out of torch. The keys serve as an ordered set.
     escapes: dict[str, None] = field(default_factory=dict)
-    #: Whether they have read whole tensors, as `.numpy()` does and `.item()` does not, and whether any of real numbers.
+    #: Whether they have read whole tensors, as `.numpy()` does and `.item()` does not.
     left_in_bulk: bool = False
+    #: Whether any of those whole tensors held floating-point numbers.
     left_as_reals: bool = False
     #: The layer that has since used a tensor that was made outside torch.
     came_back: str | None = None
@@ -43,6 +47,7 @@ class Read(NamedTuple):
     """A number that was read from a whole batch."""
 
     number: float
+    #: The layer or the line of code that read it.
     reader: str
     #: Whether it is neither a sum nor a mean over the records, as a maximum is. Logs seldom read such a number.
     is_mixed: bool
@@ -51,6 +56,9 @@ class Read(NamedTuple):
 
 
 class _Current(threading.local):
+    """The tracer's state in one thread."""
+
+    #: The call of a wrapped model that is running, or None in the training loop.
     scope: Scope | None = None
     #: Whether the running call can be made again without its guesses.
     may_retry = False
@@ -68,7 +76,7 @@ current = _Current()
 
 
 def note_work_on(batch: Batch) -> bool:
-    """Take what happens next to concern `batch`, if the private loader drew it. Return whether it did."""
+    """Return whether a private loader drew `batch`. If so, make the whole of it the batch that is being worked on."""
     whole = batch.whole
     if whole.draw is None:
         return False
@@ -77,7 +85,10 @@ def note_work_on(batch: Batch) -> bool:
 
 
 def drawn_batch(tag: Tag | None) -> Batch | None:
-    """Return the private loader's batch that a value with `tag` comes from, or else the one that is being worked on."""
+    """Return the private loader's batch that a value with `tag` comes from, and note that it is being worked on.
+
+    If the tag names no such batch, return the one that was last worked on, unless a step has released its draw.
+    """
     if isinstance(tag, Rows) and note_work_on(tag.batch):
         return current.drawn
     batch = current.drawn
@@ -89,9 +100,13 @@ def drawn_batch(tag: Tag | None) -> Batch | None:
 def user_frame() -> FrameType | None:
     """Return the innermost frame that is running neither dpgrad's code nor torch's."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("dpgrad", "torch"):
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
+        if package not in ("dpgrad", "torch"):
+            return frame
         frame = frame.f_back
-    return frame
+    return None
 
 
 def where() -> str:
@@ -102,4 +117,5 @@ def where() -> str:
     frame = user_frame()
     if frame is None:
         return "the code around the model"
-    return f"{frame.f_code.co_name} ({os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno})"
+    file_name = os.path.basename(frame.f_code.co_filename)
+    return f"{frame.f_code.co_name} ({file_name}, line {frame.f_lineno})"

@@ -24,8 +24,11 @@ def state_error(name: str, writer: str) -> DpgradError:
     )
 
 
-def _plain(named: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    return ((name, state) for name, state in named if not state.is_sparse and not is_sharded(state))
+def _with_storage(named: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the named tensors that have a storage of their own, which sparse and sharded ones do not."""
+    for name, state in named:
+        if not state.is_sparse and not is_sharded(state):
+            yield name, state
 
 
 def refuse_write_to_state(tensor: Tensor) -> None:
@@ -33,15 +36,16 @@ def refuse_write_to_state(tensor: Tensor) -> None:
     if tensor.is_sparse:
         return
     storage = tensor.untyped_storage()
-    for root in list(guarded) if current.scope is None else [current.scope.root]:
-        for name, state in _plain(chain(root.named_buffers(), root.named_parameters())):
+    models = list(guarded) if current.scope is None else [current.scope.root]
+    for model in models:
+        for name, state in _with_storage(chain(model.named_buffers(), model.named_parameters())):
             if state.untyped_storage() is storage:
                 raise state_error(name, where())
 
 
 def refuse_private_state(parameters: Collection[Tensor]) -> None:
     """Raise if a buffer of a model that has any of `parameters` has been replaced by values of the records."""
-    for root in list(guarded):
-        for name, buffer in _plain(root.named_buffers()):
-            if is_private(tag_of(buffer)) and any(p in parameters for p in root.parameters()):
+    for model in list(guarded):
+        for name, buffer in _with_storage(model.named_buffers()):
+            if is_private(tag_of(buffer)) and any(parameter in parameters for parameter in model.parameters()):
                 raise state_error(name, "The training loop")

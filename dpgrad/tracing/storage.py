@@ -1,6 +1,6 @@
-"""Tags live on a tensor's storage, so that no view, alias or in-place write can lose one.
+"""Reading and writing tags. They live on a tensor's storage, so that no view, alias or in-place write can lose one.
 
-Rows are stored as a period in bytes. A view's own rows follow from its sizes, strides and offset.
+Rows are stored as a period in bytes (`Periodic`). A view's own rows follow from its sizes, strides and offset.
 """
 
 from collections.abc import Callable
@@ -16,12 +16,13 @@ from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, leading_rows
 
 _KEY = "_dpgrad_tag"
 
+#: The tag of a view in which no axis tells the records apart, though its storage has rows. Compare with `is`.
 SCRAMBLED = Mixed("a view, reshape or slice cuts across the records' rows")
 _UNEQUAL_WRITES = "an in-place write changes some records and not others, or each in its own way, by their place"
 
 
 def notes_on(tensor: Tensor) -> dict[str, Any]:
-    """Return the place for facts about the memory of `tensor`, which all its views and aliases share."""
+    """Return the dictionary for facts about the memory of `tensor`, which all its views and aliases share."""
     try:
         with disable_torch_function():  # Asking for the storage would otherwise count as a way out of torch.
             return tensor.untyped_storage().__dict__
@@ -29,31 +30,38 @@ def notes_on(tensor: Tensor) -> dict[str, Any]:
         return tensor.__dict__
 
 
-def _stored(tensor: Tensor) -> Periodic | Tag | None:
+def _storage_tag(tensor: Tensor) -> Periodic | Tag | None:
+    """Return the tag of the tensor's whole storage."""
     stored = notes_on(tensor).get(_KEY)
     return stored.resolve() if isinstance(stored, Filling) else stored
 
 
 def _view_tag(tensor: Tensor, stored: Periodic) -> Tag | None:
+    """Return the tag of `tensor`, given that its storage has the tag `stored`."""
     rows = stored.rows
     if not tensor.numel():
         return None
-    found = locate(
+    location = locate(
         tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.element_size(), stored.step, rows.slots
     )
-    if found is not None:
-        axis, inner, held = found
-        if held is None:
-            rows = rows.doubted(_UNEQUAL_WRITES) if stored.writes else rows
-            return rows if (axis, inner) == rows[1:3] else Rows(rows.batch, axis, inner, *rows[3:])
+    if location is not None:
+        axis, inner, held = location
+        if held is None:  # The view holds every record.
+            if stored.writes:
+                rows = rows.doubted(_UNEQUAL_WRITES)
+            if axis == rows.axis and inner == rows.inner:
+                return rows
+            return Rows(rows.batch, axis, inner, rows.owners, rows.only, rows.guess, rows.doubt)
         if rows.owners is None and not rows.guess:
-            return leading_rows(rows.batch.part(held), axis or 0, inner=inner).doubted(rows.doubt)
+            part = rows.batch.part(held)
+            return leading_rows(part, axis or 0, inner=inner).doubted(rows.doubt)
+    # Guessed rows hold nothing of the records, so a view that does not keep them is an ordinary constant.
     return None if rows.guess else SCRAMBLED
 
 
 def tag_of(tensor: Tensor) -> Tag | None:
     """Return what `tensor` depends on."""
-    stored = _stored(tensor)
+    stored = _storage_tag(tensor)
     return _view_tag(tensor, stored) if isinstance(stored, Periodic) else stored
 
 
@@ -62,20 +70,23 @@ def is_tagged(tensor: Tensor) -> bool:
     return _KEY in notes_on(tensor)
 
 
-def _for_storage(tensor: Tensor, tag: Tag | None) -> Periodic | Tag | None:
+def _as_storage_tag(tensor: Tensor, tag: Tag | None) -> Periodic | Tag | None:
+    """Return what the storage must hold for `tensor` to have `tag`."""
     if not isinstance(tag, Rows) or tag.axis is None:
         return tag
-    if tensor.layout is torch.strided and not tensor.is_nested and tensor.stride(tag.axis):
-        stored = Periodic(tag, tensor.stride(tag.axis) * tensor.element_size() * tag.inner)
-        back = _view_tag(tensor, stored)
-        if back is tag or not tensor.numel():
+    if tensor.layout is torch.strided and not tensor.is_nested and tensor.stride(tag.axis) != 0:
+        step = tensor.stride(tag.axis) * tensor.element_size() * tag.inner
+        stored = Periodic(tag, step)
+        # With some strides, no period describes the rows. Reading the tag back shows that.
+        read_back = _view_tag(tensor, stored)
+        if read_back is tag or not tensor.numel():
             return stored
     return None if tag.guess else SCRAMBLED
 
 
 def set_tag(tensor: Tensor, tag: Tag | None) -> None:
     """Tag a tensor that has its storage to itself."""
-    stored = _for_storage(tensor, tag)
+    stored = _as_storage_tag(tensor, tag)
     if stored is None:
         notes_on(tensor).pop(_KEY, None)
     else:
@@ -84,7 +95,7 @@ def set_tag(tensor: Tensor, tag: Tag | None) -> None:
 
 def add_doubt(tensor: Tensor, doubt: str | None) -> None:
     """Give `doubt` to everything in the tensor's storage, unless that has a doubt already or has no tag."""
-    stored = _stored(tensor)
+    stored = _storage_tag(tensor)
     if isinstance(stored, Periodic):
         notes_on(tensor)[_KEY] = stored._replace(rows=stored.rows.doubted(doubt))
     elif isinstance(stored, (Rows, Pooled)):
@@ -92,7 +103,7 @@ def add_doubt(tensor: Tensor, doubt: str | None) -> None:
 
 
 def fills_storage(tensor: Tensor) -> bool:
-    """Return whether `tensor` covers all of its storage."""
+    """Return whether `tensor` covers all of its storage. One that has no storage is taken to."""
     try:
         with disable_torch_function():
             return tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
@@ -102,47 +113,60 @@ def fills_storage(tensor: Tensor) -> bool:
 
 def _held_slots(tensor: Tensor, stored: Periodic) -> range | None:
     """Return the slots that a view holds, if it holds some and not all."""
-    found = locate(*view_of(tensor), stored.step, stored.rows.slots) if tensor.numel() else None
-    return found and found[2]
+    if not tensor.numel():
+        return None
+    location = locate(*view_of(tensor), stored.step, stored.rows.slots)
+    return None if location is None else location.held
 
 
 def start_in_slot(tensor: Tensor) -> tuple[int, int] | None:
-    """Return in which period, and how far into its slot, a view of some records begins."""
+    """Return in which period, and how many bytes into its slot, a view of some records begins."""
     stored = notes_on(tensor).get(_KEY)
     if not isinstance(stored, Periodic) or _held_slots(tensor, stored) is None:
         return None
-    offset = int(tensor.storage_offset()) * tensor.element_size()
-    return offset // (stored.step * stored.rows.slots), offset % stored.step
+    byte_offset = int(tensor.storage_offset()) * tensor.element_size()
+    period = stored.step * stored.rows.slots
+    return byte_offset // period, byte_offset % stored.step
 
 
 def writes_to(tensor: Tensor) -> frozenset[int]:
     """Return the digests of what has been written to the records in `tensor` and not to all others."""
-    stored = _stored(tensor)
+    stored = _storage_tag(tensor)
     if not isinstance(stored, Periodic) or stored.writes is None:
         return frozenset()
-    return frozenset(stored.writes[slot] for slot in _held_slots(tensor, stored) or ()) - {0}
+    held = _held_slots(tensor, stored) or ()
+    digests = frozenset(stored.writes[slot] for slot in held)
+    return digests - {0}  # A slot that nothing has written to has the digest 0.
 
 
-def _after_write(tensor: Tensor, stored: Periodic, treatment: int | None) -> Periodic:
+def _with_write(tensor: Tensor, stored: Periodic, treatment: int | None) -> Periodic:
     """Return `stored`, remembering a write to `tensor` if that reaches only some of the slots."""
     held = _held_slots(tensor, stored)
     if held is None or treatment is None:
         return stored
-    writes = list(stored.writes or [0] * stored.rows.slots)
+    digests = list(stored.writes) if stored.writes else [0] * stored.rows.slots
     for slot in held:
-        writes[slot] = hash((writes[slot], treatment))
-    return stored._replace(writes=tuple(writes) if len(set(writes)) > 1 else None)
+        digests[slot] = hash((digests[slot], treatment))
+    are_treated_alike = len(set(digests)) <= 1
+    return stored._replace(writes=None if are_treated_alike else tuple(digests))
 
 
-def _fill(tensor: Tensor, tag: Tag | None, where: Callable[[], str], treatment: int | None) -> bool:
-    """Take in a write of some records into a buffer that has had no other kind. Return whether this is one."""
+def _add_to_filling(tensor: Tensor, tag: Tag | None, where: Callable[[], str], treatment: int | None) -> bool:
+    """Record a write into a buffer that is being filled with parts of one batch. Return False for any other write."""
     notes = notes_on(tensor)
     filling = notes.get(_KEY)
+    if tag is None:
+        return isinstance(filling, Filling)  # A constant, such as padding, changes nothing.
     if not isinstance(tag, Rows) or tag.batch.part_of is None:
-        return isinstance(filling, Filling) and tag is None
-    if filling is None and (base := base_of(tensor)) is not None:
-        filling = notes[_KEY] = Filling(tag.batch.part_of[0], view_of(base), where())
-    if not isinstance(filling, Filling) or filling.batch is not tag.batch.part_of[0]:
+        return False
+
+    batch, _ = tag.batch.part_of
+    if filling is None:
+        buffer = base_of(tensor)
+        if buffer is not None:
+            filling = Filling(batch, view_of(buffer), where())
+            notes[_KEY] = filling
+    if not isinstance(filling, Filling) or filling.batch is not batch:
         return False
     filling.add(view_of(tensor), tag, treatment or 0)
     return True
@@ -151,31 +175,48 @@ def _fill(tensor: Tensor, tag: Tag | None, where: Callable[[], str], treatment: 
 def write_tag(tensor: Tensor, tag: Tag | None, where: Callable[[], str], treatment: int | None = None) -> None:
     """Record that `tensor`, which may be a view of a larger one, now holds a value with `tag`.
 
-    `treatment` is a digest of the write. Records that get different ones are no longer treated alike.
+    `where` names the running layer. `treatment` is a digest of the write. Records that get different ones are no
+    longer treated alike.
     """
     if fills_storage(tensor):
         set_tag(tensor, tag)
         return
-    if _fill(tensor, tag, where, treatment):
+    if _add_to_filling(tensor, tag, where, treatment):
         return
+
     notes = notes_on(tensor)
-    rest, current = _stored(tensor), tag_of(tensor)
-    if isinstance(rest, Periodic) and rest.rows.guess and not (isinstance(current, Rows) and tag is not None):
-        del notes[_KEY]
-        rest = None
-    if isinstance(rest, Periodic):
-        rest = notes[_KEY] = _after_write(tensor, rest, treatment)
-    if tag is None or isinstance(rest, Mixed):
+    stored = _storage_tag(tensor)
+    old_tag = tag_of(tensor)
+    if isinstance(stored, Periodic) and stored.rows.guess:
+        # A guess lasts only if the view keeps its rows and the written value has a tag.
+        guess_holds = isinstance(old_tag, Rows) and tag is not None
+        if not guess_holds:
+            del notes[_KEY]
+            stored = None
+    if isinstance(stored, Periodic):
+        stored = _with_write(tensor, stored, treatment)
+        notes[_KEY] = stored
+
+    # A constant adds no dependence on records, and a storage that is mixed stays so.
+    if tag is None or isinstance(stored, Mixed):
         return
-    if rest is None or isinstance(tag, Mixed):
+    if stored is None or isinstance(tag, Mixed):
         set_tag(tensor, tag)
-    elif isinstance(tag, Rows) and isinstance(current, Rows) and (joined := current.join(tag)):
-        if isinstance(rest, Periodic) and joined.batch.size == rest.rows.batch.size:
-            notes[_KEY] = rest._replace(rows=rest.rows._replace(batch=joined.batch, guess=joined.guess))
-        elif isinstance(rest, Rows):
-            notes[_KEY] = joined
+        return
+    if isinstance(tag, Pooled) and isinstance(stored, Pooled):
         add_doubt(tensor, tag.doubt)
-    elif isinstance(tag, Pooled) and isinstance(rest, Pooled):
-        add_doubt(tensor, tag.doubt)
-    else:
+        return
+
+    # Otherwise, each record's new values must go to that record's own rows.
+    joined = None
+    if isinstance(tag, Rows) and isinstance(old_tag, Rows):
+        joined = old_tag.join(tag)
+    if joined is None:
         notes[_KEY] = Mixed(f"an in-place write in {where()} puts values of some records among the rows of others")
+        return
+    if isinstance(stored, Periodic) and joined.batch.size == stored.rows.batch.size:
+        rows = stored.rows._replace(batch=joined.batch, guess=joined.guess)
+        notes[_KEY] = stored._replace(rows=rows)
+    elif isinstance(stored, Rows):
+        notes[_KEY] = joined
+    add_doubt(tensor, tag.doubt)

@@ -28,8 +28,10 @@ class BatchDraw(Protocol):
 class Batch:
     """Records that go through the model together."""
 
+    #: How many batches the private loaders have yielded so far.
     yielded: ClassVar[int] = 0
 
+    #: The number of records.
     size: int
     #: Where the private loader put the batch, or None if it came from elsewhere. The tracer never reads this.
     piece: Any = None
@@ -45,15 +47,15 @@ class Batch:
     moment: int = field(default_factory=lambda: Batch.yielded)
     #: Whether another batch has been taken for the same records because of its size alone.
     merged: bool = False
-    #: Where values of these records went out of sight in bulk, as through `.numpy()`, if they have.
+    #: A clause that says where whole tensors of these records left torch, as through `.numpy()`, if they have.
     left: str | None = None
-    #: Where one number was read from the whole batch, as a loss is for a log, if one was.
+    #: A clause that says where one number was read from the whole batch, as with `.item()`, if one was.
     number_left: str | None = None
-    #: Where they met a tensor that gets an ordinary gradient, which then holds their values, if they did.
+    #: Where the records met a tensor that gets an ordinary gradient, which then holds their values, if they did.
     outside_learner: str | None = None
     #: Whether the user's code has asked a tensor for its sizes, and so may know how many records there are.
     size_read: bool = False
-    #: The numbers of elements that it has been told.
+    #: The element counts that the user's code has read from tensors, as with `.numel()`.
     counts_read: set[int] = field(default_factory=set)
     #: The state that torch's generators are in for as long as the training loop draws nothing from them.
     random_state: list[Tensor] | None = None
@@ -65,6 +67,7 @@ class Batch:
     has_text: bool = False
     #: For an empty draw, the `StandIn`s that a model can run on in place of its empty parts.
     stand_ins: list[Any] = field(default_factory=list, repr=False)
+    #: The batches that `part` has returned.
     _parts: dict[range, Batch] = field(default_factory=dict)
 
     @property
@@ -89,26 +92,39 @@ class Batch:
         return self._parts[positions]
 
     def join(self, other: Batch) -> Batch | None:
-        """Return the better known of two batches that can hold the same records, or None if they cannot."""
+        """Return the better known of two batches that can hold the same records, or None if they cannot.
+
+        Two anonymous batches of one size are both marked as `merged`.
+        """
         if other is self:
             return self
         if other.size != self.size:
             return None
         if self.anonymous and other.anonymous:
-            self.merged = other.merged = True
+            self.merged = True
+            other.merged = True
             return self if other.moment == self.moment else None
-        return self if other.anonymous else other if self.anonymous else None
+        if other.anonymous:
+            return self
+        if self.anonymous:
+            return other
+        return None
 
 
 class Rows(NamedTuple):
-    """Index i along `axis` comes from slot `i // inner % slots`, and slot s from record `owners[s]`.
+    """Each row, which is one index along `axis`, comes from one known record.
 
-    Without `owners`, slot s is record s. Without `axis`, the whole tensor comes from record `only`.
+    The axis is divided into *slots* of `inner` rows each, which repeat if the axis is longer. So index i lies in slot
+    `i // inner % slots`, and slot s comes from record `owners[s]`. For example, `inner` is 1 for [B, ...] and for
+    [T·B, ...], and is T for [B·T, ...].
     """
 
     batch: Batch
+    #: None if the whole tensor comes from the record `only`.
     axis: int | None
+    #: How many consecutive rows belong to one slot.
     inner: int = 1
+    #: The record of each slot, on the CPU. None if slot s is record s.
     owners: Tensor | None = None
     only: int = 0
     #: The tensor depends on no record, and is expected to be used as if it had these rows.
@@ -118,56 +134,68 @@ class Rows(NamedTuple):
 
     @property
     def slots(self) -> int:
+        """The number of slots before they repeat."""
         return self.batch.size if self.owners is None else len(self.owners)
 
     def on(self, axis: int) -> Rows:
         """Return the same rows on another axis."""
-        return self if axis == self.axis else Rows(self.batch, axis, *self[2:])
+        if axis == self.axis:
+            return self
+        return Rows(self.batch, axis, self.inner, self.owners, self.only, self.guess, self.doubt)
 
     def doubted(self, doubt: str | None) -> Rows:
         """Return the same rows with `doubt`, unless they have one already."""
-        return self if self.doubt or not doubt else self._replace(doubt=doubt)
+        if self.doubt or not doubt:
+            return self
+        return self._replace(doubt=doubt)
 
     def join(self, other: Rows) -> Rows | None:
         """Return the rows of a value computed from both, or None if that value would mix records."""
         batch = self.batch.join(other.batch)
-        if batch is None or (self.axis, self.inner, self.only) != (other.axis, other.inner, other.only):
+        if batch is None:
             return None
-        if self.owners is not other.owners and (
-            self.owners is None or other.owners is None or not torch.equal(self.owners, other.owners)
-        ):
+        if self.axis != other.axis or self.inner != other.inner or self.only != other.only:
             return None
-        guess, doubt = self.guess and other.guess, self.doubt or other.doubt
+        if self.owners is not other.owners:
+            if self.owners is None or other.owners is None:
+                return None
+            if not torch.equal(self.owners, other.owners):
+                return None
+        guess = self.guess and other.guess
+        doubt = self.doubt or other.doubt
         return Rows(batch, self.axis, self.inner, self.owners, self.only, guess, doubt)
 
     def row_owners(self, length: int) -> Tensor:
         """Return the record of each of `length` rows, on the CPU."""
         if self.axis is None:
             return torch.full((length,), self.only, device="cpu")
-        slot = torch.arange(length, device="cpu") // self.inner % self.slots
-        return slot if self.owners is None else self.owners[slot]
+        slot_of_row = torch.arange(length, device="cpu") // self.inner % self.slots
+        return slot_of_row if self.owners is None else self.owners[slot_of_row]
 
 
 @dataclass(frozen=True, eq=False)
 class Pooled:
     """Each element is a sum of terms from one record each, as a loss must be."""
 
-    #: What it means if the value is used as anything but a loss.
+    #: Where the records were added up. It starts the error if the value is used as anything but a loss.
     reason: str
     #: Each record's term, if the value is a plain total, such as a count.
     terms: Tensor | None = None
-    #: As for `Rows`.
+    #: Why the terms may not be each record's own after all, as for `Rows`.
     doubt: str | None = None
 
     def doubted(self, doubt: str | None) -> Pooled:
         """Return the same tag with `doubt`, unless it has one already."""
-        return self if self.doubt or not doubt else replace(self, doubt=doubt)
+        if self.doubt or not doubt:
+            return self
+        return replace(self, doubt=doubt)
 
 
 @dataclass(frozen=True)
 class Mixed:
     """The value cannot be split by record."""
 
+    #: Where the records were mixed, for the error if the value reaches a gradient.
     reason: str
     #: The value is still the records' own entries end to end, which offsets can tell apart.
     concatenated: bool = False
@@ -180,26 +208,33 @@ Tag = Rows | Pooled | Mixed
 
 def is_private(tag: Tag | None) -> bool:
     """Return whether a tensor with this tag depends on records."""
-    return tag is not None and not (isinstance(tag, Rows) and tag.guess)
+    if isinstance(tag, Rows):
+        return not tag.guess
+    return tag is not None
 
 
 def leading_rows(batch: Batch, axis: int = 0, *, inner: int = 1, guess: bool = False) -> Rows:
     """Return the rows of a tensor that has the batch's records in order along `axis`."""
-    return Rows(batch, axis, inner, guess=guess) if batch.size > 1 else Rows(batch, None, guess=guess)
+    if batch.size <= 1:
+        return Rows(batch, None, guess=guess)
+    return Rows(batch, axis, inner, guess=guess)
 
 
 def rows_with_owners(batch: Batch, axis: int, owners: Tensor, guess: bool = False) -> Rows | None:
     """Return the simplest rows for which index i along `axis` comes from record `owners[i]`; None if it is empty."""
     if not len(owners):
         return None
-    first = int(owners[0])
-    changes = (owners != first).nonzero()
-    if not len(changes):
-        return Rows(batch, None, only=first, guess=guess)
-    regular = Rows(batch, axis, int(changes[0]), guess=guess)
-    if len(owners) % (regular.inner * batch.size) == 0 and torch.equal(regular.row_owners(len(owners)), owners):
-        return regular
-    return Rows(batch, axis, 1, owners, guess=guess)
+    first_record = int(owners[0])
+    rows_of_others = (owners != first_record).nonzero()
+    if not len(rows_of_others):
+        return Rows(batch, None, only=first_record, guess=guess)
+    # The records may be in order, each with as many consecutive rows as the first.
+    inner = int(rows_of_others[0])
+    in_order = Rows(batch, axis, inner, guess=guess)
+    period = inner * batch.size
+    if len(owners) % period == 0 and torch.equal(in_order.row_owners(len(owners)), owners):
+        return in_order
+    return Rows(batch, axis, owners=owners, guess=guess)
 
 
 def is_even(rows: Rows) -> bool:
@@ -217,25 +252,33 @@ def by_record(tensor: Tensor, rows: Rows) -> Tensor:
 
     Records with fewer rows than others are padded with zeros.
     """
-    size, axis = rows.batch.size, rows.axis
+    size = rows.batch.size
+    axis = rows.axis
     if axis is None:
         if size <= 1:
             return tensor.unsqueeze(0)[:size]
-        alone = tensor.new_zeros(size, *tensor.shape)
-        alone[rows.only] = tensor
-        return alone
+        padded = tensor.new_zeros(size, *tensor.shape)
+        padded[rows.only] = tensor
+        return padded
+
     if rows.owners is None:
         if axis == 0 and tensor.shape[0] == size:
             return tensor.unsqueeze(1)
-        return tensor.unflatten(axis, (-1, size, rows.inner)).movedim(axis + 1, 0).flatten(axis + 1, axis + 2)
+        split = tensor.unflatten(axis, (-1, size, rows.inner))  # [..., repeats, B, inner, ...]
+        records_first = split.movedim(axis + 1, 0)  # [B, ..., repeats, inner, ...]
+        return records_first.flatten(axis + 1, axis + 2)
+
+    # Sorted by record, a row's position among its record's rows is its distance from the first of them.
     owners = rows.row_owners(tensor.shape[axis])
     counts = torch.bincount(owners, minlength=size)
     order = owners.argsort(stable=True)
-    rank = torch.empty_like(owners)
-    rank[order] = torch.arange(len(owners), device="cpu") - (counts.cumsum(0) - counts)[owners[order]]
-    moved = tensor.movedim(axis, 0)
-    padded = moved.new_zeros(size, int(counts.max()), *moved.shape[1:])
-    padded[owners, rank] = moved
+    record_starts = counts.cumsum(0) - counts
+    position_in_record = torch.empty_like(owners)
+    position_in_record[order] = torch.arange(len(owners), device="cpu") - record_starts[owners[order]]
+
+    rows_first = tensor.movedim(axis, 0)
+    padded = rows_first.new_zeros(size, int(counts.max()), *rows_first.shape[1:])
+    padded[owners, position_in_record] = rows_first
     return padded.movedim(1, axis + 1)
 
 
@@ -243,5 +286,7 @@ def keep_record(tensor: Tensor, rows: Rows, record: int) -> Tensor:
     """Return `tensor` with zeros in the rows of every other record."""
     if rows.axis is None:
         return tensor if record == rows.only else torch.zeros_like(tensor)
-    own = (rows.row_owners(tensor.shape[rows.axis]) == record).to(tensor.device)
-    return torch.where(own.view(-1, *[1] * (tensor.ndim - rows.axis - 1)), tensor, 0)
+    owners = rows.row_owners(tensor.shape[rows.axis])
+    is_own = (owners == record).to(tensor.device)
+    later_axes = [1] * (tensor.ndim - rows.axis - 1)
+    return torch.where(is_own.view(-1, *later_axes), tensor, 0)

@@ -13,7 +13,7 @@ from dpgrad._base.torch_private import (
     disable_torch_function,
     is_forward_grad_enabled,
 )
-from dpgrad.tracing.escapes import note_coming_back, note_escape, returning
+from dpgrad.tracing.escapes import check_for_read_numbers, note_coming_back, note_escape
 from dpgrad.tracing.lent_memory import check_lent, note_traced_write
 from dpgrad.tracing.operation import Constant, Input, Operation, describe
 from dpgrad.tracing.origins import Origin, note_imported, set_origin
@@ -25,64 +25,85 @@ from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private
 
 #: A block whose operators are not traced, because it tags its own results or they hold nothing private.
 untraced = disable_torch_dispatch
-# What `torch.tensor`, `from_numpy` and unpickling end with.
-_IMPORTS = ("lift_fresh", "set")
+# The last operator that `torch.tensor`, `from_numpy` and unpickling call is one of these.
+_IMPORTING_OPERATORS = ("lift_fresh", "set")
 
 
-def _written(call: Operation) -> list[Tensor]:
+def _written_tensors(call: Operation) -> list[Tensor]:
+    """Return the tensors that a call writes to in place."""
     names = call.operator.written
-    # Batch norm's schema does not own up to its writes.
+    # Batch norm updates its running statistics, but its schema does not mark them as written.
     if call.values.get("training") and "running_mean" in call.values:
         names = ("running_mean", "running_var")
-    return [tensor for name in names for tensor in tensors_in(call.values.get(name))]
+    written = []
+    for name in names:
+        written += tensors_in(call.values.get(name))
+    return written
 
 
 class Tracer(TorchDispatchMode):
     """While active, each new tensor is tagged with the records that it depends on."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        operator, kwargs = describe(func), kwargs or {}
+        operator = describe(func)
+        kwargs = kwargs or {}
         with disable_torch_function():
             if operator.inert:
+                # A view shares its storage's tag, and a tensor that takes only a shape needs none.
                 result = func(*args, **kwargs)
                 if operator.blank or operator.random:
                     set_origin(result, Origin.BLANK if operator.blank else Origin.RANDOM)
-                    drawn_batch(tag_of(args[0]))  # Whatever fills it will be taken to have read this batch.
-                elif operator.name in _IMPORTS and current.scope is not None and current.scope.left_in_bulk:
+                    # This makes the argument's batch the current one. Whatever fills the result is taken to read it.
+                    drawn_batch(tag_of(args[0]))
+                elif operator.name in _IMPORTING_OPERATORS and current.scope is not None and current.scope.left_in_bulk:
                     note_imported(result)
                 elif args and isinstance(args[0], Tensor) and args[0].layout is not torch.strided:
-                    _tag_innards(args[0], result)
-                return self.hand_out(result, [args[0]] if operator.written else [])
+                    _tag_sparse_parts(args[0], result)
+                written = [args[0]] if operator.written else []
+                return self.hand_out(result, written)
+
             if operator.name == READ_SCALAR:
                 number = func(*args)
                 note_escape(args[0], number)
                 return number
-            if not operator.composite:
-                call = Operation(operator, dict(zip(operator.arguments, args, strict=False), **kwargs))
-                written = _written(call)
-                return self.hand_out(_trace(func, call, written, args, kwargs), written)
-            with self:  # Only inference mode leaves these whole.
-                return func.decompose(*args, **kwargs)
+
+            if operator.composite:
+                # Composite operators get here only in inference mode. The operators that they call are traced instead.
+                with self:
+                    return func.decompose(*args, **kwargs)
+
+            values_by_name = dict(zip(operator.arguments, args, strict=False), **kwargs)
+            call = Operation(operator, values_by_name)
+            written = _written_tensors(call)
+            result = _run_and_tag(func, call, written, args, kwargs)
+            return self.hand_out(result, written)
 
     def hand_out(self, result: Any, written: list[Tensor]) -> Any:
         """Return what the caller gets for an operator's `result`, once that and the `written` tensors are tagged."""
         return result
 
 
-def _tag_innards(whole: Tensor, result: Any) -> None:
+def _tag_sparse_parts(sparse: Tensor, result: Any) -> None:
     """Tag the values or the indices of a sparse tensor, which are views of it and yet share no storage with it."""
-    tag = tag_of(whole)
-    for view in tensors_in(result) if is_private(tag) else ():
-        if not is_tagged(view):
-            set_tag(view, tag if isinstance(tag, Mixed) else Mixed(f"{where()} takes a sparse tensor apart"))
+    tag = tag_of(sparse)
+    if not is_private(tag):
+        return
+    for view in tensors_in(result):
+        if is_tagged(view):
+            continue
+        if isinstance(tag, Mixed):
+            set_tag(view, tag)
+        else:
+            set_tag(view, Mixed(f"{where()} takes a sparse tensor apart"))
 
 
-def _in_function() -> bool:
-    """Return whether this is the forward of a custom autograd.Function, where gradients flow unseen."""
+def _in_custom_function() -> bool:
+    """Return whether this is the forward of a custom autograd.Function, whose gradients the tracer cannot see."""
     return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def _misguessed_for_good() -> Mixed:
+def _wrong_guess_in_custom_function() -> Mixed:
+    """Return the tag for guessed rows that prove wrong inside a custom autograd.Function, where no retry can help."""
     return Mixed(
         f"{where()} passes a tensor that all records share, and that has as many rows as the batch, to a reentrant "
         "checkpoint or a custom autograd.Function (use_reentrant=False avoids this)"
@@ -91,67 +112,96 @@ def _misguessed_for_good() -> Mixed:
 
 def _operands(call: Operation) -> tuple[list[Input], list[Constant]]:
     """Return the tensors that a call reads: those with a tag, and those without."""
-    inputs, constants, in_loop = [], [], current.scope is None
+    inputs = []
+    constants = []
+    in_training_loop = current.scope is None
     for name in call.operator.read:
         for tensor in tensors_in(call.values.get(name)):
-            if in_loop:
+            if in_training_loop:
                 check_lent(tensor)
-            if (tag := tag_of(tensor)) is not None:
+            tag = tag_of(tensor)
+            if tag is not None:
                 inputs.append(Input(name, tensor, tag))
                 continue
             constants.append(Constant(name, tensor))
-            if is_tagged(tensor) and tensor.numel():  # A view has cut across its guessed rows.
+            # If its storage has a tag all the same, it is a view that cuts across guessed rows.
+            if is_tagged(tensor) and tensor.numel():
                 current.misguessed |= tensor.requires_grad
-                if _in_function():
-                    inputs.append(Input(name, tensor, _misguessed_for_good()))
+                if _in_custom_function():
+                    inputs.append(Input(name, tensor, _wrong_guess_in_custom_function()))
     return inputs, constants
 
 
-def _trace(func: Any, call: Operation, written: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_and_tag(
+    func: Any, call: Operation, written: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Run an operator and return its result, with tags on that and on the `written` tensors."""
     inputs, constants = _operands(call)
-    private = [given for given in inputs if is_private(given.tag)]
-    for given in private:
+    # The other inputs have only guessed rows.
+    private_inputs = [given for given in inputs if is_private(given.tag)]
+    for given in private_inputs:
         if isinstance(given.tag, Rows):
             given.tag.batch.used = True
             note_work_on(given.tag.batch)
     note_unwritten(call, constants)
     note_coming_back(constant.tensor for constant in constants)
-    if written and private:
-        constants = prepare_writes(call, constants, written, private[0].tag)
+    if written and private_inputs:
+        constants = prepare_writes(call, constants, written, private_inputs[0].tag)
 
     result = func(*args, **kwargs)
 
-    returned = None
+    read_number_tag = None
     if current.numbers:
-        learning = torch.is_grad_enabled() and any(given.tensor.requires_grad for given in private)
-        returned = returning(call.operator.name, call.numbers, learning)
+        has_gradient = torch.is_grad_enabled() and any(given.tensor.requires_grad for given in private_inputs)
+        read_number_tag = check_for_read_numbers(call.operator.name, call.numbers, has_gradient)
+
     outputs = tensors_in(result)
+    # A written tensor is an output even if the operator does not return it.
     outputs += [tensor for tensor in written if not any(tensor is out for out in outputs)]
     for position, out in enumerate(outputs):
-        tag, used = _tag(call, inputs, private, outputs, position) if inputs else (None, inputs)
-        # A guess that did not hold is a constant like any other.
-        shared = [Constant(each.name, each.tensor) for each in inputs if used is private and not is_private(each.tag)]
+        tag = None
+        used_inputs = inputs
+        used_constants = constants
+        if inputs:
+            tag, used_inputs = _tag_and_its_inputs(call, inputs, private_inputs, outputs, position)
+        if used_inputs is private_inputs:
+            # A tensor whose guessed rows did not hold is a constant like any other.
+            wrong_guesses = [Constant(given.name, given.tensor) for given in inputs if not is_private(given.tag)]
+            used_constants = constants + wrong_guesses
+        if read_number_tag is not None:
+            tag = read_number_tag
+
         is_written = any(out is tensor for tensor in written)
-        store_tag(call, used, constants + shared, out, returned or tag, is_written)
+        store_tag(call, used_inputs, used_constants, out, tag, is_written)
         if is_written:
             note_traced_write(out)
-        store_origin(call, constants, out, bool(private), is_written)
+        store_origin(call, constants, out, bool(private_inputs), is_written)
     return result
 
 
-def _tag(
-    call: Operation, inputs: list[Input], private: list[Input], outputs: list[Tensor], position: int
+def _tag_and_its_inputs(
+    call: Operation, inputs: list[Input], private_inputs: list[Input], outputs: list[Tensor], position: int
 ) -> tuple[Tag | None, list[Input]]:
-    """Return an output's tag, and the inputs that it follows from: all of them, or those whose rows are no guess."""
+    """Return the tag of `outputs[position]`, and the list that it follows from: `inputs` or `private_inputs`.
+
+    If guessed rows may have caused the mixing, the tag is computed again without them.
+    """
     tag = output_tag(call, inputs, outputs, position, where)
-    if len(private) == len(inputs) or tag is None or isinstance(tag, Rows) or (private and isinstance(tag, Pooled)):
+    has_guesses = len(private_inputs) != len(inputs)
+    if not has_guesses or tag is None or isinstance(tag, Rows):
         return tag, inputs
-    if _in_function() and not any(isinstance(given.tag, Mixed) for given in private):
-        return _misguessed_for_good(), inputs
-    # Only guessed rows may have caused the mixing, so the tag is worked out again without them. But a misguessed
-    # tensor's gradient would go to the wrong records, unless the whole call can be made again.
-    if any(given.tensor.requires_grad and not is_private(given.tag) for given in inputs):
+    if private_inputs and isinstance(tag, Pooled):
+        return tag, inputs
+
+    if _in_custom_function() and not any(isinstance(given.tag, Mixed) for given in private_inputs):
+        return _wrong_guess_in_custom_function(), inputs
+    guess_has_gradient = any(given.tensor.requires_grad and not is_private(given.tag) for given in inputs)
+    if guess_has_gradient:
         current.misguessed = True
-        if private and not current.may_retry:
+        # That gradient would go to the wrong records, unless the whole call can be made again without the guess.
+        if private_inputs and not current.may_retry:
             return tag, inputs
-    return (output_tag(call, private, outputs, position, where) if private else None), private
+
+    if not private_inputs:
+        return None, private_inputs
+    return output_tag(call, private_inputs, outputs, position, where), private_inputs

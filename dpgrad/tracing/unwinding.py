@@ -1,4 +1,4 @@
-"""Leaving the thread as it was found, even if Ctrl-C strikes in the middle of a clean-up.
+"""Leaving the thread as it was found, even if Ctrl-C arrives in the middle of a clean-up.
 
 A `with` block or a `finally` clause can itself be interrupted. So each temporary change is written in a log before it
 is made, and each way into dpgrad goes through `unwinding`, which finishes whatever an exception has cut short.
@@ -31,6 +31,8 @@ _GENERATOR_OWNERS = ("contextlib", "torch.utils.checkpoint")
 
 
 class _Log(threading.local):
+    """The functions that undo this thread's temporary changes, oldest first."""
+
     def __init__(self) -> None:
         self.undos: list[Callable[[], object]] = []
 
@@ -53,8 +55,10 @@ class undoing:
 
 
 def _undo_to(depth: int) -> None:
+    """Undo the latest changes until `depth` are left in the log."""
     undos = _log.undos
     while len(undos) > depth:
+        # An entry is removed only once it has run, so one that is interrupted runs again.
         undos[-1]()
         undos.pop()
 
@@ -76,6 +80,7 @@ class _TorchState:
         self.mode_flags = get_dispatch_mode_flags()
 
     def restore(self) -> None:
+        """Set the switches back to what they were when this object was made."""
         leave_function_modes(self.function_modes)
         while count_dispatch_modes() > self.dispatch_modes:
             pop_dispatch_mode()
@@ -94,7 +99,8 @@ def _close_generators(error: BaseException) -> None:
 
 def unwinding(function: Callable[..., Result], *args: Any) -> Result:
     """Return `function(*args)`. If it raises, undo every temporary change that it has made."""
-    depth, state = len(_log.undos), _TorchState()
+    depth = len(_log.undos)
+    state = _TorchState()
     try:
         return function(*args)
     except BaseException as error:

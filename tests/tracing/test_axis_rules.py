@@ -17,7 +17,7 @@ from tests.tracing.operator_cases import CASES, MATRIX, NOT_ON_CPU, ORDER, RANDO
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|in beta):UserWarning")
 
-RULES = {**axis_rules._RULES, **SELECTION_RULES}
+RULES = {**axis_rules.AXIS_RULES, **SELECTION_RULES}
 # An older torch lacks a few of the operators.
 NAMES = [name for name in CASES if any(hasattr(torch.ops.aten, name + end) for end in ("", "_", "__"))]
 
