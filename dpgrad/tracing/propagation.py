@@ -8,8 +8,9 @@ from torch import Tensor
 
 from dpgrad._base.torch_private import PACK_PADDED, TO_COPY
 from dpgrad.tracing.axis_rules import AVERAGED, SUMMED, axis_rule, loss_reduction
-from dpgrad.tracing.index_rules import SELECTION_RULES, UNKNOWN, sorted_rows
+from dpgrad.tracing.index_rules import SELECTION_RULES, sorted_rows
 from dpgrad.tracing.operation import Input, Operation
+from dpgrad.tracing.row_matching import UNKNOWN
 from dpgrad.tracing.storage import SCRAMBLED
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, by_record, is_even
 

@@ -1,0 +1,152 @@
+"""Rules for the operators that join tensors, or that read the records' values laid end to end.
+
+They take and return the same as the rules in index_rules.py, whose `SELECTION_RULES` lists them.
+"""
+
+import torch
+from torch import Tensor
+
+from dpgrad.tracing.operation import Input, Operation
+from dpgrad.tracing.row_matching import UNKNOWN, input_tag, join_rows, shift_axis
+from dpgrad.tracing.tags import Rows, Tag, is_even, rows_with_owners
+
+
+def concatenated_rows(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
+    """Return the rows of `cat` or `stack`."""
+    is_stack = call.operator.name == "stack"
+    dim = call.get("dim") % out.ndim
+    operands = [(tensor, input_tag(inputs, tensor)) for tensor in call.get("tensors") if tensor.numel()]
+    all_rows = [tag for _, tag in operands if isinstance(tag, Rows)]
+    if len(all_rows) < len(inputs):
+        return UNKNOWN
+
+    # In the usual case, the tensors are joined along another axis than the one that holds the records.
+    rows_in_output = []
+    for rows in all_rows:
+        if rows.axis is None or (rows.axis == dim and not is_stack):
+            return _rows_end_to_end(call, operands, all_rows, dim)
+        is_after_new_axis = is_stack and rows.axis >= dim
+        rows_in_output.append(rows.on(rows.axis + 1) if is_after_new_axis else rows)
+    return join_rows(rows_in_output)
+
+
+def _rows_end_to_end(
+    call: Operation, operands: list[tuple[Tensor, Tag | None]], all_rows: list[Rows], dim: int
+) -> Tag | None:
+    """Return the rows of a `cat` or `stack` whose axis `dim` comes to hold the records.
+
+    `operands` are its non-empty tensors with their tags, and `all_rows` are those tags that are `Rows`.
+    """
+    is_stack = call.operator.name == "stack"
+    first = all_rows[0]
+    batch = first.batch
+    # Different parts of one batch are put together as rows of that batch.
+    joins_parts = False
+    if first.batch.part_of is not None and any(rows.batch is not first.batch for rows in all_rows):
+        joins_parts = True
+        batch = first.batch.part_of[0]
+
+    owners = []
+    for tensor, tag in operands:
+        length = 1 if is_stack else tensor.shape[dim]
+        # An untagged tensor is taken to have the first one's rows.
+        rows = tag if isinstance(tag, Rows) else first
+        if rows.axis is not None and (is_stack or rows.axis != dim):
+            return UNKNOWN
+        if tag is None and (joins_parts or length % (first.inner * first.slots) != 0):
+            return UNKNOWN
+        records = rows.row_owners(length)
+        part_of = rows.batch.part_of
+        if joins_parts and part_of is not None and part_of[0] is batch:
+            positions_in_batch = torch.tensor(part_of[1], device="cpu")
+            records = positions_in_batch[records]
+        else:
+            joined_batch = batch.join(rows.batch)
+            if joined_batch is None:
+                return UNKNOWN
+            batch = joined_batch
+        owners.append(records)
+
+    is_guess = all(rows.guess for rows in all_rows)
+    out_rows = rows_with_owners(batch, dim, torch.cat(owners), is_guess)
+    if out_rows is None:
+        return UNKNOWN
+    if not joins_parts:
+        return out_rows
+
+    # Records of different lengths may be joined, if none comes twice and none with any rows is left out.
+    are_distinct = len({rows.batch for rows in all_rows}) == len(all_rows)
+    are_single_records = all(rows.batch.size == 1 for rows in all_rows)
+    has_each_record_once = are_distinct and are_single_records and len(call.get("tensors")) == batch.size
+    if has_each_record_once or is_even(out_rows):
+        return out_rows
+    return UNKNOWN
+
+
+def packed_rows(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
+    """Return the rows of a packed sequence's data, which holds at each time step the sequences that have not ended."""
+    padded = call.get("input")
+    lengths = call.get("lengths")
+    batch_axis = 0 if call.get("batch_first") else 1
+    rows = join_rows([input_tag(inputs, padded), shift_axis(input_tag(inputs, lengths), batch_axis)])
+    if not isinstance(rows, Rows) or rows.axis != batch_axis:
+        return UNKNOWN
+    time_steps = torch.arange(int(lengths.max()), device="cpu")
+    is_running = time_steps[:, None] < lengths  # [T, B]
+    owners = rows.row_owners(len(lengths)).expand_as(is_running)[is_running]
+    return rows_with_owners(rows.batch, 0, owners, rows.guess)
+
+
+def _elements_come_from(tensor: Tensor, tag: Tag | None, rows: Rows, owners: Tensor) -> bool:
+    """Return whether the first elements of `tensor`, flattened, come from the records `owners` of `rows`' batch.
+
+    A tensor without a tag comes from no record, and passes too.
+    """
+    if tag is None:
+        return True
+    if not isinstance(tag, Rows) or rows.batch.join(tag.batch) is None:
+        return False
+    axis = tag.axis or 0
+    elements = torch.arange(len(owners), device="cpu")
+    elements_per_row = tensor.shape[axis + 1 :].numel()
+    row_of_element = elements // elements_per_row % tensor.shape[axis]
+    return torch.equal(tag.row_owners(tensor.shape[axis])[row_of_element], owners)
+
+
+def masked_scatter_rows(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
+    """Return the rows of `target.masked_scatter(mask, source)`, if each record's hits get its own source values."""
+    target = call.get("self")
+    mask = call.get("mask")
+    source = call.get("source")
+    target_tag = shift_axis(input_tag(inputs, target), out.ndim - target.ndim)
+    mask_tag = shift_axis(input_tag(inputs, mask), out.ndim - mask.ndim)
+    rows = join_rows([target_tag, mask_tag])
+    if not isinstance(rows, Rows) or rows.axis is None:
+        return UNKNOWN
+    source_tag = input_tag(inputs, source)
+    if source_tag is None:
+        # Which of a shared source's values a record got would depend on the records before it.
+        return UNKNOWN
+    out_owners = rows.row_owners(out.shape[rows.axis])
+    hit_rows = mask.expand_as(out).nonzero()[:, rows.axis].cpu()
+    return rows if _elements_come_from(source, source_tag, rows, out_owners[hit_rows]) else UNKNOWN
+
+
+def ctc_loss_rows(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
+    """Return the rows of a CTC loss, whose targets are either [B, S] or all records' targets end to end."""
+    targets = call.get("targets")
+    has_flat_targets = targets.ndim == 1
+    tags = []
+    for given in inputs:
+        if given.name == "log_probs":  # [T, B, C]
+            tags.append(shift_axis(given.tag, -1))
+        elif given.name != "targets" or not has_flat_targets:
+            tags.append(given.tag)
+    rows = join_rows(tags)
+    if not isinstance(rows, Rows) or rows.axis != 0:
+        return UNKNOWN
+    target_lengths = torch.as_tensor(call.get("target_lengths")).cpu()
+    target_owners = rows.row_owners(len(out)).repeat_interleave(target_lengths)
+    if has_flat_targets and not _elements_come_from(targets, input_tag(inputs, targets), rows, target_owners):
+        return UNKNOWN
+    return rows
