@@ -15,9 +15,10 @@ from torch import Tensor
 from dpgrad.tracing.escapes import may_have_come_back, reader_of
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import has_drawn_numbers, reads_values
-from dpgrad.tracing.places import rejoins_unlike_parts, row_index_of, uses_places
+from dpgrad.tracing.places import row_index_of, uses_places
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows
+from dpgrad.tracing.treatments import rejoins_unlike_parts
 
 
 class _ByPlace(str):

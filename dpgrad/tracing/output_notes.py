@@ -11,11 +11,12 @@ from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.factors import merged, set_terms, terms_after, terms_of
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import Origin, origin_of, reads_values, set_origin
-from dpgrad.tracing.places import set_treatment, treatment_by, varies_by_record, write_treatment
+from dpgrad.tracing.places import varies_by_record
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.state_writes import refuse_write_to_state
 from dpgrad.tracing.storage import fills_storage, is_tagged, set_tag, tag_of, write_tag
 from dpgrad.tracing.tags import Pooled, Rows, Tag, is_private, leading_rows
+from dpgrad.tracing.treatments import set_treatment, treatment_by, write_treatment
 
 
 def _check_first_write(tensor: Tensor, tag: Tag) -> None:

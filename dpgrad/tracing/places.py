@@ -4,29 +4,23 @@ One more record moves the others to new places, so such a loss can change all of
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpgrad._base.torch_private import INDEX_PUT_IMPL, TO_COPY, version_of
+from dpgrad._base.torch_private import INDEX_PUT_IMPL, version_of
 from dpgrad.tracing.axis_rules import axis_rule
 from dpgrad.tracing.index_rules import MASK_DTYPES, SELECTION_RULES
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import Origin, origin_of, seems_random
 from dpgrad.tracing.scope import current
-from dpgrad.tracing.storage import is_tagged, notes_on, start_in_slot, writes_to
+from dpgrad.tracing.storage import is_tagged, notes_on
 from dpgrad.tracing.tags import Batch, Rows, by_record, is_even
 
 # The note on a storage that says which view of it was last found to be the same for all records.
 _ALIKE_KEY = "_dpgrad_alike"
 # The names of `gather` and of the `scatter` operators start with these.
 _GATHER_PREFIXES = ("gather", "scatter")
-_TREATMENT_KEY = "_dpgrad_treatment"
-# These leave a record's values as they are, so it does not matter which records they are applied to.
-_NEUTRAL = frozenset({"clone", TO_COPY, "constant_pad_nd", "copy", "cat"})
-# How many of a constant's values go into a digest.
-_SAMPLED_VALUES = 16
 
 
 def _entries_differ(entries: Tensor) -> bool:
@@ -227,69 +221,3 @@ def uses_places(call: Operation, inputs: list[Input], constants: list[Constant],
             if is_by_place(constant.tensor, rows.on(axis), batch, has_gradient):
                 return True
     return False
-
-
-def _first_entry(tensor: Tensor) -> tuple[int, ...] | None:
-    """Return at which of its records' entries a view begins, which tells `x[0, 1]` from `x[0, 2]`.
-
-    Return None if it begins at the first. Do so too in a model that has read the records, which the probe checks.
-    """
-    if current.scope is not None and current.scope.escapes:
-        return None
-    start = start_in_slot(tensor)
-    if start is None or not any(start):
-        return None
-    return start
-
-
-def treatment_of(tensor: Tensor) -> int:
-    """Return a digest of what has been done to some records since they were taken out of their batch."""
-    computed = notes_on(tensor).get(_TREATMENT_KEY, 0)
-    writes = writes_to(tensor)
-    first_entry = _first_entry(tensor)
-    if writes or first_entry:
-        return hash((computed, writes, first_entry))
-    return computed
-
-
-def treatment_by(call: Operation, inputs: list[Input], constants: list[Constant]) -> int:
-    """Return the digest of a call's result on a part of a batch. Parts that were treated alike have the same."""
-    input_treatments = tuple(treatment_of(given.tensor) for given in inputs)
-    if call.operator.name in _NEUTRAL and inputs:
-        return max(input_treatments)
-    # Such as the axes of a `flip`.
-    integer_lists = []
-    for value in call.values.values():
-        if type(value) is list and all(type(item) is int for item in value):
-            integer_lists.append(tuple(value))
-    fingerprints = map(_fingerprint, constants)
-    return hash((call.operator.name, *call.numbers, *integer_lists, input_treatments, *fingerprints))
-
-
-def write_treatment(call: Operation, inputs: list[Input], constants: list[Constant], target: Tensor) -> int:
-    """Return the digest of a call that writes to `target`, which is a view of some records."""
-    return hash((treatment_by(call, inputs, constants), _first_entry(target)))
-
-
-def _fingerprint(constant: Constant) -> Any:
-    """Return a constant's first values, or None if they say nothing about a treatment, as random values do not."""
-    tensor = constant.tensor
-    if origin_of(tensor) is not None or tensor.layout is not torch.strided:
-        return None
-    return tuple(tensor.flatten()[:_SAMPLED_VALUES].tolist())
-
-
-def set_treatment(tensor: Tensor, treatment: int) -> None:
-    """Give a digest to a tensor that has its storage to itself."""
-    notes_on(tensor)[_TREATMENT_KEY] = treatment
-
-
-def rejoins_unlike_parts(inputs: list[Input]) -> bool:
-    """Return whether the parts of a batch that a call puts together were treated in different ways."""
-    by_part: dict[Batch, list[tuple[int, bool]]] = {}
-    for given in inputs:
-        if isinstance(given.tag, Rows):
-            treatment = (treatment_of(given.tensor), given.tensor.requires_grad)
-            by_part.setdefault(given.tag.batch, []).append(treatment)
-    distinct = {tuple(treatments) for treatments in by_part.values()}
-    return len(distinct) > 1
