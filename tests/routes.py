@@ -62,9 +62,13 @@ def _replace_everywhere(patch, function, replacement):
 
 def _watch_taps(patch, routes):
     """Note a tap's route when its rule runs. Taps of calls that were made again never do."""
-    tap, spread, inside = taps.tap, taps.spread, []
+    tap = taps.tap
+    spread = taps.spread
+    inside = []  # The routes of the rules that are running, outermost first.
 
     def named(route, function):
+        """Return `function`, with the taps that it makes counted under `route`."""
+
         def call(*args, **kwargs):
             inside.append(route)
             try:
@@ -75,17 +79,20 @@ def _watch_taps(patch, routes):
         return call
 
     def watched_spread(source, rows, *args):
-        route = "alone" if rows.axis is None else inside[-1] if inside else "broadcast"
+        if rows.axis is None:
+            route = "alone"
+        elif inside:
+            route = inside[-1]
+        else:
+            route = "broadcast"
         return named(route, spread)(source, rows, *args)
 
     def watched_tap(out, rows, sources, rule, *saved):
         route = inside[-1] if inside else "own rule"
 
         def watched_rule(*args):
-            routes.note(
-                [tracked for source in sources for tracked in source.tracked_parameters if tracked.diverted is None],
-                route,
-            )
+            for source in sources:
+                routes.note([tracked for tracked in source.tracked_parameters if tracked.diverted is None], route)
             return rule(*args)
 
         return tap(out, rows, sources, watched_rule, *saved)
@@ -140,6 +147,7 @@ def watching():
 
 
 def _promised(model, name):
+    """Return the words that the manual promises for a parameter, or None if it is in no stock layer."""
     layer = model.get_submodule(name.rpartition(".")[0])
     return next((words for kind, words in _PROMISED if isinstance(layer, kind)), None)
 
@@ -175,8 +183,11 @@ def assert_routes(model, routes, stated, size):
         matching = (words for pattern, words in stated.items() if fnmatchcase(name, pattern))
         expected = next(matching, _promised(model, name))
         assert expected is not None, f"{name} is in no stock layer, so its route must be stated"
-        words = set(expected.split()) if size > 1 else _for_one_record(set(expected.split()))
-        if fault := _differences(words, routes.taken[p], routes.forms.get(p)):
+        words = set(expected.split())
+        if size <= 1:
+            words = _for_one_record(words)
+        fault = _differences(words, routes.taken[p], routes.forms.get(p))
+        if fault:
             faults.append(f"{name} {fault}")
     assert not faults, f"With {size} records: " + "; ".join(faults)
 

@@ -1,23 +1,31 @@
-"""Reading the autograd graph behind a tensor."""
+"""Reading the autograd graph behind a tensor.
+
+A node that has the attribute `variable` accumulates the gradient of that leaf. One that has `tapped_rows` is a tap.
+"""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from dpgrad._base.torch_private import (
-    grad_metadata_of,
-    saved_by,
-)
+from dpgrad._base.torch_private import grad_metadata_of, saved_by
 
+#: The names of the nodes that keep each value in its place, though perhaps in another type or on another device.
 _COPIES = ("ToCopyBackward0", "CloneBackward0", "AliasBackward0")
-
-
+#: How the names of the nodes that only reshape begin.
 _RESHAPES = ("ViewBackward", "UnsafeViewBackward", "UnsqueezeBackward", "SqueezeBackward")
-
-
+#: The key under which `note_lookup` writes in a node's metadata.
 _LOOKUP = "dpgrad lookup"
+
+
+class Lookup(NamedTuple):
+    """A call of `torch.embedding` whose indices all records share."""
+
+    table: GradientEdge
+    indices: Tensor
+    padding_idx: int
+    scale_grad_by_freq: bool
 
 
 def history(node: Any, through_empty: bool = True) -> Iterator[Any]:
@@ -38,35 +46,49 @@ def history(node: Any, through_empty: bool = True) -> Iterator[Any]:
 
 
 def transposes_leaf(tensor: Tensor) -> bool | None:
-    """Return whether `tensor` is the transpose of a parameter, or None if it is more than a copy or a transpose."""
+    """Return True if `tensor` is the transpose of a leaf, False if it is a copy of one, and otherwise None.
+
+    A copy that is on another device than the leaf, or is complex, also gives None.
+    """
     node: Any = tensor.grad_fn
     flipped = False
     while not hasattr(node, "variable"):
         name = node.name()
         if tensor.ndim == 2 and name == "TBackward0":
-            flipped = not flipped
+            swaps_axes = True
         elif tensor.ndim == 2 and name == "TransposeBackward0":
-            flipped ^= (saved_by(node, "dim0") - saved_by(node, "dim1")) % 2 == 1
+            # Of a matrix's axes, 0 and -2 are the even ones, and 1 and -1 the odd ones.
+            swaps_axes = saved_by(node, "dim0") % 2 != saved_by(node, "dim1") % 2
         elif tensor.ndim == 2 and name == "PermuteBackward0":
-            flipped ^= saved_by(node, "dims")[0] % 2 == 1
-        elif name not in _COPIES:
+            swaps_axes = saved_by(node, "dims")[0] % 2 == 1
+        elif name in _COPIES:
+            swaps_axes = False
+        else:
             return None
+        if swaps_axes:
+            flipped = not flipped
         node = node.next_functions[0][0]
-    return flipped if node.variable.device == tensor.device and not tensor.is_complex() else None
+    if node.variable.device != tensor.device or tensor.is_complex():
+        return None
+    return flipped
 
 
 def note_lookup(
     rows: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> None:
-    """Remember which `rows` of a table all records share, so that their gradients need not fill the table."""
+    """Remember that `torch.embedding` looked up `rows` for all records, so that their gradients need not fill a table.
+
+    The other arguments are those of that call.
+    """
     node: Any = rows.grad_fn
-    node.metadata[_LOOKUP] = indices.clone(), padding_idx, scale_grad_by_freq
+    node.metadata[_LOOKUP] = (indices.clone(), padding_idx, scale_grad_by_freq)
 
 
-def noted_lookup(node: Any) -> tuple[Any, ...] | None:
-    """Return the table's edge and what `note_lookup` remembered, for `node` or the node that it only reshapes."""
+def noted_lookup(node: Any) -> Lookup | None:
+    """Return the lookup that was noted for `node`, or for a node whose result it only copies or reshapes."""
     while node is not None and (node.name() in _COPIES or node.name().startswith(_RESHAPES)):
         node = node.next_functions[0][0]
     if node is None or _LOOKUP not in node.metadata:
         return None
-    return GradientEdge(*node.next_functions[0]), *node.metadata[_LOOKUP]
+    table = GradientEdge(*node.next_functions[0])
+    return Lookup(table, *node.metadata[_LOOKUP])

@@ -32,9 +32,11 @@ DIFFERENT_BATCHES = (
 
 @dataclass(frozen=True, eq=False)
 class Conventions:
-    """What the user declared about a model's inputs and its loss."""
+    """What the user declared about a model's inputs and its loss. Each wrapped model has its own instance."""
 
+    #: Whether the records are on axis 0 of the model's inputs, and not on axis 1.
     batch_first: bool
+    #: Whether the loss is the "mean" or the "sum" of the records' losses.
     loss_reduction: str
     #: Whether gradients are shown in `p.grad_sample`.
     exposed: bool = False
@@ -50,17 +52,19 @@ class Conventions:
             raise InvalidArgumentError(f"batch_first must be True or False, not {self.batch_first!r}.")
 
     def factor(self, batch: Batch) -> int:
-        """Return what turns the batch loss's gradient for one record into that record's own."""
+        """Return the factor that turns a record's part of the batch's gradient into the gradient of its own loss."""
         return batch.size if self.loss_reduction == "mean" else 1
 
 
+#: By the `id` of the parameter, and of each tensor that stands in for it.
 _tracked_parameters: "weakref.WeakValueDictionary[int, TrackedParameter]" = weakref.WeakValueDictionary()
-#: Parameters of no wrapped model that have met drawn records, with a way to tell those records' ledger.
+#: Parameters outside all wrapped models that have met drawn records, each with a function that writes a fault in the
+#: ledger of those records.
 outsiders = WeakIdKeyDictionary()
 
 
 def find_tracked(tensor: Tensor | None) -> "TrackedParameter | None":
-    """Return the `TrackedParameter` of a wrapped model's parameter."""
+    """Return the `TrackedParameter` of a wrapped model's parameter, and None for any other tensor."""
     return _tracked_parameters.get(id(tensor))
 
 
@@ -90,33 +94,38 @@ class TrackedParameter:
     """One parameter of a wrapped model. It lives as long as the wrapping does."""
 
     def __init__(self, parameter: Tensor, name: str, conventions: Conventions) -> None:
-        self.parameter, self.name, self.conventions = parameter, name, conventions
+        self.parameter = parameter
+        self.name = name
+        self.conventions = conventions
         #: Whether it is an embedding table, which must not be copied for each record.
         self.looked_up = False
-        #: False once it has met constants with another number of rows than the batch has.
+        #: Whether constants that it meets may get guessed rows. It is False once they have not had the batch's size.
         self.guessable = True
-        #: While dpgrad itself differentiates, what reaches the parameter through taps goes here.
+        #: While dpgrad itself differentiates, the gradients that taps send the parameter go here: see `diverting`.
         self.diverted: list[SampleGrads] | None = None
-        #: The private optimizer that takes its gradients.
+        #: Returns the private optimizer that takes its gradients, or None if there is none.
         self.claim: Callable[[], object] = lambda: None
         #: The parameter, and whatever the model computes with in its place, by `id`.
         self._leaves: dict[int, Tensor] = {}
+        #: The hook that refuses each leaf's ordinary gradients, by the same `id`.
         self._guards: dict[int, RemovableHandle] = {}
         self.stand_in(parameter)
 
     def stand_in(self, leaf: Tensor) -> None:
-        """Take the gradients of `leaf` for the parameter's."""
-        self._leaves[id(leaf)], _tracked_parameters[id(leaf)] = leaf, self
+        """Treat the gradients of `leaf` as the parameter's own."""
+        self._leaves[id(leaf)] = leaf
+        _tracked_parameters[id(leaf)] = self
         self.guard()
 
     def guard(self) -> None:
-        """Refuse ordinary gradients from now on. Captured calls send none, so each is a use that nothing saw."""
+        """Refuse ordinary gradients from now on. Captured calls send none, so any comes from an uncaptured use."""
         for key, leaf in self._leaves.items():
             if key not in self._guards and leaf.requires_grad:
-                self._guards[key] = leaf.register_hook(self._refusal())
+                self._guards[key] = leaf.register_hook(self._make_guard())
         defer_hooks(self.parameter)
 
-    def _refusal(self) -> Callable[[Tensor | None], None]:
+    def _make_guard(self) -> Callable[[Tensor | None], None]:
+        """Return a hook that refuses an ordinary gradient. It does not keep this object alive."""
         reference = weakref.ref(self)
 
         @unserializable_hook
@@ -144,7 +153,7 @@ class TrackedParameter:
             _tracked_parameters.pop(key, None)
 
     def refuse(self, message: str) -> NoReturn:
-        """Raise, and make sure that the half-finished gradients cannot be stepped on."""
+        """Raise a `DpgradError`, and mark the half-finished gradients so that no step can use them."""
         PendingGrad.on(self.parameter).fault = message
         raise DpgradError(message)
 
@@ -155,32 +164,44 @@ class TrackedParameter:
             pending.remark = pending.remark or text
 
     def deliver(self, batch: Batch, grads: SampleGrads, inputs: list[Tensor]) -> None:
-        """Add the gradients from one use. `inputs` are the tensors that they may go on reading."""
+        """Add the gradients from one use of the parameter. `inputs` are the tensors that they may go on reading."""
         if self.diverted is not None:
             self.diverted.append(grads)
             return
         pending = PendingGrad.on(self.parameter)
-        shown = getattr(self.parameter, "grad_sample", None) if pending.batch is not None else None
-        if self.conventions.exposed and shown is None:
-            pending.batch = None
-        joined = batch if pending.batch is None else pending.batch.join(batch)
+        if not self.conventions.exposed:
+            self._join_batch(pending, batch)
+            pending.collect(grads, inputs)
+            return
+
+        earlier = None
+        if pending.batch is not None:
+            earlier = getattr(self.parameter, "grad_sample", None)
+        if earlier is None:
+            pending.batch = None  # The user may have cleared `grad_sample`, which drops the earlier gradients.
+        self._join_batch(pending, batch)
+        sample = grads.materialize() * self.conventions.factor(batch)
+        vars(self.parameter)["grad_sample"] = sample.contiguous() if earlier is None else earlier + sample
+
+    def _join_batch(self, pending: PendingGrad, batch: Batch) -> None:
+        """Note that `pending` gets gradients of `batch`. Raise if it already has those of another batch."""
+        if pending.batch is None:
+            pending.batch = batch
+            return
+        joined = pending.batch.join(batch)
         if joined is None:
-            assert pending.batch is not None
             self.refuse(DIFFERENT_BATCHES.format(pending.batch.size, batch.size))
         pending.batch = joined
-        if self.conventions.exposed:
-            sample = grads.materialize() * self.conventions.factor(batch)
-            vars(self.parameter)["grad_sample"] = sample.contiguous() if shown is None else shown + sample
-        else:
-            pending.collect(grads, inputs)
 
     def take(self, pending: PendingGrad) -> tuple[SampleGrads, int] | None:
-        """Return the merged gradients in `pending`, with the factor that makes them each record's own."""
+        """Return the merged gradients in `pending` and their `Conventions.factor`, or None if there are none."""
         if pending.batch is None or not pending.batch.size:
             return None
         if self.conventions.exposed:
-            shown = getattr(self.parameter, "grad_sample", None)
-            return None if shown is None else (DenseGrads(shown), 1)
+            grad_sample = getattr(self.parameter, "grad_sample", None)
+            if grad_sample is None:
+                return None
+            return DenseGrads(grad_sample), 1  # `deliver` has applied the factor already.
         grads = merge(pending.parts, pending.batch.size, self.parameter.numel())
         return grads, self.conventions.factor(pending.batch)
 
@@ -195,7 +216,10 @@ class TrackedParameter:
 
 @contextmanager
 def diverting(tracked_parameters: Sequence[TrackedParameter]) -> Iterator[list[list[SampleGrads]]]:
-    """Let autograd reach `tracked_parameters` inside the block. Yields, for each, what taps send it meanwhile."""
+    """Let ordinary gradients reach `tracked_parameters` inside the block, and keep their taps' gradients from a step.
+
+    Yield a list for each parameter, which collects the gradients that taps send it meanwhile.
+    """
     before = [tracked.diverted for tracked in tracked_parameters]
     collected: list[list[SampleGrads]] = [[] for _ in tracked_parameters]
 
@@ -212,9 +236,11 @@ def diverting(tracked_parameters: Sequence[TrackedParameter]) -> Iterator[list[l
 @contextmanager
 def set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
     """Treat `parameters` as unwrapped inside the block."""
-    tracked_parameters = [
-        tracked for parameter in parameters if (tracked := _tracked_parameters.pop(id(parameter), None))
-    ]
+    tracked_parameters = []
+    for parameter in parameters:
+        tracked = _tracked_parameters.pop(id(parameter), None)
+        if tracked is not None:
+            tracked_parameters.append(tracked)
     try:
         with diverting(tracked_parameters):
             yield

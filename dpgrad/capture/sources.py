@@ -1,4 +1,8 @@
-"""Tensors that are computed from parameters alone, and the way from their gradients back to the parameters."""
+"""Sources: parameters, and tensors that are computed from parameters and constants alone.
+
+A tap yields a source's per-record gradients. For a computed source, these are then *pulled back* through its autograd
+graph to the parameters.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -16,7 +20,7 @@ from dpgrad._base.torch_private import (
     disable_subclass_torch_function,
     enable_torch_function,
 )
-from dpgrad.capture.autograd_graph import history, noted_lookup, transposes_leaf
+from dpgrad.capture.autograd_graph import Lookup, history, noted_lookup, transposes_leaf
 from dpgrad.capture.parameters import TrackedParameter, diverting, find_tracked
 from dpgrad.capture.table_walk import Reached, TableWalk, empty_at
 from dpgrad.errors import InvalidArgumentError
@@ -35,8 +39,12 @@ from dpgrad.grad_samplers.sample_grads import (
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch
 
+# How many values of pulled-back gradients, over all records, are held until the step: see `_is_too_large`.
 _DENSE_LIMIT = 1 << 25
 _DENSE_TABLE_LIMIT = 1 << 22
+
+#: A parameter with per-record gradients of its own. A parameter may have several shares, which add up.
+_Share = tuple[TrackedParameter, SampleGrads]
 
 
 class UntraceableError(Exception):
@@ -49,16 +57,17 @@ class Source:
 
     tensor: Tensor
     tracked_parameters: list[TrackedParameter]
-    #: None unless the tensor is its one parameter, or a copy of it; then whether it is transposed.
+    #: False if the tensor is its only parameter or a copy of it, True if it is that one's transpose, and None if it
+    #: is computed in any other way.
     flipped: bool | None
     #: Whether its history has taps, which cannot be differentiated for many records at once.
     tapped: bool = False
-    #: What autograd knows each parameter as, if that is not the parameter itself.
+    #: The leaf of the autograd graph for each parameter. Under FSDP2 that is not the parameter itself.
     stand_ins: dict[TrackedParameter, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._node = self.tensor.grad_fn
-        self._lookup = None if self.flipped is not None else noted_lookup(self._node)
+        self._lookup = noted_lookup(self._node) if self.flipped is None else None
 
     @property
     def name(self) -> str:
@@ -70,9 +79,11 @@ class Source:
         return [self.stand_ins.get(tracked, tracked.parameter) for tracked in tracked_parameters]
 
     def deliver(self, batch: Batch, grads: SampleGrads, inputs: list[Tensor]) -> None:
-        """Hand each parameter its share of the tensor's per-record gradients."""
+        """Hand each parameter its share of the tensor's per-record `grads`, which may go on reading `inputs`."""
         if self.flipped is not None:
-            self.tracked_parameters[0].deliver(batch, transposed(grads) if self.flipped else grads, inputs)
+            if self.flipped:
+                grads = transposed(grads)
+            self.tracked_parameters[0].deliver(batch, grads, inputs)
             return
         if self.tensor.grad_fn is not self._node:
             self.tracked_parameters[0].refuse(
@@ -81,12 +92,11 @@ class Source:
             )
         source = self
         if self._lookup is not None:
-            edge, ids, *options = self._lookup
-            table_size, width = empty_at(edge).shape
-            rows = grads.materialize().reshape(batch.size, ids.numel(), width)
-            grads = lookup_grads(ids.reshape(1, -1).expand(batch.size, -1), rows, table_size, *options)
-            source, inputs = self._at(edge), []
-        for tracked, share in source._shares(source._walk(grads), batch.size):
+            # The tensor is some rows of a table, so the pull-back starts at that table, with only those rows.
+            grads = _table_grads(self._lookup, grads, batch.size)
+            source = self._at(self._lookup.table)
+            inputs = []
+        for tracked, share in source._shares(grads, batch.size):
             tracked.deliver(batch, share, inputs)
 
     def note_looked_up(self) -> None:
@@ -96,7 +106,7 @@ class Source:
 
     @cached_property
     def _edge(self) -> GradientEdge:
-        """Where in autograd's graph the gradients start."""
+        """The place in autograd's graph from which gradients are pulled back."""
         with disable_subclass_torch_function():
             return get_gradient_edge(self.tensor)
 
@@ -104,105 +114,130 @@ class Source:
         """Return a source that pulls gradients back from `edge`, an earlier place in the tensor's history."""
         if edge == self._edge:
             return self
-        behind = {id(node.variable) for node in history(edge.node) if hasattr(node, "variable")}
+        reachable = {id(node.variable) for node in history(edge.node) if hasattr(node, "variable")}
         earlier = copy.copy(self)
         earlier._edge = edge
-        earlier.tracked_parameters = [
-            tracked for tracked in self.tracked_parameters if id(self.leaves([tracked])[0]) in behind
-        ]
+        earlier.tracked_parameters = []
+        for tracked, leaf in zip(self.tracked_parameters, self.leaves(self.tracked_parameters), strict=True):
+            if id(leaf) in reachable:
+                earlier.tracked_parameters.append(tracked)
         return earlier
 
+    def _shares(self, grads: SampleGrads, records: int) -> list[_Share]:
+        """Return the parameters' gradients, given the tensor's `grads` for this many `records`."""
+        return self._shares_from(self._walk(grads), records)
+
     def _walk(self, grads: SampleGrads) -> list[Reached]:
-        """Take `grads` as far as they get without autograd, if they touch few rows of a table."""
+        """Take `grads` as far back as a `TableWalk` can, if they touch few rows of a computed table."""
         unmoved = [(self._edge, grads)]
         if not isinstance(grads, LookupGrads) or hasattr(self._edge.node, "variable") or self.tapped:
             return unmoved
-        if grads.table_size <= grads.ids.shape[1] or not grads.rows.numel() or grads.rows.is_complex():
+        lookups_per_record = grads.ids.shape[1]
+        if grads.table_size <= lookups_per_record or not grads.rows.numel() or grads.rows.is_complex():
             return unmoved
         self.note_looked_up()
         walk = TableWalk(self._edge)
         # As in `_differentiate`, a checkpoint may recompute inside.
         with enable_torch_function(), full_precision(grads.rows.device):
             ends = walk.ends(grads)
-            moved = any(edge != self._edge for edge, _ in ends)
-            return ends if moved and self._matches_autograd(walk) else unmoved
+            has_moved = any(edge != self._edge for edge, _ in ends)
+            if has_moved and self._matches_autograd(walk):
+                return ends
+        return unmoved
 
     def _matches_autograd(self, walk: TableWalk) -> bool:
-        """Return whether the walk agrees with autograd on a made-up gradient. Only autograd runs a tensor's hooks."""
+        """Return whether the walk agrees with autograd on a made-up gradient.
+
+        It may not, because only autograd runs the hooks on the tensors along the way.
+        """
         probe = walk.probe()
-        shares = self._shares(walk.ends(probe), 1)
-        # A small parameter's gradient is a sum over all rows, and may be nothing but rounding. So tables come first.
-        tables = [tracked for tracked, share in shares if isinstance(share, (LookupGrads, MovedGrads))]
-        tracked_parameters = list(dict.fromkeys(tables or [tracked for tracked, _ in shares]))
+        shares = self._shares_from(walk.ends(probe), records=1)
+        # A small parameter's gradient is a sum over all rows, and may be nothing but rounding error. So if any of the
+        # parameters are tables, only those are compared.
+        compared = [tracked for tracked, share in shares if isinstance(share, (LookupGrads, MovedGrads))]
+        if not compared:
+            compared = [tracked for tracked, _ in shares]
+        compared = list(dict.fromkeys(compared))
         with diverting(self.tracked_parameters):
-            expected = self._differentiate(tracked_parameters, probe.rows.view(empty_at(self._edge).shape))
-        return all(
-            whole is not None and walk.agrees([share for owner, share in shares if owner is tracked], whole.to_dense())
-            for tracked, whole in zip(tracked_parameters, expected, strict=True)
-        )
+            table_grad = probe.rows.view(empty_at(self._edge).shape)
+            expected_grads = self._differentiate(compared, table_grad)
+        for tracked, expected in zip(compared, expected_grads, strict=True):
+            own_shares = [share for owner, share in shares if owner is tracked]
+            if expected is None or not walk.agrees(own_shares, expected.to_dense()):
+                return False
+        return True
 
-    def _shares(self, reached: list[Reached], records: int) -> list[tuple[TrackedParameter, SampleGrads]]:
-        """Return the parameters' gradients, from gradients at some places in the tensor's history."""
-        return [share for edge, grads in reached for share in self._at(edge)._pull_all(grads, records)]
+    def _shares_from(self, reached: list[Reached], records: int) -> list[_Share]:
+        """Return the parameters' gradients, given gradients at some places in the tensor's history."""
+        shares = []
+        for edge, grads in reached:
+            shares += self._at(edge)._pull_all(grads, records)
+        return shares
 
-    def _pull_all(self, grads: SampleGrads, records: int) -> list[tuple[TrackedParameter, SampleGrads]]:
+    def _pull_all(self, grads: SampleGrads, records: int) -> list[_Share]:
+        """Pull `grads` back to all parameters with autograd: now, or for a large parameter during the step."""
         if hasattr(self._edge.node, "variable"):
             return [(tracked, grads) for tracked in self.tracked_parameters]
-        largest = max(
-            sum(tracked.parameter.numel() for tracked in self.tracked_parameters), empty_at(self._edge).numel()
-        )
-        dense = [
-            tracked
-            for tracked in self.tracked_parameters
-            if not _is_too_large(tracked, self.tracked_parameters, records)
-        ]
-        shares: list[tuple[TrackedParameter, SampleGrads]] = [
-            (tracked, ChunkedGrads(partial(self._pull_one, grads, tracked), records, largest))
-            for tracked in self.tracked_parameters
-            if tracked not in dense
-        ]
-        # Allocated first, because a piece for each chunk would keep the chunks' room on the heap from being reused.
-        pulled = [leaf.new_empty(records, *leaf.shape, dtype=wide_type(leaf)) for leaf in self.leaves(dense)]
-        for chunk in record_chunks(records, largest) if dense and records else ():
-            for whole, part in zip(pulled, self._pull(grads.materialize(chunk), dense), strict=True):
-                whole[chunk] = part
-        return shares + [(tracked, DenseGrads(whole)) for tracked, whole in zip(dense, pulled, strict=True)]
+        parameter_values = sum(tracked.parameter.numel() for tracked in self.tracked_parameters)
+        values_per_record = max(parameter_values, empty_at(self._edge).numel())
+        shares: list[_Share] = []
+        dense = []
+        for tracked in self.tracked_parameters:
+            if _is_too_large(tracked, self.tracked_parameters, records):
+                pull_chunk = partial(self._pull_chunk, grads, tracked)
+                shares.append((tracked, ChunkedGrads(pull_chunk, records, values_per_record)))
+            else:
+                dense.append(tracked)
 
-    def _pull_one(self, grads: SampleGrads, tracked: TrackedParameter, records: slice) -> Tensor:
-        return self._pull(grads.materialize(records), [tracked])[0]
+        # These are allocated first. A separate result for each chunk would keep the heap from reusing the chunks' room.
+        buffers = [leaf.new_empty(records, *leaf.shape, dtype=wide_type(leaf)) for leaf in self.leaves(dense)]
+        if dense and records:
+            for chunk in record_chunks(records, values_per_record):
+                for buffer, part in zip(buffers, self._pull(grads.materialize(chunk), dense), strict=True):
+                    buffer[chunk] = part
+        for tracked, buffer in zip(dense, buffers, strict=True):
+            shares.append((tracked, DenseGrads(buffer)))
+        return shares
+
+    def _pull_chunk(self, grads: SampleGrads, tracked: TrackedParameter, chunk: slice) -> Tensor:
+        """Return one parameter's gradients for the records in `chunk`."""
+        return self._pull(grads.materialize(chunk), [tracked])[0]
 
     def _pull(self, grads: Tensor, tracked_parameters: list[TrackedParameter]) -> Sequence[Tensor]:
-        """Return each parameter's [n, *shape] gradients from the tensor's."""
+        """Return each parameter's [n, *shape] gradients, given the tensor's `grads` for n records."""
         if not len(grads):
             return [leaf.new_zeros(0, *leaf.shape) for leaf in self.leaves(tracked_parameters)]
         if not self.tapped and len(grads) > 1:
-            # This is what `is_grads_batched` does, which takes no edge.
+            # This is what `autograd.grad(is_grads_batched=True)` does, which does not accept an edge.
             batched = autograd_vmap(partial(self._differentiate, tracked_parameters), allow_none_pass_through=True)
             try:
                 with diverting(self.tracked_parameters):
-                    found = batched(grads)
-                if all(grad is not None for grad in found):
-                    return found
+                    pulled = batched(grads)
+                if all(grad is not None for grad in pulled):
+                    return pulled
             except RuntimeError:
                 pass  # Some backward functions cannot be batched. A real failure recurs below.
-        return [
-            torch.stack(each)
-            for each in zip(*(self.pull_back(grad, tracked_parameters) for grad in grads), strict=True)
-        ]
+        by_record = [self.pull_back(grad, tracked_parameters) for grad in grads]
+        by_parameter = zip(*by_record, strict=True)
+        return [torch.stack(record_grads) for record_grads in by_parameter]
 
     def pull_back(self, grad: Tensor, tracked_parameters: list[TrackedParameter]) -> list[Tensor]:
-        """Return each parameter's gradient from one gradient of the tensor."""
-        with diverting(self.tracked_parameters) as collected:
-            found = self._differentiate(tracked_parameters, grad)
+        """Return each parameter's gradient, given one gradient of the tensor."""
+        # A gradient reaches a parameter directly through autograd, or through taps in the tensor's history.
+        with diverting(self.tracked_parameters) as from_taps:
+            direct_grads = self._differentiate(tracked_parameters, grad)
+        leaves = self.leaves(tracked_parameters)
         totals = []
-        for tracked, leaf, direct in zip(tracked_parameters, self.leaves(tracked_parameters), found, strict=True):
+        for tracked, leaf, direct in zip(tracked_parameters, leaves, direct_grads, strict=True):
             total = widen(torch.zeros_like(leaf) if direct is None else direct.to_dense())
-            for part in collected[self.tracked_parameters.index(tracked)]:
-                total = total + part.weighted_sum(torch.ones_like(part.squared_norms()))
+            for part in from_taps[self.tracked_parameters.index(tracked)]:
+                one_for_each_record = torch.ones_like(part.squared_norms())
+                total = total + part.weighted_sum(one_for_each_record)
             totals.append(total)
         return totals
 
     def _differentiate(self, tracked_parameters: list[TrackedParameter], grad: Tensor) -> tuple[Any, ...]:
+        """Return what autograd gives each parameter for one `grad` of the tensor. None stands for no gradient."""
         with disable_subclass_torch_function():
             grad = grad.to(empty_at(self._edge).dtype)
         # A checkpoint may recompute inside, and must be captured as it was the first time.
@@ -212,54 +247,80 @@ class Source:
             )
 
 
+def _table_grads(lookup: Lookup, grads: SampleGrads, records: int) -> SampleGrads:
+    """Return the per-record gradients of a table, given the `grads` of the rows that `lookup` took from it."""
+    table_size, width = empty_at(lookup.table).shape
+    rows = grads.materialize().reshape(records, lookup.indices.numel(), width)
+    ids = lookup.indices.reshape(1, -1).expand(records, -1)
+    return lookup_grads(ids, rows, table_size, lookup.padding_idx, lookup.scale_grad_by_freq)
+
+
 def _is_too_large(tracked: TrackedParameter, together: list[TrackedParameter], records: int) -> bool:
-    """Return whether its gradients are better made again in the step, in chunks, than held for all records."""
+    """Return whether its gradients are better computed in chunks during the step than held for all records.
+
+    `together` are all parameters of the source, `tracked` included.
+    """
     if tracked.conventions.sharded:
-        return False
+        return False  # A sharded parameter is no longer whole during the step.
     if tracked.looked_up and records * tracked.parameter.numel() > _DENSE_TABLE_LIMIT:
         return True
-    # Each such parameter takes two passes of its own.
-    return len(together) <= 2 and records * sum(other.parameter.numel() for other in together) > _DENSE_LIMIT
+    # Each parameter that is computed in chunks takes two passes of its own, so this pays only if there are few.
+    if len(together) > 2:
+        return False
+    return records * sum(other.parameter.numel() for other in together) > _DENSE_LIMIT
 
 
 def reaches_records(tensor: Tensor) -> bool:
     """Return whether a gradient of `tensor` could bring a tap anything but zeros."""
-    return tensor.grad_fn is not None and any(
-        hasattr(node, "tapped_rows") for node in history(tensor.grad_fn, through_empty=False)
-    )
+    if tensor.grad_fn is None:
+        return False
+    return any(hasattr(node, "tapped_rows") for node in history(tensor.grad_fn, through_empty=False))
 
 
 def find_source(tensor: Tensor) -> Source | None:
-    """Return the source that `tensor` is, or None if no wrapped parameter alone accounts for its gradient."""
+    """Return the source that an untagged `tensor` is, or None unless all its gradient goes to wrapped parameters.
+
+    Raise `UntraceableError` if its history shows that it was computed from records.
+    """
     if tensor.grad_fn is None:
         tracked = find_tracked(tensor)
-        return None if tracked is None else Source(tensor, [tracked], flipped=False, stand_ins={tracked: tensor})
+        if tracked is None:
+            return None
+        return Source(tensor, [tracked], flipped=False, stand_ins={tracked: tensor})
     with suppress(UntraceableError):
-        source = _derived_source(tensor, through_empty=True)
+        source = _computed_source(tensor, through_empty=True)
         if source is not None and not source.tapped:
             return source
-    # The sum of an empty selection is a constant, whatever lies behind it. Finding that out takes longer.
-    return _derived_source(tensor, through_empty=False)
+    # The sum of an empty selection is a constant, whatever lies behind it. Looking for those takes longer, so it is
+    # done only if the quick search met a tap or found no source.
+    return _computed_source(tensor, through_empty=False)
 
 
-def _derived_source(tensor: Tensor, through_empty: bool) -> Source | None:
+def _computed_source(tensor: Tensor, through_empty: bool) -> Source | None:
+    """Do `find_source` for a tensor that is not a leaf. `through_empty` is as for `history`."""
     leaves: dict[TrackedParameter, Tensor] = {}
-    tapped = foreign = False
+    has_other_leaves = False
+    tapped = False
     for node in history(tensor.grad_fn, through_empty):
         if hasattr(node, "variable"):
             tracked = find_tracked(node.variable)
-            foreign |= tracked is None or tracked in leaves
-            leaves |= {} if tracked is None else {tracked: node.variable}
+            # A second leaf for the same parameter counts as another leaf, since a source has one for each.
+            if tracked is None or tracked in leaves:
+                has_other_leaves = True
+            else:
+                leaves[tracked] = node.variable
         elif hasattr(node, "tapped_rows"):
             if not node.tapped_rows.guess:
                 raise UntraceableError
             tapped = True
-    # Detaching it would cut off the other leaves. Left attached, it trips the parameters' guards.
-    return Source(tensor, list(leaves), transposes_leaf(tensor), tapped, leaves) if leaves and not foreign else None
+    # A source gets detached, which would cut off the other leaves. Left attached, it trips the parameters' guards.
+    if has_other_leaves or not leaves:
+        return None
+    return Source(tensor, list(leaves), flipped=transposes_leaf(tensor), tapped=tapped, stand_ins=leaves)
 
 
 def penalty_grads(penalty: Tensor) -> dict[Tensor, Tensor]:
-    """Return the gradients of a scalar that is computed from wrapped parameters and constants."""
+    """Return, by parameter, the gradients of a scalar that is computed from wrapped parameters and constants."""
     if not isinstance(penalty, Tensor) or penalty.numel() != 1 or not penalty.requires_grad:
         raise InvalidArgumentError("A penalty must be a tensor of one element that is computed from the parameters.")
     try:

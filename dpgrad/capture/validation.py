@@ -13,16 +13,17 @@ from dpgrad.errors import DpgradError, InvalidArgumentError
 CHECKED_LAYERS = (BatchNormBase, InstanceNormBase, nn.Embedding, nn.EmbeddingBag)
 
 _FIX = "model = dpgrad.ModuleValidator.fix(model)"
-_MOST_GROUPS = 32
+_MAX_GROUPS = 32
+_MIN_GROUP_SIZE_1D = 8
 
 
 def describe_layer(path: str, layer: nn.Module) -> str:
-    """Name a layer for a message."""
+    """Return a layer's name for a message, given its `path` in the model."""
     return f"{path or 'the model'} ({type(layer).__name__})"
 
 
 def layer_problem(label: str, layer: nn.Module) -> str | None:
-    """Return why calling `layer`, as it is now, would mix records or keep their values."""
+    """Return why calling `layer`, as it is now, would mix records or keep their values. None if it would not."""
     if isinstance(layer, BatchNormBase) and layer.running_mean is None:
         return (
             f"{label} has no running statistics, so each record's output depends on the others. "
@@ -56,18 +57,25 @@ class _Frozen(BatchNormBase):
         pass
 
 
-def _group_norm(layer: BatchNormBase) -> nn.GroupNorm:
+def _group_norm_for(layer: BatchNormBase) -> nn.GroupNorm:
+    """Return a GroupNorm that takes the place of `layer`, with the same weight and bias."""
     channels = layer.num_features
-    # A group of one channel would turn [B, C] input into zeros.
-    most = max(min(_MOST_GROUPS, channels // (8 if isinstance(layer, nn.BatchNorm1d) else 1)), 1)
-    groups = next(count for count in range(most, 0, -1) if channels % count == 0)
+    max_groups = min(_MAX_GROUPS, channels)
+    if isinstance(layer, nn.BatchNorm1d):
+        # Its input may be [B, C], which a group of one channel would turn into zeros.
+        max_groups = min(_MAX_GROUPS, channels // _MIN_GROUP_SIZE_1D)
+    groups = max(max_groups, 1)
+    while channels % groups != 0:
+        groups -= 1
     norm = nn.GroupNorm(groups, channels, eps=layer.eps, affine=layer.affine)
     if layer.affine:
-        norm.weight, norm.bias = layer.weight, layer.bias
+        norm.weight = layer.weight
+        norm.bias = layer.bias
     return norm.train(layer.training)
 
 
-def _fixed(path: str, layer: nn.Module, freeze: bool) -> nn.Module:
+def _fix_layer(path: str, layer: nn.Module, freeze_batch_norm: bool) -> nn.Module:
+    """Return a replacement for `layer`, or `layer` itself, which is repaired in place if it needs that."""
     if isinstance(layer, BatchNormBase):
         stock = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, _Frozen)
         if not any(type(layer).forward is kind.forward for kind in stock):
@@ -75,8 +83,8 @@ def _fixed(path: str, layer: nn.Module, freeze: bool) -> nn.Module:
                 f"{describe_layer(path, layer)} is a BatchNorm with its own forward, which a replacement would lose. "
                 "Replace it yourself, or keep it in eval mode."
             )
-        if not freeze or layer.running_mean is None:
-            return _group_norm(layer)
+        if not freeze_batch_norm or layer.running_mean is None:
+            return _group_norm_for(layer)
         layer.__class__ = _Frozen
         return layer.eval()
     if isinstance(layer, InstanceNormBase):
@@ -87,25 +95,46 @@ def _fixed(path: str, layer: nn.Module, freeze: bool) -> nn.Module:
     return layer
 
 
+def _first_problem(label: str, layer: nn.Module) -> str | None:
+    """Return the first reason why `layer` cannot be trained privately, or None. Its submodules are not looked at."""
+    parameters = list(layer.parameters(recurse=False))
+    if any(map(is_lazy, parameters)):
+        return f"{label} has no weights yet. Run the model once on made-up input first."
+    if any(parameter.requires_grad and parameter.is_complex() for parameter in parameters):
+        return f"{label} has a complex parameter. Store it as a real one, with torch.view_as_real."
+    if isinstance(layer, nn.DataParallel):
+        return f"{label} splits the batch between threads. Pass its .module instead."
+    return layer_problem(label, layer)
+
+
 class ModuleValidator:
     """Finds and repairs the problems that can be seen without running a model. `dpgrad.verify` finds the others."""
 
     @classmethod
     def validate(cls, module: nn.Module, *, strict: bool = False) -> list[DpgradError]:
-        """Return every problem in `module`. With `strict`, raise one error that lists them."""
+        """Return the problems that keep the layers of `module` from being trained privately.
+
+        These are: a BatchNorm in training mode or without running statistics, an InstanceNorm that updates running
+        statistics, an embedding with `max_norm`, a lazy layer that has not run yet, a trainable complex parameter, and
+        `nn.DataParallel`. A layer's current mode counts, so call this on a model as it will be trained.
+
+        Args:
+            module: The model. It is neither run nor changed.
+            strict: Whether to raise if there is a problem, instead of returning it.
+
+        Returns:
+            An error for each layer that has a problem, which names the layer and says what to do.
+
+        Raises:
+            DpgradError: If `strict` is set and there are problems. It lists all of them.
+            InvalidArgumentError: If `module` is not an `nn.Module`.
+        """
         if not isinstance(module, nn.Module):
             raise InvalidArgumentError(f"The module must be a torch.nn.Module, not {type(module).__name__}.")
         problems = []
         for path, layer in module.named_modules():
-            label = describe_layer(path, layer)
-            own = list(layer.parameters(recurse=False))
-            if any(map(is_lazy, own)):
-                problems.append(f"{label} has no weights yet. Run the model once on made-up input first.")
-            elif any(parameter.requires_grad and parameter.is_complex() for parameter in own):
-                problems.append(f"{label} has a complex parameter. Store it as a real one, with torch.view_as_real.")
-            elif isinstance(layer, nn.DataParallel):
-                problems.append(f"{label} splits the batch between threads. Pass its .module instead.")
-            elif problem := layer_problem(label, layer):
+            problem = _first_problem(describe_layer(path, layer), layer)
+            if problem is not None:
                 problems.append(problem)
         if strict and problems:
             raise DpgradError("\n".join(problems))
@@ -113,26 +142,51 @@ class ModuleValidator:
 
     @classmethod
     def is_valid(cls, module: nn.Module) -> bool:
-        """Return whether `validate` finds nothing."""
+        """Return whether `validate` finds no problem.
+
+        Args:
+            module: The model. It is neither run nor changed.
+
+        Raises:
+            InvalidArgumentError: If `module` is not an `nn.Module`.
+        """
         return not cls.validate(module)
 
     @classmethod
     def fix(cls, module: nn.Module, *, freeze_batch_norm: bool = False) -> nn.Module:
         """Return a repaired copy of `module`. Build the optimizer from the copy's parameters.
 
-        BatchNorm becomes GroupNorm, or with `freeze_batch_norm` keeps the statistics that it has, which should
-        come from public data. InstanceNorm loses its running statistics, and embeddings their `max_norm`.
+        Each BatchNorm becomes a GroupNorm with the same weight and bias, InstanceNorm loses its running statistics,
+        and embeddings lose their `max_norm`. The other problems that `validate` finds are left as they are.
+
+        Args:
+            module: The model. It is not changed.
+            freeze_batch_norm: Whether a BatchNorm instead keeps the running statistics that it has, and stays in eval
+                mode for good. Those statistics should come from public data. One that has none is still replaced.
+
+        Raises:
+            DpgradError: If a BatchNorm has a `forward` of its own, which a replacement would lose.
         """
         module = copy.deepcopy(module)
-        fixed = {layer: _fixed(path, layer, freeze_batch_norm) for path, layer in module.named_modules()}
-        for layer in fixed:
+        replacements = {layer: _fix_layer(path, layer, freeze_batch_norm) for path, layer in module.named_modules()}
+        for layer in replacements:
             children = submodules_of(layer)
-            children.update({name: fixed[child] for name, child in children.items() if child is not None})
-        return fixed[module]
+            for name, child in list(children.items()):
+                if child is not None:
+                    children[name] = replacements[child]
+        return replacements[module]
 
     @classmethod
     def fix_and_validate(cls, module: nn.Module, *, freeze_batch_norm: bool = False) -> nn.Module:
-        """Return `fix(module)`, or raise if it still has a problem."""
+        """Return a repaired copy of `module`, as `fix` does, after checking that no problem is left in it.
+
+        Args:
+            module: The model. It is not changed.
+            freeze_batch_norm: As for `fix`.
+
+        Raises:
+            DpgradError: If `fix` raises, or if the copy still has a problem.
+        """
         module = cls.fix(module, freeze_batch_norm=freeze_batch_norm)
         cls.validate(module, strict=True)
         return module
