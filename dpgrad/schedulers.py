@@ -1,4 +1,8 @@
-"""Schedules for the noise multiplier and the clipping norm. They are stepped like learning-rate schedulers."""
+"""Schedules for the noise multiplier and the clipping norm. They are stepped like learning-rate schedulers.
+
+A schedule starts from the optimizer's value when the scheduler is built. Its *epoch* is the number of calls of `step`
+so far, so it counts whatever the loop calls `step` for: epochs, or training steps.
+"""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -9,8 +13,9 @@ from dpgrad.training.optimizer import DPOptimizer, parts_of
 
 
 class _Scheduler:
-    """Sets an attribute of the optimizer to its first value times `factor(number of calls to step)`."""
+    """Sets an attribute of the optimizer to its first value times `factor(epoch)`."""
 
+    #: The name of that attribute.
     _attribute: ClassVar[str]
 
     def __init__(self, optimizer: DPOptimizer, factor: Callable[[int], float]) -> None:
@@ -18,38 +23,67 @@ class _Scheduler:
             raise InvalidArgumentError(f"{type(self).__name__} takes the optimizer that make_private returned.")
         if self._attribute == "max_grad_norm" and parts_of(optimizer).rule.adaptive:
             raise InvalidArgumentError("Adaptive clipping sets the clipping norm itself. Use it or a schedule.")
-        self.optimizer, self._factor = optimizer, factor
+        self.optimizer = optimizer
+        self._factor = factor
         self.load_state_dict({"first": getattr(optimizer, self._attribute), "last_epoch": 0})
-        parts_of(optimizer).schedulers[self._attribute] = self
+        parts_of(optimizer).schedulers[self._attribute] = self  # So that the optimizer's checkpoints include it.
 
     def step(self) -> None:
-        """Move on by one. The ledger records whatever each training step really uses."""
+        """Go on to the next epoch, and set the optimizer's value. Between the pieces of a draw, do nothing.
+
+        The ledger records the value that each training step really uses.
+
+        Raises:
+            InvalidArgumentError: As for `load_state_dict`.
+        """
         # How many pieces a draw has depends on its size, so a call between them must not count.
         if not parts_of(self.optimizer).accumulator.between_pieces:
             self.load_state_dict({"first": self._first, "last_epoch": self.last_epoch + 1})
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the schedule's first value and its epoch. The arguments that it was built with are not included."""
         return {"first": self._first, "last_epoch": self.last_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        first, last_epoch = state_dict["first"], state_dict["last_epoch"]
-        value = first * self._factor(last_epoch)
-        value = finite_number(f"The scheduled {self._attribute}", value, zero=self._attribute == "noise_multiplier")
+        """Go to a saved point of the schedule, and set the optimizer's value.
+
+        Args:
+            state_dict: What `state_dict` returned.
+
+        Raises:
+            InvalidArgumentError: The scheduled value is negative or not finite, or it is a clipping norm of 0. Nothing
+                has changed.
+        """
+        first = state_dict["first"]
+        last_epoch = state_dict["last_epoch"]
+        may_be_zero = self._attribute == "noise_multiplier"
+        value = finite_number(f"The scheduled {self._attribute}", first * self._factor(last_epoch), zero=may_be_zero)
         self._first: float = first
         self.last_epoch: int = last_epoch
         setattr(self.optimizer, self._attribute, value)
 
 
 class _Decay:
+    """The factor of a step schedule. It is a class, and not a closure, so that a scheduler can be pickled."""
+
     def __init__(self, gamma: float, step_size: int) -> None:
-        self.gamma, self.step_size = finite_number("gamma", gamma), positive_integer("step_size", step_size)
+        self.gamma = finite_number("gamma", gamma)
+        self.step_size = positive_integer("step_size", step_size)
 
     def __call__(self, epoch: int) -> float:
         return self.gamma ** (epoch // self.step_size)
 
 
 class LambdaNoise(_Scheduler):
-    """Sets the noise multiplier to its first value times `noise_lambda(epoch)`."""
+    """Sets the noise multiplier to its first value times `noise_lambda(epoch)`.
+
+    Args:
+        optimizer: The one that `make_private` returned.
+        noise_lambda: Returns the factor for an epoch, which is at least 0. Epoch 0 applies at once.
+
+    Raises:
+        InvalidArgumentError: `optimizer` is not a `DPOptimizer`, or the factor for epoch 0 is out of range.
+    """
 
     _attribute = "noise_multiplier"
 
@@ -58,21 +92,47 @@ class LambdaNoise(_Scheduler):
 
 
 class StepNoise(LambdaNoise):
-    """Multiplies the noise multiplier by `gamma` every `step_size` epochs."""
+    """Multiplies the noise multiplier by `gamma` every `step_size` epochs.
+
+    Args:
+        optimizer: The one that `make_private` returned.
+        step_size: How many calls of `step` there are from one change to the next. At least 1.
+        gamma: The factor of each change, above 0.
+
+    Raises:
+        InvalidArgumentError: `optimizer` is not a `DPOptimizer`, or another argument is out of range.
+    """
 
     def __init__(self, optimizer: DPOptimizer, *, step_size: int, gamma: float) -> None:
         super().__init__(optimizer, noise_lambda=_Decay(gamma, step_size))
 
 
 class ExponentialNoise(StepNoise):
-    """Multiplies the noise multiplier by `gamma` every epoch."""
+    """Multiplies the noise multiplier by `gamma` every epoch.
+
+    Args:
+        optimizer: The one that `make_private` returned.
+        gamma: The factor of each change, above 0.
+
+    Raises:
+        InvalidArgumentError: `optimizer` is not a `DPOptimizer`, or `gamma` is out of range.
+    """
 
     def __init__(self, optimizer: DPOptimizer, *, gamma: float) -> None:
         super().__init__(optimizer, step_size=1, gamma=gamma)
 
 
 class LambdaGradClip(_Scheduler):
-    """Sets the clipping norm to its first value times `scheduler_function(epoch)`."""
+    """Sets the clipping norm to its first value times `scheduler_function(epoch)`.
+
+    Args:
+        optimizer: The one that `make_private` returned.
+        scheduler_function: Returns the factor for an epoch, which is above 0. Epoch 0 applies at once.
+
+    Raises:
+        InvalidArgumentError: `optimizer` is not a `DPOptimizer` or clips adaptively, or the factor for epoch 0 is out
+            of range.
+    """
 
     _attribute = "max_grad_norm"
 
@@ -81,14 +141,31 @@ class LambdaGradClip(_Scheduler):
 
 
 class StepGradClip(LambdaGradClip):
-    """Multiplies the clipping norm by `gamma` every `step_size` epochs."""
+    """Multiplies the clipping norm by `gamma` every `step_size` epochs.
+
+    Args:
+        optimizer: The one that `make_private` returned.
+        step_size: How many calls of `step` there are from one change to the next. At least 1.
+        gamma: The factor of each change, above 0.
+
+    Raises:
+        InvalidArgumentError: `optimizer` is not a `DPOptimizer` or clips adaptively, or an argument is out of range.
+    """
 
     def __init__(self, optimizer: DPOptimizer, *, step_size: int, gamma: float) -> None:
         super().__init__(optimizer, scheduler_function=_Decay(gamma, step_size))
 
 
 class ExponentialGradClip(StepGradClip):
-    """Multiplies the clipping norm by `gamma` every epoch."""
+    """Multiplies the clipping norm by `gamma` every epoch.
+
+    Args:
+        optimizer: The one that `make_private` returned.
+        gamma: The factor of each change, above 0.
+
+    Raises:
+        InvalidArgumentError: `optimizer` is not a `DPOptimizer` or clips adaptively, or `gamma` is out of range.
+    """
 
     def __init__(self, optimizer: DPOptimizer, *, gamma: float) -> None:
         super().__init__(optimizer, step_size=1, gamma=gamma)

@@ -1,4 +1,4 @@
-"""Saving a private run with its weights, and going on with it."""
+"""Writing and reading checkpoint files, which hold a private run together with its weights."""
 
 import io
 import os
@@ -9,6 +9,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from dpgrad._base.archives import check_archive
 from dpgrad._base.containers import children, find_tensors, map_tensors, replaced
@@ -25,72 +26,102 @@ File = str | os.PathLike[str] | IO[bytes]
 
 
 def _split_like(saved: Any, like: Any) -> Any:
-    """Return this rank's shard of a whole saved tensor, if `like` is sharded."""
-    whole = is_sharded(like) and isinstance(saved, Tensor) and not is_sharded(saved) and saved.shape == like.shape
-    return from_shard(shard_of(saved, like), like) if whole else saved
+    """Return this rank's shard of `saved` if it is the whole of the sharded tensor `like`, and otherwise `saved`."""
+    if not is_sharded(like):
+        return saved
+    is_whole_tensor = isinstance(saved, Tensor) and not is_sharded(saved) and saved.shape == like.shape
+    if not is_whole_tensor:
+        return saved
+    return from_shard(shard_of(saved, like), like)
+
+
+def _load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
+    """Load whole `weights` into a module that may be sharded."""
+    current = module.state_dict()
+    split = {name: _split_like(value, current.get(name)) for name, value in weights.items()}
+    # `replaced` keeps the layers' version numbers, which a state_dict has as an attribute.
+    module.load_state_dict(replaced(weights, split))
+
+
+def _load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    """Load a state with whole tensors, such as Adam's moments, into an optimizer whose parameters may be sharded."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    state = dict(saved["state"])
+    for index, entry in saved["state"].items():
+        if isinstance(index, int) and is_sharded(parameters[index]):
+            state[index] = {name: _split_like(value, parameters[index]) for name, value in entry.items()}
+    optimizer.load_state_dict({**saved, "state": state})
 
 
 @dataclass
 class CheckpointContents(RunState):
-    """Everything that a checkpoint covers. The file holds whole tensors, however the model is split."""
+    """Everything that a checkpoint covers. The file holds whole tensors, however the model is sharded."""
 
     module: nn.Module
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        #: The ranks that hold a part of the model each.
+        #: The ranks that each hold a shard of the model. If it is not sharded, that is this process alone.
         self.holders = fsdp.ranks_of(self.module) or ALONE
 
     def state(self) -> dict[str, Any]:
+        """Return the run's state, with the module's and the optimizer's. Sharded tensors are not gathered yet."""
         return super().state() | {
             "module_state_dict": self.module.state_dict(),
             "optimizer_state_dict": None if self.optimizer is None else self.optimizer.state_dict(),
         }
 
     def _restore(self, state: Mapping[str, Any], with_history: bool) -> None:
-        weights, own = state["module_state_dict"], self.module.state_dict()
-        self.module.load_state_dict(
-            replaced(weights, {name: _split_like(value, own.get(name)) for name, value in weights.items()})
-        )
+        _load_weights(self.module, state["module_state_dict"])
         if self.optimizer is not None:
-            saved = state["optimizer_state_dict"]
-            parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
-            split = {
-                index: {name: _split_like(value, parameters[index]) for name, value in entry.items()}
-                for index, entry in saved["state"].items()
-                if isinstance(index, int) and is_sharded(parameters[index])
-            }
-            self.optimizer.load_state_dict({**saved, "state": {**saved["state"], **split}})
+            _load_optimizer_state(self.optimizer, state["optimizer_state_dict"])
         super()._restore(state, with_history)
 
 
 def _without_numpy(value: Any) -> Any:
-    """Return `value` with Python numbers for NumPy's, as schedules compute them, which would not load safely."""
+    """Return `value` with Python numbers in place of NumPy's.
+
+    Schedules often compute NumPy numbers, and `torch.load(weights_only=True)` refuses them.
+    """
     if isinstance(value, np.generic):
         return value.item()
-    items = (children(value) or {}) if isinstance(value, (Mapping, list, tuple)) else {}
-    plain = {key: _without_numpy(item) for key, item in items.items()}
-    return replaced(value, {key: item for key, item in plain.items() if item is not items[key]})
+    if not isinstance(value, (Mapping, list, tuple)):
+        return value
+    items = children(value) or {}
+    changes = {}
+    for key, item in items.items():
+        converted = _without_numpy(item)
+        if converted is not item:
+            changes[key] = converted
+    return replaced(value, changes)
 
 
-def _check_contents(state: dict[str, Any]) -> None:
-    for key, value in state.items():
-        if any(is_private(tag_of(tensor)) for tensor in find_tensors(value) if not is_sharded(tensor)):
+def _check_has_no_private_values(key: str, value: Any) -> None:
+    """Raise if the checkpoint's entry `key` has a tensor that was computed from the records."""
+    for tensor in find_tensors(value):
+        if not is_sharded(tensor) and is_private(tag_of(tensor)):
             raise DpgradError(
                 f"{key!r} holds values computed from the records, such as a loss, without noise. Leave it out."
             )
-        trial = io.BytesIO()
-        try:
-            torch.save(map_tensors(lambda tensor: torch.empty(0), value), trial)
-            torch.load(io.BytesIO(trial.getvalue()), weights_only=True)
-        except Exception as error:
-            raise InvalidArgumentError(
-                f"{key!r} holds an object that could not be loaded safely. "
-                "Use only tensors, numbers, strings, lists and dicts."
-            ) from error
+
+
+def _check_loads_safely(key: str, value: Any) -> None:
+    """Raise unless `torch.load(weights_only=True)` could read the checkpoint's entry `key`."""
+    trial = io.BytesIO()
+    try:
+        # Only the objects around the tensors are in question, so the trial need not copy the weights.
+        with_empty_tensors = map_tensors(lambda tensor: torch.empty(0), value)
+        torch.save(with_empty_tensors, trial)
+        torch.load(io.BytesIO(trial.getvalue()), weights_only=True)
+    except Exception as error:
+        raise InvalidArgumentError(
+            f"{key!r} holds an object that could not be loaded safely. "
+            "Use only tensors, numbers, strings, lists and dicts."
+        ) from error
 
 
 def _write(path: File, state: dict[str, Any]) -> None:
+    """Write `state` to an open file, or atomically to a path."""
     if not isinstance(path, (str, os.PathLike)):
         torch.save(state, path)
         return
@@ -102,30 +133,44 @@ def _write(path: File, state: dict[str, Any]) -> None:
         ) from error
 
 
-def _contents(training: CheckpointContents, extra: Mapping[str, Any]) -> dict[str, Any]:
-    state = training.state()
-    if taken := sorted(extra.keys() & state.keys()):
-        raise InvalidArgumentError(f"checkpoint_dict uses the reserved keys {taken}. Rename them.")
+def _checked_state(contents: CheckpointContents, extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a checkpoint is to hold, or raise if any of it must not or cannot be saved."""
+    state = contents.state()
+    reserved = sorted(extra.keys() & state.keys())
+    if reserved:
+        raise InvalidArgumentError(f"checkpoint_dict uses the reserved keys {reserved}. Rename them.")
     state = _without_numpy(state | dict(extra))
-    _check_contents(state)
+    for key, value in state.items():
+        _check_has_no_private_values(key, value)
+        _check_loads_safely(key, value)
     return state
 
 
-def save(path: File, training: CheckpointContents, extra: Mapping[str, Any]) -> None:
-    """Write a checkpoint. A path holds either its old contents or all of the new ones, even after a crash."""
-    holders = training.holders
+def save(path: File, contents: CheckpointContents, extra: Mapping[str, Any]) -> None:
+    """Write a checkpoint, with the user's own entries `extra`. If the model is sharded, all its ranks must call this.
+
+    Even after a crash, a path holds either its old contents or all of the new ones.
+    """
+    holders = contents.holders
+    is_writer = holders.rank == 0
 
     def gathered(tensor: Any) -> Tensor:
         if not is_sharded(tensor):
             return tensor
-        whole = tensor.to(holders.device).full_tensor()
-        return whole.cpu() if holders.rank == 0 else tensor
+        whole = tensor.to(holders.device).full_tensor()  # Every rank takes part, but only the writer keeps the result.
+        return whole.cpu() if is_writer else tensor
 
-    state = map_tensors(gathered, holders.together(lambda: _contents(training, extra)))
-    holders.together(lambda: _write(path, state) if holders.rank == 0 else None)
+    def write_on_one_rank() -> None:
+        if is_writer:
+            _write(path, whole_state)
+
+    own_state = holders.together(lambda: _checked_state(contents, extra))
+    whole_state = map_tensors(gathered, own_state)
+    holders.together(write_on_one_rank)
 
 
 def _read(path: File, mapped: bool) -> dict[str, Any]:
+    """Return a checkpoint's contents, or raise if it is missing or damaged. With `mapped`, a path is memory-mapped."""
     try:
         if not isinstance(path, (str, os.PathLike)):
             check_archive(path, path)
@@ -145,8 +190,8 @@ def _read(path: File, mapped: bool) -> dict[str, Any]:
         ) from error
 
 
-def load(path: File, training: CheckpointContents) -> dict[str, Any]:
-    """Restore a checkpoint and return its contents. If this raises, nothing has changed."""
-    # Mapped, a file stays on disk but for the shards that this rank takes.
-    state = _read(path, mapped=training.holders.size > 1)
-    return training.load(state, path)
+def load(path: File, contents: CheckpointContents) -> dict[str, Any]:
+    """Restore a checkpoint into `contents`, and return what the file holds. If this raises, nothing has changed."""
+    # With memory mapping, each rank of a sharded model loads only its own shards.
+    state = _read(path, mapped=contents.holders.size > 1)
+    return contents.load(state, path)

@@ -8,8 +8,9 @@ from dpgrad.capture.pending import PendingGrad
 from dpgrad.data.progress import Progress
 from dpgrad.tracing.tags import Batch
 
-# A GAN's generator step drops one batch's gradients between two steps, and may log them.
-_ALLOWED = 2
+# How many batches may give a model gradients between two of its steps. In a GAN, the discriminator gets them from its
+# own batch and from the generator's step. The latter are dropped, and may be logged.
+_ALLOWED_BATCHES = 2
 
 _NEVER_STEPPED = (
     "Gradients were dropped without a private step, so they trained nothing. Until that step, p.grad holds only a "
@@ -23,47 +24,65 @@ class _Watch:
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
         self._has_stepped = False
+        #: The latest of those batches.
         self.batch: Batch | None = None
-        #: How many of them seem to be drawn ones.
-        self._drawn = 0
-        #: How many of them had their placeholders read, as an update by hand does.
-        self._read = 0
-        self._was_read = False
+        #: How many of them seem to have come from the loader.
+        self._drawn_batches = 0
+        #: How many of them had their placeholders in `p.grad` read, as an update by hand does.
+        self._read_batches = 0
+        self._latest_was_read = False
 
     def note_step(self) -> None:
-        self._has_stepped, self.batch, self._drawn, self._read = True, None, 0, 0
+        """Start counting again."""
+        self._has_stepped = True
+        self.batch = None
+        self._drawn_batches = 0
+        self._read_batches = 0
 
     def note_read(self) -> None:
-        if not self._was_read:
-            self._was_read = True
-            self._read += 1
+        """Note that the loop has read a placeholder of the latest batch."""
+        if not self._latest_was_read:
+            self._latest_was_read = True
+            self._read_batches += 1
 
     def note_report(self) -> None:
+        """Report a model whose placeholders were read, and that has never had a step."""
         # After a step, one read is more likely to be for a log.
-        if self._read and not self._has_stepped:
+        if self._read_batches and not self._has_stepped:
             self.progress.note_broken(_NEVER_STEPPED)
 
     def note_gradients(self, batch: Batch) -> None:
+        """Note that a parameter has got gradients from `batch`, and report if too many batches have had no step."""
         earlier = self.batch
         if batch is earlier:
             return
-        self.batch, self._was_read = batch, False
-        # Several passes over made-up inputs, as for a generator, may follow one draw. They are all of one size.
-        is_like_earlier = earlier is not None and (batch.moment, batch.size) == (earlier.moment, earlier.size)
-        self._drawn += batch.piece is not None or not is_like_earlier
-        # A trained model may go over the loader for its inputs' gradients, as an adversarial evaluation does.
-        allowed = _ALLOWED + (self.progress.epoch_pieces if self._has_stepped else 0)
-        if self._read >= _ALLOWED or self._drawn > allowed:
+        self.batch = batch
+        self._latest_was_read = False
+        # One draw may be followed by several passes over made-up inputs of one size, as in a GAN. They count once.
+        is_like_earlier = earlier is not None and batch.moment == earlier.moment and batch.size == earlier.size
+        if batch.piece is not None or not is_like_earlier:
+            self._drawn_batches += 1
+        allowed_drawn = _ALLOWED_BATCHES
+        if self._has_stepped:
+            # A trained model may go over the loader for its inputs' gradients, as an adversarial evaluation does.
+            allowed_drawn += self.progress.epoch_pieces
+        if self._read_batches >= _ALLOWED_BATCHES or self._drawn_batches > allowed_drawn:
             self.progress.note_broken(_NEVER_STEPPED)
 
 
+#: The watch on each private model. A model is known by its `Conventions`.
 _watches: WeakKeyDictionary[Conventions, _Watch] = WeakKeyDictionary()
 
 
 def _observe(grad: PendingGrad) -> None:
+    """Tell the watch on a parameter's model of its per-record gradients, and of any later read of their placeholder."""
     parameter = grad.parameter()
-    tracked = None if parameter is None else find_tracked(parameter)
-    watch = None if tracked is None else _watches.get(tracked.conventions)
+    if parameter is None:
+        return
+    tracked = find_tracked(parameter)
+    if tracked is None:
+        return
+    watch = _watches.get(tracked.conventions)
     if watch is not None and grad.batch is not None:
         grad.on_read = watch.note_read
         watch.note_gradients(grad.batch)
@@ -84,7 +103,12 @@ def report_unused(progress: Progress) -> None:
 
 def got_gradients(models: Iterable[Conventions]) -> list[Batch]:
     """Return the batch whose gradients each of `models` has got last, if that was since its last step."""
-    return [batch for model in models if model in _watches and (batch := _watches[model].batch)]
+    batches = []
+    for model in models:
+        watch = _watches.get(model)
+        if watch is not None and watch.batch is not None:
+            batches.append(watch.batch)
+    return batches
 
 
 def note_step(models: Iterable[Conventions]) -> None:
