@@ -1,4 +1,4 @@
-"""The private loader as a trainer needs to see it: one batch for each logical step."""
+"""The private loader as a trainer needs to see it: one batch for each draw, however many pieces that has."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,10 +14,13 @@ from dpgrad.tracing.tags import Batch
 
 
 class PhysicalBatch(NamedTuple):
-    """One piece of a draw."""
+    """One piece of a draw, as a training step gets it."""
 
+    #: The collated records.
     value: Any
+    #: How many records there are.
     size: int
+    #: Whether it is the draw's last piece.
     last: bool
 
 
@@ -27,8 +30,17 @@ def untraced_copy(value: Tensor) -> Tensor:
         return value.detach().clone()
 
 
+def _endless_batches(loader: DPDataLoader) -> Iterator[tuple[Any, Batch]]:
+    """Yield the pieces of one epoch after another, each with the `Batch` that says which draw it belongs to."""
+    progress = stream_of(loader).progress
+    while True:
+        for value in loader:
+            assert progress.latest is not None
+            yield value, progress.latest
+
+
 class Draws:
-    """Yields the first piece of each draw. The step fetches the others, so no trainer ever counts them.
+    """Yields the first piece of each draw. The training step fetches the others, so no trainer ever counts them.
 
     All epochs read from one endless stream. A trainer that cuts an epoch short, or resumes within one, therefore
     neither repeats a draw nor runs out.
@@ -36,11 +48,16 @@ class Draws:
 
     def __init__(self, plain: DataLoader[Any]) -> None:
         _, self.batch_size = records_of(plain)
-        self.plain, self.dataset = plain, plain.dataset
+        #: The user's own loader, which `make_private` turns into the private one.
+        self.plain = plain
+        self.dataset = plain.dataset
+        #: The private loader's pieces, between `open` and `close`.
         self._stream: Iterator[tuple[Any, Batch]] | None = None
+        #: The piece that was fetched last.
         self._batch: Batch | None = None
 
     def __len__(self) -> int:
+        """Return the number of draws in an epoch."""
         return len(self.plain)
 
     def __iter__(self) -> Iterator[Any]:
@@ -50,24 +67,22 @@ class Draws:
 
     def open(self, loader: DPDataLoader) -> None:
         """Read from `loader`, beginning when the first batch is asked for."""
-
-        progress = stream_of(loader).progress
-
-        def stream() -> Iterator[tuple[Any, Batch]]:
-            while True:
-                for value in loader:
-                    assert progress.latest is not None
-                    yield value, progress.latest
-
-        self._stream, self._batch = stream(), None
+        self._stream = _endless_batches(loader)
+        self._batch = None
 
     def close(self) -> None:
         """Let go of the loader and its workers."""
-        self._stream = self._batch = None
+        self._stream = None
+        self._batch = None
 
     def pieces(self, first: Any, prepare: Callable[[Any], Any] = lambda value: value) -> Iterator[PhysicalBatch]:
-        """Yield `first`, which is the trainer's batch, and then the rest of its draw, each through `prepare`."""
-        if self._batch is None or self._batch.piece.number or self._batch.piece.draw.spent:
+        """Yield the pieces of the current draw.
+
+        Args:
+            first: The batch that the trainer has fetched, which is the draw's first piece.
+            prepare: Does to each later piece what the trainer has done to the first, such as moving it to the device.
+        """
+        if self._batch is None or self._batch.piece.number > 0 or self._batch.piece.draw.spent:
             raise DpgradError(
                 "A training step was given a batch that dpgrad did not just draw. Let the trainer's own loop fetch "
                 "the batches, and take one step on each."
@@ -78,7 +93,7 @@ class Draws:
             yield PhysicalBatch(value, self._batch.size, self._batch.piece.last)
 
     def check_stepped(self) -> None:
-        """Raise unless the ledger has credited the latest draw."""
+        """Raise unless a step on the latest draw has been charged to the ledger."""
         if self._batch is not None and not self._batch.piece.draw.spent:
             raise DpgradError(
                 "A drawn batch was skipped, or the step used other rows than its own, but the accounting needs one "

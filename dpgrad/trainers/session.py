@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dpgrad._base.checks import finite_number, positive_integer
@@ -31,7 +31,7 @@ MIGRATIONS: dict[int, Migration] = {}
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The keywords that both trainers take."""
+    """The privacy keywords of a trainer, which are checked on creation. `PrivacyCallback` explains each."""
 
     delta: float
     max_grad_norm: float | list[float]
@@ -53,26 +53,29 @@ class Settings:
             finite_number("target_epsilon", self.target_epsilon)
         if self.max_physical_batch_size is not None:
             positive_integer("max_physical_batch_size", self.max_physical_batch_size)
+        # These two raise for bad values now, and not only when training begins.
         ClipRule.parse(self.clipping, self.max_grad_norm)
         Conventions(self.batch_first, self.loss_reduction)
 
 
 def engine_or_default(engine: PrivacyEngine | None) -> PrivacyEngine:
     """Return the user's engine, or a new one without a budget."""
-    if engine is not None and not isinstance(engine, PrivacyEngine):
+    if engine is None:
+        return PrivacyEngine()
+    if not isinstance(engine, PrivacyEngine):
         raise InvalidArgumentError(f"engine must be a dpgrad.PrivacyEngine, not {type(engine).__name__}.")
-    return engine or PrivacyEngine()
+    return engine
 
 
 def missing_extra_error(extra: str, error: ModuleNotFoundError) -> ModuleNotFoundError:
-    """Return `error` with the extra that the trainer's module is named for as its remedy."""
+    """Return an error like `error` that says which of dpgrad's extras to install."""
     return ModuleNotFoundError(
         f"dpgrad.trainers.{extra} needs {error.name}. Run: pip install 'dpgrad[{extra}]'", name=error.name
     )
 
 
 def no_ledger_error(path: Any) -> DpgradError:
-    """Return the refusal to resume from a checkpoint that dpgrad wrote nothing into."""
+    """Return the error for resuming from a checkpoint that has no privacy state."""
     return DpgradError(
         f"The checkpoint {path} has no privacy ledger, so ε would start again from 0. Resume from one that private "
         "training wrote. If these weights never saw the private data, load them into the model and start a new run."
@@ -80,12 +83,21 @@ def no_ledger_error(path: Any) -> DpgradError:
 
 
 def in_newest_format(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what any release's `TrainerSession.state_dict` wrote in today's format, or raise if it is a later one."""
+    """Return a saved `TrainerSession.state_dict` in the format `VERSION`. Raise if its format is newer than that."""
     return upgrade("trainer's privacy state", state, newest=VERSION, steps=MIGRATIONS, unnumbered=1)
 
 
 class TrainerSession:
-    """Keeps `module` private from now until `finish`, going on from `resumed`. Call `plan` before the first step."""
+    """Keeps a model private for one call of `fit` or `train`. Call `plan` before the steps, and `finish` after.
+
+    Args:
+        engine: Makes the model private, and is charged for the steps.
+        settings: The trainer's privacy keywords.
+        module: The model, which may be in `DistributedDataParallel`.
+        optimizer: The trainer's ordinary optimizer. From now on, the trainer must step `self.optimizer` instead.
+        draws: The trainer's batches. From now on, they come from the private loader.
+        resumed: The `state_dict` to go on from, after `in_newest_format`, or None for a new run.
+    """
 
     def __init__(
         self,
@@ -101,12 +113,16 @@ class TrainerSession:
                 "The optimizer has been through make_private, which the trainer calls itself. Pass an ordinary model "
                 "and optimizer, and give the trainer your engine."
             )
-        self.engine, self.settings, self.draws = engine, settings, draws
+        self.engine = engine
+        self.settings = settings
+        self.draws = draws
+        # With target_epsilon, `plan` replaces this once the number of steps is known.
+        noise_multiplier = 1.0 if settings.noise_multiplier is None else settings.noise_multiplier
         self._module, self.optimizer, self._loader = engine.make_private(
             module=module,
             optimizer=optimizer,
             data_loader=draws.plain,
-            noise_multiplier=1.0 if settings.noise_multiplier is None else settings.noise_multiplier,
+            noise_multiplier=noise_multiplier,
             max_grad_norm=settings.max_grad_norm,
             batch_first=settings.batch_first,
             loss_reduction=settings.loss_reduction,
@@ -114,8 +130,9 @@ class TrainerSession:
             noise_generator=settings.noise_generator,
             max_physical_batch_size=settings.max_physical_batch_size,
         )
+        #: C as the settings give it, before adaptive clipping or a hook changes it.
         self._first_norm = float(self.optimizer.max_grad_norm)
-        #: What σ was chosen for. A resumed run keeps the checkpoint's σ for as long as this stays the same.
+        #: The numbers that σ was chosen from. A resumed run keeps the checkpoint's σ if they stay the same.
         self._purpose: list[float] | None = None
         #: How many steps the ledger has when the trainer's own limits are reached.
         self._end = math.inf
@@ -132,8 +149,12 @@ class TrainerSession:
         """The processes that train together."""
         return parts_of(self.optimizer).link.ranks
 
+    def pending_penalty(self) -> dict[Tensor, Tensor]:
+        """Return the gradients that `add_penalty` has left for the next step, in a dict of their own."""
+        return dict(parts_of(self.optimizer).accumulator.penalty)
+
     def state_dict(self) -> dict[str, Any]:
-        """Return what a checkpoint needs besides the weights and the optimizer's state, in plain values."""
+        """Return what a checkpoint needs besides the weights and the optimizer's state."""
         return {
             "version": VERSION,
             "engine": self.engine.state_dict(self.optimizer),
@@ -145,34 +166,41 @@ class TrainerSession:
     def _restore(self, state: Mapping[str, Any]) -> None:
         self.engine.load_state_dict(state["engine"], self.optimizer)
         self._purpose = state["purpose"]
-        if state["first_norm"] != self._first_norm:
+        if state["first_norm"] != self._first_norm:  # The user has changed max_grad_norm, which overrides the saved C.
             self.optimizer.max_grad_norm = self._first_norm
 
     def plan(self, steps: float) -> None:
-        """Set σ for a trainer that has `steps` more to take."""
-        settings, accountant, rate = self.settings, self.engine.accountant, self._loader.sample_rate
-        discount, self._end = parts_of(self.optimizer).rule.noise_discount, accountant.steps + steps
-        if settings.target_epsilon is None:
-            assert settings.noise_multiplier is not None
-            purpose = [float(settings.noise_multiplier)]
-            if purpose != self._purpose:
-                self.optimizer.noise_multiplier = purpose[0]
-        elif steps == math.inf:
+        """Set σ for a trainer that has `steps` more to take. That is infinite if the trainer has no limit."""
+        self._end = self.engine.accountant.steps + steps
+        if self.settings.target_epsilon is None:
+            self._use_given_noise()
+        else:
+            self._calibrate_noise(self.settings.target_epsilon, steps)
+
+    def _use_given_noise(self) -> None:
+        """Set σ to `noise_multiplier`, unless the run was resumed from a checkpoint with the same setting."""
+        assert self.settings.noise_multiplier is not None
+        noise_multiplier = float(self.settings.noise_multiplier)
+        purpose = [noise_multiplier]
+        if purpose != self._purpose:
+            self.optimizer.noise_multiplier = noise_multiplier
+        self._purpose = purpose
+
+    def _calibrate_noise(self, target_epsilon: float, steps: float) -> None:
+        """Set the least σ that meets the target after `steps` more, unless a checkpoint's σ was chosen for the same."""
+        if steps == math.inf:
             raise InvalidArgumentError(
                 "target_epsilon needs the number of steps, but the trainer has no limit. Set max_steps or max_epochs, "
                 "or pass noise_multiplier and an engine with max_epsilon."
             )
-        else:
-            purpose = [float(value) for value in (settings.target_epsilon, settings.delta, rate, discount, self._end)]
-            if purpose != self._purpose and steps > 0:
-                self.optimizer.noise_multiplier = calibrate(
-                    accountant,
-                    Plan(settings.target_epsilon, settings.delta, rate, int(steps)),
-                    parts_of(self.optimizer).rule,
-                )
-            elif purpose != self._purpose:
-                return
-        self._purpose = purpose
+        delta = self.settings.delta
+        sample_rate = self._loader.sample_rate
+        rule = parts_of(self.optimizer).rule
+        purpose = [float(value) for value in (target_epsilon, delta, sample_rate, rule.noise_discount, self._end)]
+        if purpose != self._purpose and steps > 0:
+            plan = Plan(target_epsilon, delta, sample_rate, int(steps))
+            self.optimizer.noise_multiplier = calibrate(self.engine.accountant, plan, rule)
+            self._purpose = purpose
 
     def check_planned(self) -> None:
         """Raise if another step would be one more than σ was calibrated for."""
@@ -183,24 +211,27 @@ class TrainerSession:
             )
 
     def step_within_draw(self) -> None:
-        """Add a piece that is not its draw's last to the clipped sum."""
+        """Add the gradients of a piece that is not its draw's last to the clipped sum."""
         self.optimizer.step()
-        if self.optimizer.released:  # The piece was not recognised, and became a step of its own.
+        if self.optimizer.released:  # The piece was not recognised, and became a step of its own. This raises.
             self.draws.check_stepped()
         self.optimizer.zero_grad()
 
     def must_stop(self) -> bool:
-        """Return whether the budget ends training early, so that the trainer can stop with its usual last save."""
+        """Warn and return True if the budget does not cover the trainer's next step.
+
+        Asked after each step, this lets the trainer stop with its usual last save, and not with an exception.
+        """
         self.draws.check_stepped()
         account = stream_of(self._loader).progress.account
         assert account is not None
         budget = account.budget
         accountant = self.engine.accountant
-        if budget is None or accountant.steps == self._end:
+        was_last_step = accountant.steps == self._end
+        if budget is None or was_last_step:
             return False
-        next_step = account.mechanism.planned_event(
-            self.optimizer.noise_multiplier, parts_of(self.optimizer).rule.noise_discount
-        )
+        noise_discount = parts_of(self.optimizer).rule.noise_discount
+        next_step = account.mechanism.planned_event(self.optimizer.noise_multiplier, noise_discount)
         try:
             account.check_budget(next_step)
         except BudgetExceededError:
@@ -210,7 +241,7 @@ class TrainerSession:
         return False
 
     def finish(self) -> None:
-        """Hand back an ordinary model, and drop any sum that has no noise yet."""
+        """Detach the model, and drop any clipped sum that has no noise yet."""
         parts_of(self.optimizer).accumulator.abandon()
         self.draws.close()
         self.engine.detach(self._module)

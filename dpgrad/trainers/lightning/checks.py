@@ -11,17 +11,23 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from dpgrad.errors import DpgradError
 
 _LARGE_BATCHES = "Raise the loader's batch_size instead, and set max_physical_batch_size to what fits in memory."
-_CALLBACKS = {
+#: The callbacks that are refused, each with the rest of a message that begins with its name.
+_REFUSED_CALLBACKS = {
     callbacks.BatchSizeFinder: "picks the sampling rate by trial on the records. Set max_physical_batch_size.",
     callbacks.LearningRateFinder: "picks the learning rate from losses that have no noise. Run it on public data.",
     callbacks.StochasticWeightAveraging: "ends with a pass over the records that has no noise. Use WeightAveraging.",
     callbacks.GradientAccumulationScheduler: f"would put several draws into one step. {_LARGE_BATCHES}",
     callbacks.SpikeDetection: "stops on training losses that have no noise. Remove it.",
 }
-_PRECISIONS = (plugins.Precision, plugins.DoublePrecision, plugins.HalfPrecision, plugins.MixedPrecision)
+# Subclasses of these are refused too, so they are compared by their exact type.
+_SUPPORTED_STRATEGIES = (strategies.SingleDeviceStrategy, strategies.DDPStrategy)
+_SUPPORTED_PRECISIONS = (plugins.Precision, plugins.DoublePrecision, plugins.HalfPrecision, plugins.MixedPrecision)
+#: Finds the metrics in a `ModelCheckpoint`'s filename, such as "epoch" and "loss" in "{epoch}-{loss:.2f}".
+_METRIC_IN_FILENAME = re.compile(r"\{([^:}]+)")
 
 
 def _faults_in_trainer(trainer: Any) -> Iterator[str]:
+    """Yield a message for each of the trainer's settings that is refused."""
     if trainer.accumulate_grad_batches != 1:
         yield f"accumulate_grad_batches would put several draws into one step. {_LARGE_BATCHES}"
     if trainer.gradient_clip_val:
@@ -37,25 +43,29 @@ def _faults_in_trainer(trainer: Any) -> Iterator[str]:
             "once for each loader."
         )
     for callback in trainer.callbacks:
-        yield from (f"{kind.__name__} {fault}" for kind, fault in _CALLBACKS.items() if isinstance(callback, kind))
+        for kind, fault in _REFUSED_CALLBACKS.items():
+            if isinstance(callback, kind):
+                yield f"{kind.__name__} {fault}"
     precision = trainer.precision_plugin
     if getattr(precision, "scaler", None) is not None:
         yield "precision='16-mixed' keeps a loss scale that reacts to the records. Use 'bf16-mixed' or '32-true'."
-    if type(trainer.strategy) not in (strategies.SingleDeviceStrategy, strategies.DDPStrategy):
+    if type(trainer.strategy) not in _SUPPORTED_STRATEGIES:
         yield f"The strategy {type(trainer.strategy).__name__} is not supported. Use one device, or strategy='ddp'."
     elif getattr(trainer.strategy, "_start_method", "popen") != "popen":
         yield (
             "ddp_spawn, ddp_fork and ddp_notebook bring the weights back to the main process without their ledger. "
             "Use strategy='ddp'."
         )
-    elif type(precision) not in _PRECISIONS:
+    elif type(precision) not in _SUPPORTED_PRECISIONS:
         yield f"The plugin {type(precision).__name__} is not supported. Use precision='bf16-mixed' or '32-true'."
 
 
 def _faults_in_module(module: LightningModule) -> Iterator[str]:
-    for name, layer in module.named_modules() if module.trainer.world_size > 1 else ():
-        if getattr(layer, "dist_sync_on_step", False):
-            yield f"{name} has dist_sync_on_step=True, but ranks run different numbers of pieces. Set it to False."
+    """Yield a message for each of the module's settings and overrides that is refused."""
+    if module.trainer.world_size > 1:
+        for name, layer in module.named_modules():
+            if getattr(layer, "dist_sync_on_step", False):
+                yield f"{name} has dist_sync_on_step=True, but ranks run different numbers of pieces. Set it to False."
     if not module.automatic_optimization:
         yield (
             "automatic_optimization=False leaves the steps to the module, so they cannot be matched to draws. "
@@ -72,17 +82,20 @@ def _faults_in_module(module: LightningModule) -> Iterator[str]:
 
 def check_settings(trainer: Trainer, module: LightningModule) -> None:
     """Raise an error that lists each setting that would break the guarantee or change the update."""
-    if message := "\n".join([*_faults_in_trainer(trainer), *_faults_in_module(module)]):
-        raise DpgradError(message)
+    faults = [*_faults_in_trainer(trainer), *_faults_in_module(module)]
+    if faults:
+        raise DpgradError("\n".join(faults))
 
 
 def watched_metrics(trainer: Trainer) -> dict[str, str]:
-    """Return the metrics that steer training or end up in checkpoints, each with the class that reads it."""
+    """Return the metrics that steer training or end up in checkpoints, each with the class name of its reader."""
     watched: dict[str, str] = {}
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, (callbacks.ModelCheckpoint, callbacks.EarlyStopping)):
-            names = [callback.monitor, *re.findall(r"\{([^:}]+)", getattr(callback, "filename", None) or "")]
-            watched |= dict.fromkeys(filter(None, names), type(callback).__name__)
+            filename = getattr(callback, "filename", None) or ""
+            for name in [callback.monitor, *_METRIC_IN_FILENAME.findall(filename)]:
+                if name:
+                    watched[name] = type(callback).__name__
     for config in trainer.lr_scheduler_configs:
         if config.reduce_on_plateau and config.monitor:
             watched[config.monitor] = type(config.scheduler).__name__

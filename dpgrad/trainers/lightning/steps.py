@@ -10,13 +10,15 @@ from lightning.pytorch.loops.optimization.automatic import ClosureResult, _Autom
 
 from dpgrad.errors import DpgradError
 from dpgrad.trainers.draws import untraced_copy
-from dpgrad.trainers.lightning.logs import DrawResults, joined
+from dpgrad.trainers.lightning.logs import DrawResults, PieceValue, joined
 from dpgrad.trainers.session import TrainerSession
-from dpgrad.training.optimizer import parts_of
 
 
 class OptimizerView(LightningOptimizer):
-    """What `self.optimizers()` returns. Lightning's own would keep a penalty or a new σ to itself."""
+    """What `self.optimizers()` returns. Setting one of the private optimizer's attributes here sets it there.
+
+    Lightning's own wrapper would store the value on itself, so that a new σ would never reach the step.
+    """
 
     def __setattr__(self, name: str, value: Any) -> None:
         optimizer = vars(self).get("_optimizer")
@@ -27,43 +29,55 @@ class OptimizerView(LightningOptimizer):
 
 
 class DrawOptimization(_AutomaticOptimization):
-    """Runs all but the last piece inside the optimizer's closure, out of sight of every counter and step hook."""
+    """Runs the pieces of a draw inside one call of the optimizer's closure, so that Lightning counts a single step.
 
-    def __init__(self, trainer: Trainer, run: TrainerSession, results: DrawResults) -> None:
+    All pieces but the last get their backward pass and `optimizer.step()` here, where no counter or step hook sees
+    them. Lightning does both for the last piece, as it would for an ordinary batch.
+    """
+
+    def __init__(self, trainer: Trainer, session: TrainerSession, results: DrawResults) -> None:
         super().__init__(trainer)
+        # Keep the step counters of the object that this one replaces.
         self.optim_progress = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress
-        self._run, self._results = run, results
+        self._session = session
+        self._results = results
 
     def _training_step(self, kwargs: OrderedDict[str, Any]) -> ClosureResult:
-        run, losses, first = self._run, [], None
-        run.check_planned()
-        for piece in run.draws.pieces(kwargs["batch"], self._transferred):
-            result = self._piece(kwargs, piece.value, piece.size)
+        """Run the draw that begins with `kwargs["batch"]`. Return the last piece's result, for Lightning's backward."""
+        session = self._session
+        session.check_planned()
+        losses = []
+        first_result = None
+        for piece in session.draws.pieces(kwargs["batch"], prepare=self._transferred):
+            result = self._run_piece(kwargs, piece.value, piece.size)
             assert result.closure_loss is not None
-            first = first or result
-            losses.append((untraced_copy(result.closure_loss), piece.size))
+            if first_result is None:
+                first_result = result
+            losses.append(PieceValue(untraced_copy(result.closure_loss), piece.size))
             if not piece.last:
-                self.trainer.strategy.backward(result.closure_loss, run.optimizer)
-                run.step_within_draw()
+                self.trainer.strategy.backward(result.closure_loss, session.optimizer)
+                session.step_within_draw()
         self._results.end_draw()
-        assert first is not None
-        # Hooks get the first piece as the batch, so they get its outputs too.
-        result.extra, result.loss = first.extra, joined(losses, run.settings.loss_reduction)
+        assert first_result is not None
+        # The batch hooks get the first piece as the batch, so they get its outputs too, with the whole draw's loss.
+        result.extra = first_result.extra
+        result.loss = joined(losses, session.settings.loss_reduction)
         return result
 
-    def _piece(self, kwargs: OrderedDict[str, Any], batch: Any, size: int) -> ClosureResult:
-        if not size:  # Few training steps are written for no records, and the optimizer adds its noise regardless.
+    def _run_piece(self, kwargs: OrderedDict[str, Any], batch: Any, size: int) -> ClosureResult:
+        """Return the result of the module's `training_step` on one piece, or a loss of 0 if the piece is empty."""
+        if size == 0:  # Few training steps are written for no records, and the optimizer adds its noise regardless.
             return ClosureResult(torch.zeros((), device=self.trainer.strategy.root_device, requires_grad=True))
         self._results.piece_size = size
-        accumulator = parts_of(self._run.optimizer).accumulator
-        penalty = dict(accumulator.penalty)
+        penalty_before = self._session.pending_penalty()
         result = super()._training_step(OrderedDict(kwargs, batch=batch))
         if result.closure_loss is None:
             raise DpgradError(
                 "training_step returned None, so one record could drop the gradients of the others. Return a loss "
                 "for every batch: a record whose gradient is not finite adds nothing anyway."
             )
-        if any(penalty.get(p) is not grad for p, grad in accumulator.penalty.items()):
+        penalty_after = self._session.pending_penalty()
+        if any(grad is not penalty_before.get(p) for p, grad in penalty_after.items()):
             raise DpgradError(
                 "training_step calls add_penalty, but it does not run for an empty draw, which the weights would "
                 "then reveal. Call add_penalty in on_before_optimizer_step."
@@ -71,7 +85,7 @@ class DrawOptimization(_AutomaticOptimization):
         return result
 
     def _transferred(self, batch: Any) -> Any:
-        """Do for a later piece what Lightning's loop has done for the first."""
+        """Return a later piece after the conversion and the transfer hooks that Lightning's loop gives the first."""
         batch = self.trainer.precision_plugin.convert_input(batch)
         batch = self.trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
         return self.trainer.strategy.batch_to_device(batch, dataloader_idx=0)

@@ -11,7 +11,10 @@ _ONE_DEVICE = "Train on one device for each process, with max_physical_batch_siz
 
 
 def _faults_in_arguments(args: TrainingArguments, max_grad_norm: Any) -> Iterator[str]:
-    if args.max_grad_norm not in (None, 0, TrainingArguments.max_grad_norm, max_grad_norm):
+    """Yield a message for each of `args` that is refused. `max_grad_norm` is the one that `PrivateTrainer` got."""
+    # With these values, the user has not asked for any clipping besides that of each record.
+    harmless_norms = (None, 0, TrainingArguments.max_grad_norm, max_grad_norm)
+    if args.max_grad_norm not in harmless_norms:
         yield (
             f"TrainingArguments(max_grad_norm={args.max_grad_norm}) clips the batch's gradient, which private training "
             "never forms. Remove it, and give PrivateTrainer the max_grad_norm for each record."
@@ -39,7 +42,7 @@ def _faults_in_arguments(args: TrainingArguments, max_grad_norm: Any) -> Iterato
         yield "fp16=True saves a loss scale whose history depends on the sizes of the draws. Use bf16=True, or neither."
     if args.use_liger_kernel:
         yield "use_liger_kernel computes weight gradients in kernels that add up the records. Remove it."
-    optim = getattr(args.optim, "value", args.optim)
+    optim = getattr(args.optim, "value", args.optim)  # It is an enum or a string.
     if optim.endswith(("lomo", "_layerwise")):
         yield f"optim={optim!r} updates weights during the backward pass, before any noise. Choose another optimizer."
     if args.push_to_hub and "tensorboard" in (args.report_to or ()):
@@ -50,11 +53,13 @@ def _faults_in_arguments(args: TrainingArguments, max_grad_norm: Any) -> Iterato
     for name in ("deepspeed", "fsdp", "parallelism_config"):
         if getattr(args, name):
             yield f"{name} takes over the gradients, and is not supported. Remove it. {_ONE_DEVICE}"
-    if "num_steps" in (getattr(args.accelerator_config, "gradient_accumulation_kwargs", None) or {}):
+    accumulation = getattr(args.accelerator_config, "gradient_accumulation_kwargs", None) or {}
+    if "num_steps" in accumulation:
         yield "accelerator_config sets the accumulation's num_steps. Use gradient_accumulation_steps instead."
 
 
 def _faults_in_trainer(trainer: Trainer) -> Iterator[str]:
+    """Yield a message for each setting of a built trainer that is refused."""
     accelerator = trainer.accelerator
     if trainer.args.gradient_accumulation_steps != 1:
         yield "gradient_accumulation_steps was changed after the trainer was built. Set it in TrainingArguments."
@@ -69,13 +74,23 @@ def _faults_in_trainer(trainer: Trainer) -> Iterator[str]:
         yield f"The model was sharded by its distributed_config, which is not supported. {_ONE_DEVICE}"
     if accelerator.mixed_precision not in ("no", "bf16"):
         yield f"Accelerate's mixed_precision={accelerator.mixed_precision!r} keeps scales without noise. Use bf16."
-    held_out = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
-    if trainer.train_dataset is not None and any(dataset is trainer.train_dataset for dataset in held_out):
+    if _evaluates_on_training_data(trainer):
         yield "eval_dataset is the train_dataset, and its metrics go into checkpoints without noise. Use other records."
 
 
+def _evaluates_on_training_data(trainer: Trainer) -> bool:
+    """Return whether the training dataset is also the evaluation dataset, or one of several."""
+    if trainer.train_dataset is None:
+        return False
+    if isinstance(trainer.eval_dataset, dict):
+        return any(dataset is trainer.train_dataset for dataset in trainer.eval_dataset.values())
+    return trainer.eval_dataset is trainer.train_dataset
+
+
 def _refuse(faults: Iterator[str]) -> None:
-    if message := "\n".join(faults):
+    """Raise one error that lists all `faults`, if there are any."""
+    message = "\n".join(faults)
+    if message:
         raise DpgradError(message)
 
 
@@ -85,5 +100,5 @@ def check_arguments(args: TrainingArguments, max_grad_norm: Any) -> None:
 
 
 def check_trainer(trainer: Trainer) -> None:
-    """Likewise for what the trainer has taken from its other arguments and from Accelerate's configuration."""
+    """Raise an error that lists each refused setting in the trainer's other arguments or Accelerate's configuration."""
     _refuse(_faults_in_trainer(trainer))
