@@ -7,6 +7,8 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import dpgrad
 from dpgrad.accountants import get_noise_multiplier, get_steps
+from dpgrad.errors import InvalidArgumentError
+from dpgrad.trainers.session import VERSION
 from tests.toy_models import table
 from tests.trainers.lightning_runs import (
     ROWS,
@@ -190,6 +192,36 @@ def test_resume_without_a_ledger_is_refused(tmp_path, weights_only):
     trainer.save_checkpoint(tmp_path / "bare.ckpt", weights_only=weights_only)
     with pytest.raises(dpgrad.DpgradError, match="no privacy ledger"):
         fit(ckpt_path=tmp_path / "bare.ckpt", max_epochs=3)
+
+
+def test_saved_state_has_the_format_version(tmp_path):
+    fit(every_step(tmp_path), max_steps=1)
+    checkpoint = torch.load(tmp_path / "step=1.ckpt", weights_only=True)
+    assert checkpoint["callbacks"]["dpgrad"]["version"] == VERSION
+
+
+def test_state_of_a_newer_version_is_refused_before_any_step_or_charge(tmp_path):
+    saved_module, _, _ = fit(every_step(tmp_path), max_steps=1)
+    path = tmp_path / "step=1.ckpt"
+    checkpoint = torch.load(path, weights_only=True)
+    checkpoint["callbacks"]["dpgrad"]["version"] = VERSION + 1
+    torch.save(checkpoint, path)
+    file_before = path.read_bytes()
+    module, engine = Classifier(), dpgrad.PrivacyEngine("rdp")
+    ledger_before = engine.ledger.state_dict()
+
+    message = f"privacy state has format version {VERSION + 1}, and this dpgrad reads up to {VERSION}. Upgrade dpgrad"
+    with pytest.raises(InvalidArgumentError, match=message):
+        fit(every_step(tmp_path), module=module, private={"engine": engine}, max_steps=3, ckpt_path=path)
+
+    assert engine.ledger.state_dict() == ledger_before
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == file_before
+    assert module.sizes == []
+    # Lightning loads the weights before any callback sees the checkpoint. The module is still an ordinary one.
+    assert_same_weights(module, saved_module, 0)
+    module.net(table()[0]).sum().backward()
+    assert module.net[0].weight.grad.abs().sum() > 0
 
 
 def test_noise_set_in_a_hook_reaches_the_ledger():

@@ -7,6 +7,8 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import dpgrad
 from dpgrad.accountants import Ledger, get_noise_multiplier, get_steps
+from dpgrad.errors import InvalidArgumentError
+from dpgrad.trainers.session import VERSION
 from tests.trainers.plain_loop import DELTA, assert_poisson_ledger, assert_same_weights, privacy
 from tests.trainers.transformers_runs import (
     ROWS,
@@ -174,6 +176,36 @@ def test_resume_without_the_checkpoints_own_ledger_is_refused(tmp_path):
         damage()
         with pytest.raises(dpgrad.DpgradError, match=message):
             train(num_train_epochs=3, resume=True)
+
+
+def test_saved_state_has_the_format_version(tmp_path):
+    train(save_strategy="steps", max_steps=1)
+    state = torch.load(tmp_path / "out/checkpoint-1/privacy_state.pt", weights_only=True)
+    assert state["run"]["version"] == VERSION
+
+
+def test_state_of_a_newer_version_is_refused_and_changes_nothing(tmp_path):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    train(save_strategy="steps", max_steps=1)
+    path = tmp_path / "out/checkpoint-1/privacy_state.pt"
+    state = torch.load(path, weights_only=True)
+    state["run"]["version"] = VERSION + 1
+    torch.save(state, path)
+    trainer = build(save_strategy="steps")
+    files_before, ledger_before = files(), trainer.engine.ledger.state_dict()
+
+    message = f"privacy state has format version {VERSION + 1}, and this dpgrad reads up to {VERSION}. Upgrade dpgrad"
+    with pytest.raises(InvalidArgumentError, match=message):
+        trainer.train(resume_from_checkpoint=True)
+
+    assert trainer.engine.ledger.state_dict() == ledger_before
+    assert files() == files_before
+    assert_same_weights(trainer.model, gpt2(), 0)
+    trainer.train()  # The trainer can still start a run of its own.
+    assert_same_weights(trainer.model, plain(4).model, TOLERANCE)
+    assert_poisson_ledger(trainer.engine, 0.8, 0.5, 4)
 
 
 ARGUMENTS = {
