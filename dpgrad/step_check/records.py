@@ -1,31 +1,24 @@
 """The records that `verify_step` tries: a dataset's own, its extremes, and rescaled copies of them."""
 
-import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Number
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Subset
 
-from dpgrad._base.containers import children, replaced
 from dpgrad.capture.repeatable import seed_everything
 from dpgrad.data.bulk_fetch import fetch_and_collate, fetches_records
 from dpgrad.data.loader import DPDataLoader, stream_of
 from dpgrad.data.records import records_of
 from dpgrad.errors import InvalidArgumentError
+from dpgrad.step_check.fields import Path, are_equal, copy_record, fields_of, scalable_entries, unpadded_size
 
 # The search for extremes ends after this many records, or this many numbers.
 _MOST_RECORDS, _MOST_NUMBERS = 512, 1 << 24
-
-#: The keys that lead from a record to one of its fields.
-Path = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -35,66 +28,6 @@ class Pick:
     index: int
     scale: float = 1.0
     field: Path | None = None
-
-
-def _is_field(value: Any) -> bool:
-    is_list = isinstance(value, list) and all(isinstance(item, Number) for item in value)
-    return is_list or children(value) is None
-
-
-def _fields(value: Any, path: Path = ()) -> dict[Path, NDArray[Any]]:
-    """Return the numbers in a record, field by field. Text counts as its bytes."""
-    if not _is_field(value):
-        items = (children(value) or {}).items()
-        return {place: array for key, item in items for place, array in _fields(item, (*path, key)).items()}
-    if isinstance(value, Tensor) and value.layout is torch.strided:
-        value = value.detach().cpu()
-        value = (value.float() if value.is_floating_point() else value).numpy()
-    elif isinstance(value, str):
-        value = np.frombuffer(value.encode(errors="replace"), np.uint8)
-    if not isinstance(value, (np.ndarray, np.generic, list, Number)):
-        return {}
-    array = np.array(value)
-    return {path: array} if array.dtype.kind in "biuf" else {}
-
-
-def _measurements(arrays: list[NDArray[Any]]) -> NDArray[np.bool_] | bool:
-    """Return which numbers of a field stay valid when they are rescaled, given that field of several records."""
-    if any(array.dtype.kind != "f" for array in arrays):
-        return False
-    if arrays[0].ndim > 1:
-        # Two values make a mask or a one-hot label.
-        return len(np.unique(np.concatenate([np.unique(array)[:3] for array in arrays]))) > 2
-    # Whole numbers may be labels, lengths or categories, also in some columns of a table's row.
-    fractional = [array != np.round(array) for array in arrays]
-    if len({array.shape for array in arrays}) == 1:
-        return np.any(fractional, axis=0)
-    return any(places.any() for places in fractional)
-
-
-def _copied(value: Any, factors: dict[Path, Any], path: Path = ()) -> Any:
-    """Return a copy of a record, which the loop may write to, with each field in `factors` multiplied by its own."""
-    if not _is_field(value):
-        items = (children(value) or {}).items()
-        return replaced(value, {key: _copied(item, factors, (*path, key)) for key, item in items})
-    if isinstance(value, Tensor):
-        own = value.detach().clone()
-        if path in factors:
-            own.mul_(torch.as_tensor(factors[path], device=own.device))
-        return own.requires_grad_(value.requires_grad)
-    if path not in factors:
-        return copy.copy(value) if isinstance(value, (np.ndarray, list)) else value
-    scaled = (np.asarray(value) * factors[path]).astype(np.asarray(value).dtype)
-    return scaled if isinstance(value, (np.ndarray, np.generic)) else scaled.tolist()
-
-
-def _unpadded_size(array: NDArray[Any]) -> int:
-    return int(np.count_nonzero(array != array.flat[-1])) + 1 if array.size else 0
-
-
-def _are_equal(first: list[Any], second: list[Any]) -> bool:
-    one, other = _fields(first), _fields(second)
-    return one.keys() == other.keys() and all(np.array_equal(one[path], other[path], equal_nan=True) for path in one)
 
 
 class Records:
@@ -129,18 +62,18 @@ class Records:
         for fields in surveyed.values():
             for path, array in fields.items():
                 columns[path].append(array)
-        found = {path: _measurements(arrays) for path, arrays in columns.items()}
+        found = {path: scalable_entries(arrays) for path, arrays in columns.items()}
         #: The fields that can be rescaled, each with which of its numbers.
         self.measurements = {path: places for path, places in found.items() if np.any(places)}
         # A dataset with a generator of its own cannot be seeded, so each of its rows is read only once.
         reads = [self._read(self.indices[:8]) for _ in range(3)]
-        if not _are_equal(reads[1], reads[2]):
+        if not are_equal(reads[1], reads[2]):
             self._kept = {}
 
     def _survey(self, indices: list[int]) -> dict[int, dict[Path, NDArray[Any]]]:
         surveyed, numbers = {}, 0
         for index in indices:
-            surveyed[index] = _fields(self._read([index, index])[0])  # A dataset that reads batches may need two.
+            surveyed[index] = fields_of(self._read([index, index])[0])  # A dataset that reads batches may need two.
             numbers += sum(array.size for array in surveyed[index].values())
             if numbers > _MOST_NUMBERS and len(surveyed) > 8:
                 break
@@ -153,11 +86,11 @@ class Records:
             indices, dataset = [int(dataset.indices[index]) for index in indices], dataset.dataset
         if getattr(dataset, "__getitems__", None):
             seed_everything(0)
-            return [_copied(row, {}) for row in dataset.__getitems__(indices)]
+            return [copy_record(row, {}) for row in dataset.__getitems__(indices)]
         rows = []
         for index in indices:
             seed_everything(index % len(dataset))
-            rows.append(_copied(dataset[index], {}))
+            rows.append(copy_record(dataset[index], {}))
         return rows
 
     def fetch(self, picks: Sequence[Pick]) -> list[Any]:
@@ -166,7 +99,7 @@ class Records:
         rows = self._read(indices)
         if self._kept is not None:
             rows = [self._kept.setdefault(index, row) for index, row in zip(indices, rows, strict=True)]
-        return [_copied(row, self._factors(pick)) for row, pick in zip(rows, picks, strict=True)]
+        return [copy_record(row, self._factors(pick)) for row, pick in zip(rows, picks, strict=True)]
 
     def _factors(self, pick: Pick) -> dict[Path, Any]:
         chosen = [path for path in self.measurements if pick.scale != 1 and pick.field in (None, path)]
@@ -192,7 +125,7 @@ def _extremes(surveyed: dict[int, dict[Path, NDArray[Any]]]) -> dict[int, str]:
 
     def length(index: int) -> tuple[int, int]:
         arrays = surveyed[index].values()
-        return sum(array.size for array in arrays), sum(map(_unpadded_size, arrays))
+        return sum(array.size for array in arrays), sum(map(unpadded_size, arrays))
 
     def magnitude(index: int) -> float:
         return sum(float(np.abs(array.astype(float)).max(initial=0)) for array in surveyed[index].values())

@@ -14,8 +14,7 @@ from torch.utils.data import DataLoader
 
 import dpgrad
 from dpgrad import DpgradError, verify_step
-from dpgrad.step_check import check as step_check
-from dpgrad.step_check import sandbox
+from dpgrad.step_check import sandbox, search
 from tests.step_check.loop_cases import MIXING, RIGHT, ordinary
 from tests.step_check.subjects import loader, mlp, private, table
 from tests.step_check.verdicts import assert_passes, failure
@@ -138,7 +137,7 @@ class Interrupter:
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_training_goes_on_as_before_after_an_interrupt(monkeypatch):
     # One run stands for all, which keeps this quick.
-    monkeypatch.setattr(step_check, "trials", lambda *args: [])
+    monkeypatch.setattr(search, "trials", lambda *args: [])
 
     def train(interrupter):
         torch.manual_seed(0)
