@@ -13,19 +13,25 @@ from dpgrad.errors import DpgradError
 
 
 class DifferentiallyPrivateDistributedDataParallel(DistributedDataParallel):
-    """Opacus's name. `make_private` takes any `DistributedDataParallel`."""
+    """`DistributedDataParallel` under Opacus's name. It adds nothing: `make_private` takes torch's class too.
+
+    Args:
+        model: The model that each rank holds a copy of.
+        **options: The keyword arguments of `DistributedDataParallel`, such as `device_ids`.
+    """
 
     def __init__(self, model: nn.Module, **options: Any) -> None:
         super().__init__(model, **options)
 
 
 class _LocalForward:
-    """Stands in the wrapper's `forward`. It sends nothing, so ranks may make different numbers of passes."""
+    """Replaces the wrapper's `forward`. It sends nothing, so ranks may make different numbers of passes."""
 
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         self.wrapper = wrapper
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle or a copy of the wrapper gets the ordinary `forward` of its class.
         return getattr, (self.wrapper, "forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -36,7 +42,7 @@ class _LocalForward:
 
 
 def ranks_of(wrapper: DistributedDataParallel) -> Ranks:
-    """Return the ranks that hold the wrapper's replicas."""
+    """Return the ranks that hold the wrapper's replicas. Raise if it has an option that defeats clipping."""
     if wrapper.mixed_precision is not None or delayed_parameters_of(wrapper):
         raise DpgradError(
             "DistributedDataParallel's mixed_precision and delay_all_reduce_named_params handle gradients before they "

@@ -1,4 +1,8 @@
-"""Models under `fully_shard`, which computes with gathered stand-ins of the optimizer's parameters."""
+"""Models under `fully_shard` (FSDP2).
+
+The optimizer holds shards of the parameters. For a pass, each *unit*, which is a module that `fully_shard` was applied
+to, gathers them into whole tensors and computes with those. dpgrad calls such a tensor a *stand-in* for its shard.
+"""
 
 import sys
 from typing import Any
@@ -15,36 +19,43 @@ from dpgrad.errors import DpgradError
 
 
 def _units(module: nn.Module) -> list[Any]:
+    """Return the modules in `module` that `fully_shard` was applied to."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    return [layer for layer in module.modules() if fsdp and isinstance(layer, fsdp.FSDPModule)]
+    if fsdp is None:  # Nothing can be sharded if it has not been imported.
+        return []
+    return [layer for layer in module.modules() if isinstance(layer, fsdp.FSDPModule)]
 
 
 class _LinkStandIns:
-    """A hook that runs just after a unit has gathered its parameters."""
+    """A hook that runs just after a unit has gathered its parameters, and links each stand-in to its shard."""
 
     def __init__(self, unit: nn.Module) -> None:
-        self._places = [
-            (parameters_of(layer), name, p)
-            for layer in unit.modules()
-            for name, p in parameters_of(layer).items()
-            if p is not None and is_sharded(p)
-        ]
+        #: Each shard, after the dict and the name under which its stand-in will appear.
+        self._places = []
+        for layer in unit.modules():
+            parameters = parameters_of(layer)
+            for name, parameter in parameters.items():
+                if parameter is not None and is_sharded(parameter):
+                    self._places.append((parameters, name, parameter))
 
     def __call__(self, unit: nn.Module, args: Any) -> None:
         with disable_torch_function():
             for parameters, name, sharded in self._places:
-                gathered, tracked = parameters.get(name), find_tracked(sharded)
+                gathered = parameters.get(name)
+                tracked = find_tracked(sharded)
                 if gathered is not None and tracked is not None and not is_sharded(gathered):
                     tracked.stand_in(gathered)
 
 
-def put_away(module: nn.Module) -> None:
+def _reshard(module: nn.Module) -> None:
     """Have `module.parameters()` be the shards, and not what a pass has left gathered."""
     for unit in _units(module):
         unit.reshard()
 
 
 def _is_data_parallel(parameter: Any) -> bool:
+    """Return whether a sharded parameter is spread over all ranks, in plain or in hybrid sharding."""
+    # There is one placement for each axis of the device mesh. Hybrid sharding has an axis of replicas before the last.
     *replicated, last = parameter.placements
     return (
         parameter.device_mesh.size() == world_size()
@@ -55,8 +66,8 @@ def _is_data_parallel(parameter: Any) -> bool:
 
 
 def ranks_of(module: nn.Module) -> Ranks | None:
-    """Return the ranks that share the model, if it is sharded."""
-    put_away(module)
+    """Return the ranks that share the model, or None if it is not sharded. Raise if it is split in another way."""
+    _reshard(module)
     managed = {p for unit in _units(module) for p in unit.parameters()}
     sharded: dict[str, Any] = {name: p for name, p in module.named_parameters() if is_sharded(p)}
     for name, p in sharded.items():
@@ -67,14 +78,17 @@ def ranks_of(module: nn.Module) -> Ranks | None:
             )
     if not sharded:
         return None
-    return Ranks.of(dist.group.WORLD, torch.device(next(iter(sharded.values())).device_mesh.device_type), lockstep=True)
+    any_shard = next(iter(sharded.values()))
+    device = torch.device(any_shard.device_mesh.device_type)
+    return Ranks.of(dist.group.WORLD, device, lockstep=True)
 
 
 def take_over(module: nn.Module, ranks: Ranks) -> None:
     """Have the gradients of gathered parameters captured. The units then find none to reduce."""
-    hand_back(module)
+    hand_back(module)  # In case it has been made private before.
     for unit in _units(module):
         unit.register_forward_pre_hook(_LinkStandIns(unit))
+    # The parameters that `fully_shard` has ignored must start equal on all ranks.
     left_whole: list[Tensor] = [p.detach() for p in module.parameters() if not is_sharded(p)]
     for parameter in left_whole:
         ranks.copy_first(parameter)
@@ -82,7 +96,7 @@ def take_over(module: nn.Module, ranks: Ranks) -> None:
 
 def hand_back(module: nn.Module) -> None:
     """Undo `take_over`."""
-    put_away(module)
+    _reshard(module)
     for unit in _units(module):
         for key, hook in list(forward_pre_hooks_of(unit).items()):
             if isinstance(hook, _LinkStandIns):

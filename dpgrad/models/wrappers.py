@@ -13,21 +13,28 @@ from dpgrad.capture.wrapping import unwrap, wrap
 from dpgrad.distributed.ranks import ALONE, SEVERAL_RANKS, Ranks, world_size
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.models import ddp, fsdp
-from dpgrad.models.grad_sample_module import GradSampleModule
+from dpgrad.models.grad_sample_module import GradSampleModule, module_inside
 
 
 @dataclass
 class Wrapped:
-    """A model, and what is around it: `GradSampleModule`, `DistributedDataParallel` and `torch.compile`."""
+    """A model, and what is around it: `GradSampleModule`, `DistributedDataParallel` and `torch.compile`.
 
+    `Wrapped(module)` takes off these wrappers, in whatever order they were put on.
+    """
+
+    #: The model inside all the wrappers.
     model: nn.Module
+    #: Whether one of them is a `GradSampleModule`, which shows the gradients in `p.grad_sample`.
     exposed: bool = False
+    #: The `DistributedDataParallel` among them, if any.
     replicas: DistributedDataParallel | None = None
 
     def __post_init__(self) -> None:
         while True:
             if isinstance(self.model, GradSampleModule):
-                self.model, self.exposed = self.model._module, True
+                self.exposed = True
+                self.model = module_inside(self.model)
             elif isinstance(self.model, DistributedDataParallel):
                 self.replicas = self.model
                 self.model = self.model.module
@@ -37,21 +44,23 @@ class Wrapped:
                 return
 
     def ranks(self) -> Ranks:
-        """Return the processes that train the model together."""
+        """Return the processes that train the model together. Raise if it is wrapped in an unsupported way."""
         if not isinstance(self.model, nn.Module):
             raise InvalidArgumentError(f"The module must be a torch.nn.Module, not {type(self.model).__name__}.")
         if isinstance(self.model, torch.jit.ScriptModule):
             raise DpgradError("dpgrad cannot see into a TorchScript module. Pass the nn.Module that it was made from.")
-        found = fsdp.ranks_of(self.model)
-        if any(isinstance(layer, DistributedDataParallel) for layer in self.model.modules()) or (
-            found and self.replicas
-        ):
+        sharded_ranks = fsdp.ranks_of(self.model)
+        has_inner_ddp = any(isinstance(layer, DistributedDataParallel) for layer in self.model.modules())
+        has_ddp_and_fsdp = sharded_ranks is not None and self.replicas is not None
+        if has_inner_ddp or has_ddp_and_fsdp:
             raise DpgradError("DistributedDataParallel must be around the whole model, and not beside fully_shard.")
         if self.replicas is not None:
             return ddp.ranks_of(self.replicas)
-        if found is None and world_size() > 1:
+        if sharded_ranks is not None:
+            return sharded_ranks
+        if world_size() > 1:
             raise DpgradError(SEVERAL_RANKS)
-        return found or ALONE
+        return ALONE
 
     def capture(self, conventions: Conventions, ranks: Ranks) -> None:
         """Take per-record gradients from now on, and leave their exchange to the optimizer."""

@@ -1,8 +1,4 @@
-"""Measuring how far one record moves the clipped sum of a user's own training step.
-
-The verdict comes from the gradients alone. `step_trials` chooses neighbouring batches of `step_records`, `step_runs`
-runs the loop body on them inside `step_sandbox`, and `step_gradients` compares the results.
-"""
+"""The entry point `verify_step`: its arguments and its result."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -29,7 +25,7 @@ from dpgrad.tracing.unwinding import unwinding
 
 @dataclass(frozen=True, repr=False)
 class StepVerification:
-    """A passed check."""
+    """What `verify_step` returns if the loop passes."""
 
     #: The farthest that adding or removing one record moved the clipped sum, in units of the clipping norm.
     multiple: float
@@ -45,15 +41,75 @@ class StepVerification:
         )
 
 
-def _declared(model: nn.Module) -> tuple[Conventions, float | None]:
-    """Return the conventions and the clipping norm that a model was made private with, or else the defaults."""
-    for tracked in filter(None, map(find_tracked, model.parameters())):
-        if tracked.parameter.requires_grad:
-            return tracked.conventions, getattr(tracked.claim(), "max_grad_norm", None)
-    return Conventions(True, "mean"), None
+def verify_step(
+    model: nn.Module,
+    data_loader: DataLoader[Any],
+    step: Callable[[Any, Any], Any],
+    *,
+    max_grad_norm: float | None = None,
+    loss_reduction: str | None = None,
+    batch_first: bool | None = None,
+) -> StepVerification:
+    """Check that no record changes what the other records add to a training step.
+
+    The step is run on pairs of batches that differ by one record, and the per-record gradients are compared. No noise
+    is added, so neither the result nor an error's message is private: use made-up or public records. Nothing is
+    charged, and the weights, gradients, buffers and random state are as they were afterwards.
+
+    Args:
+        model: An ordinary or a private model. Under FSDP2, call this before `fully_shard`.
+        data_loader: An ordinary or a private loader with at least two records. The batches are made from its dataset
+            with its collate function. Nothing is drawn from the loader itself.
+        step: The loop body, up to and including `backward()`. It is called as `step(model, batch)`, a few dozen times.
+            It may call `optimizer.zero_grad()` first, but must not update the weights.
+        max_grad_norm: The clipping norm C at which to state the result. The default is that of a private model's
+            optimizer. Clipping norms near the records' own norms are always tried as well.
+        loss_reduction: Whether the loss is the "mean" or the "sum" of the records' terms. The default is what a
+            private model was made private with, and otherwise "mean".
+        batch_first: Whether the records are on the first axis or on the second, as for `make_private`. The default is
+            what a private model was made private with, and otherwise True.
+
+    Returns:
+        The largest `multiple` of C by which one record moved the clipped sum, the number of `pairs` of batches that
+        were compared, and the number of `records` in the largest batch.
+
+    Raises:
+        DpgradError: One record changes the gradients of others, and the message gives the measured multiple of C. Or
+            private training would refuse this loop. Or, as a `ValueError` too, an argument is unusable, as when `step`
+            updates the weights or leaves no gradient.
+        Exception: Whatever `step` or the collate function raises on the first, ordinary batch.
+    """
+    wrapped = Wrapped(model)
+    _check_arguments(wrapped.model, step)
+    declared, bound = _declared_settings(wrapped.model)
+    conventions = Conventions(
+        declared.batch_first if batch_first is None else batch_first,
+        declared.loss_reduction if loss_reduction is None else loss_reduction,
+    )
+    if max_grad_norm is not None:
+        bound = finite_number("max_grad_norm", max_grad_norm)
+
+    def search_in_sandbox() -> tuple[Runner, FaultSearch, Outcome | None]:
+        no_sync = nullcontext() if wrapped.replicas is None else wrapped.replicas.no_sync()
+        with sandbox(wrapped.model) as weights, no_sync:
+            records = Records(data_loader)
+            runner = Runner(wrapped.model, weights, lambda batch: step(model, batch), records, conventions)
+            search = FaultSearch(runner, records, bound)
+            return runner, search, search.find_fault()
+
+    runner, search, fault = unwinding(search_in_sandbox)
+    if fault is not None:
+        message = describe_fault(fault, conventions.loss_reduction)
+        if search.refusal is not None:
+            message += f" Training refuses this loop too: {search.refusal}"
+        raise DpgradError(message)
+    if search.refusal is not None:
+        raise DpgradError(f"No record was seen to change another, but training refuses this loop: {search.refusal}")
+    return _summarise(search.passed, runner)
 
 
 def _check_arguments(model: nn.Module, step: Any) -> None:
+    # Only these two of the validator's problems keep the step from running. The others are measured like any fault.
     if not isinstance(model, nn.Module) or any(map(is_lazy, model.parameters())):
         ModuleValidator.validate(model, strict=True)
     if any(map(is_sharded, model.parameters())):
@@ -64,60 +120,31 @@ def _check_arguments(model: nn.Module, step: Any) -> None:
         raise InvalidArgumentError(f"step must be a function of (model, batch), not {type(step).__name__}.")
 
 
-def verify_step(
-    model: nn.Module,
-    data_loader: DataLoader[Any],
-    step: Callable[[Any, Any], Any],
-    *,
-    max_grad_norm: float | None = None,
-    loss_reduction: str | None = None,
-    batch_first: bool | None = None,
-) -> StepVerification:
-    """Raise `DpgradError`, with the measured multiple of C, if one record changes what the others add to a step.
-
-    `step(model, batch)` is the loop body, up to and including `backward()`. It is run without noise on neighbouring
-    batches from the dataset and the collate function of `data_loader`, so give it made-up or public records.
-    `max_grad_norm`, `loss_reduction` and `batch_first` are as for `make_private`, and default to those of a private
-    model. Clipping norms near the records' own norms are always tried as well. Nothing is charged or changed.
-    """
-    wrapped = Wrapped(model)
-    _check_arguments(wrapped.model, step)
-    declared, bound = _declared(wrapped.model)
-    conventions = Conventions(
-        declared.batch_first if batch_first is None else batch_first,
-        declared.loss_reduction if loss_reduction is None else loss_reduction,
-    )
-    if max_grad_norm is not None:
-        bound = finite_number("max_grad_norm", max_grad_norm)
-
-    def search() -> tuple[Runner, FaultSearch, Outcome | None]:
-        no_sync = nullcontext() if wrapped.replicas is None else wrapped.replicas.no_sync()
-        with sandbox(wrapped.model) as weights, no_sync:
-            records = Records(data_loader)
-            runner = Runner(wrapped.model, weights, lambda batch: step(model, batch), records, conventions)
-            check = FaultSearch(runner, records, bound)
-            return runner, check, check.find_fault()
-
-    runner, check, fault = unwinding(search)
-    if fault is not None:
-        refused = "" if check.refusal is None else f" Training refuses this loop too: {check.refusal}"
-        raise DpgradError(describe_fault(fault, conventions.loss_reduction) + refused)
-    if check.refusal is not None:
-        raise DpgradError(f"No record was seen to change another, but training refuses this loop: {check.refusal}")
-    return _summary(check.passed, runner)
+def _declared_settings(model: nn.Module) -> tuple[Conventions, float | None]:
+    """Return the conventions and the clipping norm that a model was made private with, or else the defaults."""
+    for parameter in model.parameters():
+        tracked = find_tracked(parameter)
+        if tracked is not None and tracked.parameter.requires_grad:
+            optimizer = tracked.claim()  # None if no private optimizer has the parameter.
+            return tracked.conventions, getattr(optimizer, "max_grad_norm", None)
+    return Conventions(batch_first=True, loss_reduction="mean"), None
 
 
-def _summary(passed: list[Outcome], runner: Runner) -> StepVerification:
+def _summarise(passed: list[Outcome], runner: Runner) -> StepVerification:
+    """Return the result of a search that found no fault. Raise if that is only because it had nothing to compare."""
     if passed and not runner.saw_backward:
         raise InvalidArgumentError(
             "`step` left no gradient in the model. It must call backward() on a loss of the model that it is given, "
             "and not clear the gradients afterwards."
         )
-    added = [outcome for outcome in passed if not outcome.trial.alone and not outcome.trial.replaced]
-    if not any(outcome.multiple for outcome in added):
+    additions = [outcome for outcome in passed if outcome.trial.adds_a_record]
+    if not any(outcome.multiple for outcome in additions):
         raise InvalidArgumentError(
             "verify_step found nothing to compare, because no batch gave gradients that are finite and not all zero. "
             "Check that the loop trains on these records."
         )
-    multiple = max(outcome.own_multiple for outcome in added)
-    return StepVerification(multiple, len(passed), max(len(outcome.trial.after) for outcome in passed))
+    return StepVerification(
+        multiple=max(outcome.own_multiple for outcome in additions),
+        pairs=len(passed),
+        records=max(len(outcome.trial.after) for outcome in passed),
+    )

@@ -13,34 +13,31 @@ from torch.utils.data import BatchSampler, DataLoader, Subset
 from dpgrad.capture.repeatable import seed_everything
 from dpgrad.data.bulk_fetch import fetch_and_collate, fetches_records
 from dpgrad.data.loader import DPDataLoader, stream_of
-from dpgrad.data.records import records_of
+from dpgrad.data.records import Pool, records_of
 from dpgrad.errors import InvalidArgumentError
-from dpgrad.step_check.fields import Path, are_equal, copy_record, fields_of, scalable_entries, unpadded_size
+from dpgrad.step_check.fields import Fields, Path, are_equal, copy_record, fields_of, scalable_entries, unpadded_size
 
-# The search for extremes ends after this many records, or this many numbers.
-_MOST_RECORDS, _MOST_NUMBERS = 512, 1 << 24
+# The survey of the dataset ends after this many records, or this many numbers.
+_MOST_RECORDS = 512
+_MOST_NUMBERS = 1 << 24
 
 
 @dataclass(frozen=True)
 class Pick:
-    """A row of the dataset, with its measurements multiplied by `scale`: all of them, or those in `field`."""
+    """One record of a trial: a row of the dataset, which may be rescaled."""
 
     index: int
+    #: What the row's scalable numbers are multiplied by.
     scale: float = 1.0
+    #: The one field that is rescaled, or None for all that can be.
     field: Path | None = None
 
 
 class Records:
-    """A loader's dataset and collate function. Nothing is drawn from the loader."""
+    """A loader's dataset and collate function, and what a survey of its rows found. Nothing is drawn from it."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        original = stream_of(loader).original if isinstance(loader, DPDataLoader) else loader
-        if isinstance(original, DataLoader) and type(original.batch_sampler) is BatchSampler:
-            # A few made-up records may be fewer than the batch size, which only training has to refuse.
-            original = DataLoader(original.dataset, sampler=original.batch_sampler.sampler)
-            if hasattr(original.dataset, "__len__") and (count := len(original)) < 2:
-                raise InvalidArgumentError(f"verify_step needs at least 2 records, but the loader has {count}.")
-        pool, _ = records_of(original)
+        pool = _pool_of(loader)
         self._dataset: Any = loader.dataset
         self.collate: Callable[[Any], Any] = loader.collate_fn
         if getattr(self._dataset, "__getitems__", None) and not fetches_records(self._dataset, int(pool[0])):
@@ -49,41 +46,46 @@ class Records:
             self._dataset = range(len(loader.dataset))  # type: ignore[arg-type]
         self.batch_size: int = loader.batch_size or loader.batch_sampler.batch_size  # type: ignore[union-attr]
         #: The most records that the loader ever yields at once, if it splits its draws.
-        self.limit = stream_of(loader).max_piece_size if isinstance(loader, DPDataLoader) else None
-        self._kept: dict[int, Any] | None = None
-        places = np.random.default_rng(0).choice(len(pool), min(len(pool), _MOST_RECORDS), replace=False)
-        surveyed = self._survey([int(pool[place]) for place in places])
-        #: The rows that stand out, each with what for.
-        self.extremes = _extremes(surveyed)
-        #: The rows that were looked at, with the extremes last.
-        self.indices = sorted(surveyed, key=lambda index: index in self.extremes)
-        self._shapes = {index: [array.shape for array in fields.values()] for index, fields in surveyed.items()}
-        columns = defaultdict(list)
-        for fields in surveyed.values():
-            for path, array in fields.items():
-                columns[path].append(array)
-        found = {path: scalable_entries(arrays) for path, arrays in columns.items()}
-        #: The fields that can be rescaled, each with which of its numbers.
-        self.measurements = {path: places for path, places in found.items() if np.any(places)}
-        # A dataset with a generator of its own cannot be seeded, so each of its rows is read only once.
-        reads = [self._read(self.indices[:8]) for _ in range(3)]
-        if not are_equal(reads[1], reads[2]):
-            self._kept = {}
+        self.max_piece_size = stream_of(loader).max_piece_size if isinstance(loader, DPDataLoader) else None
 
-    def _survey(self, indices: list[int]) -> dict[int, dict[Path, NDArray[Any]]]:
-        surveyed, numbers = {}, 0
-        for index in indices:
-            surveyed[index] = fields_of(self._read([index, index])[0])  # A dataset that reads batches may need two.
+        surveyed = self._survey(pool)
+        #: The rows that stand out, each with a description such as "the longest record".
+        self.extremes = _find_extremes(surveyed)
+        #: The rows that were surveyed, with the extremes last.
+        self.indices = sorted(surveyed, key=lambda index: index in self.extremes)
+        #: The fields that can be rescaled, each with a mask of the numbers in it that can.
+        self.scalable_fields = _find_scalable_fields(surveyed)
+        self._shapes = {index: [array.shape for array in fields.values()] for index, fields in surveyed.items()}
+        #: A dataset with a generator of its own cannot be seeded. For such a one, this keeps each row as first read.
+        self._first_reads: dict[int, Any] | None = None if self._reads_repeatably() else {}
+
+    def _survey(self, pool: Pool) -> dict[int, Fields]:
+        """Return the fields of a fixed random sample of the rows in `pool`."""
+        sample_size = min(len(pool), _MOST_RECORDS)
+        places = np.random.default_rng(0).choice(len(pool), sample_size, replace=False)
+        surveyed = {}
+        numbers = 0
+        for place in places:
+            index = int(pool[place])
+            row = self._read([index, index])[0]  # A dataset that reads batches may need two indices.
+            surveyed[index] = fields_of(row)
             numbers += sum(array.size for array in surveyed[index].values())
-            if numbers > _MOST_NUMBERS and len(surveyed) > 8:
+            if numbers > _MOST_NUMBERS and len(surveyed) > 8:  # A usual batch needs more than 8, however large.
                 break
         return surveyed
+
+    def _reads_repeatably(self) -> bool:
+        """Return whether reading the same rows twice gives the same numbers."""
+        indices = self.indices[:8]
+        self._read(indices)  # A warm-up, which is not compared.
+        return are_equal(self._read(indices), self._read(indices))
 
     def _read(self, indices: list[int]) -> list[Any]:
         """Return copies of rows, read as a DataLoader does. A row gets the same augmentation in every batch."""
         dataset: Any = self._dataset
         while type(dataset) is Subset:
-            indices, dataset = [int(dataset.indices[index]) for index in indices], dataset.dataset
+            indices = [int(dataset.indices[index]) for index in indices]
+            dataset = dataset.dataset
         if getattr(dataset, "__getitems__", None):
             seed_everything(0)
             return [copy_record(row, {}) for row in dataset.__getitems__(indices)]
@@ -97,33 +99,76 @@ class Records:
         """Return the records of one batch, ready to be collated."""
         indices = [pick.index for pick in picks]
         rows = self._read(indices)
-        if self._kept is not None:
-            rows = [self._kept.setdefault(index, row) for index, row in zip(indices, rows, strict=True)]
+        if self._first_reads is not None:
+            rows = [self._first_reads.setdefault(index, row) for index, row in zip(indices, rows, strict=True)]
         return [copy_record(row, self._factors(pick)) for row, pick in zip(rows, picks, strict=True)]
 
     def _factors(self, pick: Pick) -> dict[Path, Any]:
-        chosen = [path for path in self.measurements if pick.scale != 1 and pick.field in (None, path)]
-        return {path: np.where(self.measurements[path], pick.scale, 1.0) for path in chosen}
+        """Return what to multiply by, for each field that `pick` rescales."""
+        if pick.scale == 1:
+            return {}
+        factors = {}
+        for path, is_scalable in self.scalable_fields.items():
+            if pick.field is None or pick.field == path:
+                factors[path] = np.where(is_scalable, pick.scale, 1.0)
+        return factors
 
     def axis_sizes(self) -> list[int]:
         """Return the lengths of a typical record's axes."""
-        return sorted({size for shape in self._shapes[self.indices[0]] for size in shape})
+        typical_shapes = self._shapes[self.indices[0]]
+        return sorted({size for shape in typical_shapes for size in shape})
 
-    def twin(self, index: int) -> int:
-        """Return another row with the same shapes, if there is one."""
-        alike = (other for other in reversed(self.indices) if self._shapes[other] == self._shapes[index])
-        return next((other for other in alike if other != index), index)
+    def other_of_same_shape(self, index: int) -> int:
+        """Return another row whose fields have the same shapes, or `index` itself if there is none."""
+        for other in reversed(self.indices):
+            if other != index and self._shapes[other] == self._shapes[index]:
+                return other
+        return index
 
 
-def _extremes(surveyed: dict[int, dict[Path, NDArray[Any]]]) -> dict[int, str]:
-    """Return the rows that are most likely to change a statistic of their batch."""
-    labels = {
-        index: [(path, array.item()) for path, array in fields.items() if array.size == 1 and array == np.round(array)]
-        for index, fields in surveyed.items()
-    }
-    counts = Counter(label for own in labels.values() for label in own)
+def _pool_of(loader: DataLoader[Any]) -> Pool:
+    """Return the indices that an ordinary or a private loader covers. Raise if they are unusable."""
+    ordinary = stream_of(loader).original if isinstance(loader, DPDataLoader) else loader
+    if isinstance(ordinary, DataLoader) and type(ordinary.batch_sampler) is BatchSampler:
+        # A few made-up records may be fewer than the batch size, which only training has to refuse. So `records_of`
+        # gets a loader with batches of one.
+        ordinary = DataLoader(ordinary.dataset, sampler=ordinary.batch_sampler.sampler)
+        if hasattr(ordinary.dataset, "__len__"):
+            count = len(ordinary)
+            if count < 2:
+                raise InvalidArgumentError(f"verify_step needs at least 2 records, but the loader has {count}.")
+    pool, _ = records_of(ordinary)
+    return pool
+
+
+def _find_scalable_fields(surveyed: dict[int, Fields]) -> dict[Path, NDArray[np.bool_] | bool]:
+    """Return the fields in which any number can be rescaled, each with its `scalable_entries`."""
+    arrays_by_path = defaultdict(list)
+    for fields in surveyed.values():
+        for path, array in fields.items():
+            arrays_by_path[path].append(array)
+    scalable = {}
+    for path, arrays in arrays_by_path.items():
+        entries = scalable_entries(arrays)
+        if np.any(entries):
+            scalable[path] = entries
+    return scalable
+
+
+def _labels_of(fields: Fields) -> list[tuple[Path, Any]]:
+    """Return the path and the value of each field that is a single whole number."""
+    return [(path, array.item()) for path, array in fields.items() if array.size == 1 and array == np.round(array)]
+
+
+def _find_extremes(surveyed: dict[int, Fields]) -> dict[int, str]:
+    """Return the rows that are most likely to change a statistic of their batch, each with a description."""
+    labels = {index: _labels_of(fields) for index, fields in surveyed.items()}
+    label_counts: Counter[tuple[Path, Any]] = Counter()
+    for row_labels in labels.values():
+        label_counts.update(row_labels)
 
     def length(index: int) -> tuple[int, int]:
+        # The second number decides between records that the dataset has padded to one size.
         arrays = surveyed[index].values()
         return sum(array.size for array in arrays), sum(map(unpadded_size, arrays))
 
@@ -131,16 +176,18 @@ def _extremes(surveyed: dict[int, dict[Path, NDArray[Any]]]) -> dict[int, str]:
         return sum(float(np.abs(array.astype(float)).max(initial=0)) for array in surveyed[index].values())
 
     def rarity(index: int) -> float:
-        return sum(1 / counts[label] for label in labels[index])
+        return sum(1 / label_counts[label] for label in labels[index])
 
-    found = {}
-    for name, score, best in (
+    extremes = {}
+    for description, score, choose in (
         ("the shortest record", length, min),
         ("the longest record", length, max),
         ("the record with the rarest label", rarity, max),
         ("the record with the largest values", magnitude, max),
     ):
         scores: dict[int, Any] = {index: score(index) for index in surveyed}
-        if len(set(scores.values())) > 1:
-            found[best(scores, key=scores.__getitem__)] = name
-    return found
+        rows_differ = len(set(scores.values())) > 1
+        if rows_differ:
+            extreme = choose(scores, key=scores.__getitem__)
+            extremes[extreme] = description
+    return extremes

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,8 @@ from dpgrad.capture.wrapping import wrapped_as
 from dpgrad.data.bulk_fetch import Unchecked
 from dpgrad.data.loader import DPDataLoader
 from dpgrad.errors import DpgradError
-from dpgrad.grad_samplers.sample_grads import record_chunks, widen
-from dpgrad.models.plain_autograd import OneRecord, own_losses_per_record
+from dpgrad.grad_samplers.sample_grads import SampleGrads, record_chunks, widen
+from dpgrad.models.plain_autograd import OneRowMask, own_losses_per_record
 from dpgrad.step_check.gradients import Gradients, Projection
 from dpgrad.step_check.records import Pick, Records
 from dpgrad.step_check.sandbox import UpdateInStepError, other_modules_kept, state_kept
@@ -26,38 +26,48 @@ from dpgrad.tracing.scope import current
 from dpgrad.tracing.tracer import untraced
 
 _TF32_EPSILON = 2.0**-10
-# In units of a type's epsilon. Anything below a quarter would be rounded away.
+# The smallest nudge, in units of a type's epsilon. Anything below a quarter would be rounded away.
 _LEAST_NUDGE = 0.35
+# The two stages of a run. Each is seeded on its own, so what one draws does not change the other's random numbers.
+_COLLATE_STAGE = 0
+_STEP_STAGE = 1
 
 
 class NoResultError(Exception):
     """A batch gave nothing that can be compared."""
 
 
+class WeightNudge(NamedTuple):
+    """Multiplies every trainable weight by its own random factor, which is up to `size` away from 1."""
+
+    seed: int
+    size: float
+
+
 @dataclass(frozen=True)
-class Setting:
-    """Everything that a run depends on, besides its records."""
+class StartingConditions:
+    """Everything that the result of running a batch depends on, besides its records."""
 
     seed: int
     #: Whether torch's random draws are replaced by constants.
-    fixed: bool
-    #: Each (seed, size) multiplies every weight by a random factor that is up to `size` away from 1.
-    nudges: tuple[tuple[int, float], ...] = ()
+    constant_draws: bool
+    #: They are applied to the user's weights in this order.
+    nudges: tuple[WeightNudge, ...] = ()
 
 
 @dataclass
-class Run:
-    """What a batch gave."""
+class BatchResult:
+    """What running the loop body on one batch gave."""
 
     gradients: Gradients
-    #: Equal for two runs whose random draws had the same values.
-    draws: list[Any]
+    #: A summary of the random numbers that were drawn. It is equal for two runs that got the same ones.
+    random_draws: list[Any]
 
 
-class _Watch(SameChance):
-    """Also notes what a run computes."""
+class _Monitor(SameChance):
+    """Makes a run's random draws repeatable, as its base class does, and notes what the run computes."""
 
-    #: How many numbers it computed.
+    #: How many floating-point numbers the run computed.
     numbers = 0
     #: The rounding error of the narrowest type in its backward pass, which autocast may have chosen.
     epsilon = 0.0
@@ -66,7 +76,8 @@ class _Watch(SameChance):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.binary_cross_entropy.default and args[1].is_cuda:
-            # An outlier can be out of range, and on a GPU that is an assertion which ends the process's use of it.
+            # An outlier can be out of range. On a GPU that fails a device-side assertion, after which the process
+            # cannot use the GPU any more.
             with disable_torch_function():
                 if not all(((values >= 0) & (values <= 1)).all() for values in args[:2]):
                     raise ValueError("binary_cross_entropy needs inputs and targets between 0 and 1.")
@@ -81,14 +92,19 @@ class _Watch(SameChance):
         self.numbers += out.numel()
         if in_backward():
             may_be_tf32 = out.is_cuda and out.dtype is torch.float32
-            self.epsilon = max(self.epsilon, _TF32_EPSILON if may_be_tf32 else torch.finfo(out.dtype).eps)
-        elif not out.ndim and not out.is_meta:
+            epsilon = _TF32_EPSILON if may_be_tf32 else torch.finfo(out.dtype).eps
+            self.epsilon = max(self.epsilon, epsilon)
+        elif out.ndim == 0 and not out.is_meta:
             with untraced():
-                self.overflowed |= not bool(out.isfinite())
+                if not out.isfinite():
+                    self.overflowed = True
 
 
 class Runner:
-    """Runs `step` on batches of `records`, inside a `sandbox` that gave `weights`."""
+    """Runs `step` on batches of `records`. It must be used inside the `sandbox` that gave `weights`.
+
+    Its three `run_` methods are three ways to get each record's gradient.
+    """
 
     def __init__(
         self,
@@ -98,8 +114,11 @@ class Runner:
         records: Records,
         conventions: Conventions,
     ) -> None:
-        self._model, self._weights, self._step = model, weights, step
-        self._records, self._conventions = records, conventions
+        self._model = model
+        self._weights = weights
+        self._step = step
+        self._records = records
+        self._conventions = conventions
         self._trainable: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._projection = Projection(self._trainable)
         #: The largest rounding error of any type that the gradients went through.
@@ -111,119 +130,152 @@ class Runner:
         #: How many numbers the last run computed for each record.
         self.numbers_per_record = 0
 
-    @contextmanager
-    def _fresh(self, setting: Setting, size: int) -> Iterator[_Watch]:
-        """Start from the user's own weights and buffers, whatever an earlier run did."""
-        for parameter, values in self._weights.items():
-            parameter.data, parameter.grad = values.clone(), None
-        for seed, amount in setting.nudges:
-            generator = torch.Generator().manual_seed(seed)
-            for parameter in self._trainable:
-                factors = torch.empty(parameter.shape, dtype=torch.float32, device="cpu")
-                reach = max(amount, _LEAST_NUDGE * torch.finfo(parameter.dtype).eps)
-                factors.uniform_(-reach, reach, generator=generator)
-                parameter.data.addcmul_(parameter.data, factors.to(parameter))
-        torch.clear_autocast_cache()
-        current.numbers = ()
-        watch = _Watch(setting.seed, setting.fixed, cuda_devices(self._model))
-        try:
-            with state_kept(self._model), other_modules_kept(self._model):
-                yield watch
-        finally:
-            self.epsilon = max(self.epsilon, watch.epsilon)
-            self.is_random |= watch.is_random
-            self.numbers_per_record = watch.numbers // size
-
-    def _call_step(self, batch: Any, watch: _Watch) -> bool:
-        """Run the loop body, and return whether it left any gradient."""
-        with watch.stage(1):
-            self._step(batch)
-        has_gradient = any(parameter.grad is not None for parameter in self._trainable)
-        if watch.overflowed and not has_gradient:
-            raise NoResultError("the loss was not finite")
-        self.saw_backward |= has_gradient
-        return has_gradient
-
-    def private(self, picks: Sequence[Pick], setting: Setting) -> Run:
+    def run_private(self, picks: Sequence[Pick], conditions: StartingConditions) -> BatchResult:
         """Return the gradients that private training would clip. This raises whatever dpgrad would refuse there."""
-        with self._fresh(setting, len(picks)) as watch, wrapped_as(self._model, self._conventions):
+        with self._fresh_start(conditions, len(picks)) as monitor, wrapped_as(self._model, self._conventions):
 
             def collate(rows: list[Any]) -> Any:
-                watch.draws.clear()  # The loader also collates batches of its own, to learn their layout.
-                with watch.stage(0):
+                monitor.draws.clear()  # The loader also collates batches of its own, to learn their layout.
+                with monitor.stage(_COLLATE_STAGE):
                     return self._records.collate(rows)
 
             rows: Any = self._records.fetch(picks)
+            # At a rate of 1, the loader yields one batch with all the rows, tagged as in training.
             for batch in DPDataLoader(rows, sample_rate=1.0, collate_fn=Unchecked(collate)):
-                self._call_step(batch, watch)
+                self._call_step(batch, monitor)
             with torch.no_grad():
-                return Run(self._captured(len(picks)), watch.draws)
+                return BatchResult(self._project_captured(len(picks)), monitor.draws)
 
-    def _captured(self, records: int) -> Gradients:
-        taken, batch = {}, None
+    def run_one_at_a_time(self, picks: Sequence[Pick], conditions: StartingConditions) -> BatchResult:
+        """Return each record's gradient from plain autograd on a batch of its own."""
+        gradients = Gradients(len(picks), self._projection)
+        draws_by_record = []
+        for row, pick in enumerate(picks):
+            grads, random_draws = self._plain_gradients([pick], conditions)
+            if not grads:
+                raise NoResultError("a batch of one left no gradient")
+            draws_by_record.append(random_draws)
+            for parameter, grad in grads.items():
+                gradients.add(parameter, slice(row, row + 1), grad[None])
+        # Only if all records drew alike can their draws equal those of a run on the whole batch.
+        first_draws = draws_by_record[0]
+        all_drew_alike = all(random_draws == first_draws for random_draws in draws_by_record)
+        return BatchResult(gradients, first_draws if all_drew_alike else draws_by_record)
+
+    def run_untraced(self, picks: Sequence[Pick], conditions: StartingConditions) -> BatchResult:
+        """Return, from plain autograd on the whole batch, the gradient that comes back through each record's row.
+
+        This works for a loop that training refuses, but it takes a run for each record.
+        """
+        size = len(picks)
+        batch_first = self._conventions.batch_first
+        factor = size if self._conventions.loss_reduction == "mean" else 1
+        gradients = Gradients(size, self._projection)
+        # What comes through no row, such as a penalty on the weights, is no record's.
+        unowned_grads, random_draws = self._plain_gradients(picks, conditions, OneRowMask(None, size, batch_first))
+        for row in range(size):
+            grads, _ = self._plain_gradients(picks, conditions, OneRowMask(row, size, batch_first))
+            for parameter, grad in grads.items():
+                own_grad = grad - unowned_grads.get(parameter, 0)
+                gradients.add(parameter, slice(row, row + 1), own_grad[None] * factor)
+        return BatchResult(gradients, random_draws)
+
+    @contextmanager
+    def _fresh_start(self, conditions: StartingConditions, size: int) -> Iterator[_Monitor]:
+        """Start a run on `size` records from the user's own weights and buffers, whatever an earlier run did."""
+        for parameter, values in self._weights.items():
+            parameter.data = values.clone()
+            parameter.grad = None
+        for nudge in conditions.nudges:
+            self._nudge_weights(nudge)
+        torch.clear_autocast_cache()  # It may hold casts of the previous run's weights.
+        current.numbers = ()  # Forget the numbers that the previous run read from its batch.
+        monitor = _Monitor(conditions.seed, conditions.constant_draws, cuda_devices(self._model))
+        try:
+            with state_kept(self._model), other_modules_kept(self._model):
+                yield monitor
+        finally:
+            self.epsilon = max(self.epsilon, monitor.epsilon)
+            self.is_random |= monitor.is_random
+            self.numbers_per_record = monitor.numbers // size
+
+    def _nudge_weights(self, nudge: WeightNudge) -> None:
+        generator = torch.Generator().manual_seed(nudge.seed)
         for parameter in self._trainable:
-            tracked, pending = find_tracked(parameter), parameter.grad
+            size = max(nudge.size, _LEAST_NUDGE * torch.finfo(parameter.dtype).eps)
+            relative_changes = torch.empty(parameter.shape, dtype=torch.float32, device="cpu")
+            relative_changes.uniform_(-size, size, generator=generator)
+            parameter.data.addcmul_(parameter.data, relative_changes.to(parameter))
+
+    def _call_step(self, batch: Any, monitor: _Monitor) -> None:
+        """Run the loop body. Raise `NoResultError` if it seems to have skipped a loss that was not finite."""
+        with monitor.stage(_STEP_STAGE):
+            self._step(batch)
+        has_gradient = any(parameter.grad is not None for parameter in self._trainable)
+        if monitor.overflowed and not has_gradient:
+            raise NoResultError("the loss was not finite")
+        self.saw_backward |= has_gradient
+
+    def _project_captured(self, records: int) -> Gradients:
+        """Return the per-record gradients of a private run on `records` records. They are zeros if it left none."""
+        captured, rows = self._take_captured()
+        if rows is None:
+            rows = records
+        gradients = Gradients(rows, self._projection)
+        for parameter, (grads, factor) in captured.items():
+            squares = grads.squared_norms() * factor**2
+            for chunk in record_chunks(rows, parameter.numel()):
+                gradients.add(parameter, chunk, grads.materialize(chunk) * factor, squares[chunk])
+        return gradients
+
+    def _take_captured(self) -> tuple[dict[Tensor, tuple[SampleGrads, int]], int | None]:
+        """Return each parameter's captured gradients with their factor, and how many rows they have if there are any.
+
+        Raise where the optimizer would refuse to step on them.
+        """
+        captured = {}
+        batch = None
+        for parameter in self._trainable:
+            tracked = find_tracked(parameter)
+            pending = parameter.grad
             if tracked is None or pending is None:
                 continue
             if not isinstance(pending, PendingGrad):
                 raise DpgradError(f"`step` sets {tracked.name}.grad itself, which cannot be attributed to records.")
             if problem := pending.problem(tracked.name):
                 raise DpgradError(problem)
-            if pending.batch is not None and (found := tracked.take(pending)):
-                if batch is not None and batch.join(pending.batch) is None:
-                    raise DpgradError(DIFFERENT_BATCHES.format(batch.size, pending.batch.size))
-                taken[parameter], batch = found, pending.batch
-        size = records if batch is None else batch.size
-        gradients = Gradients(size, self._projection)
-        for parameter, (grads, factor) in taken.items():
-            squares = grads.squared_norms() * factor**2
-            for chunk in record_chunks(size, parameter.numel()):
-                gradients.add(parameter, chunk, grads.materialize(chunk) * factor, squares[chunk])
-        return gradients
+            if pending.batch is None:
+                continue
+            grads_and_factor = tracked.take(pending)
+            if grads_and_factor is None:
+                continue
+            if batch is not None and batch.join(pending.batch) is None:
+                raise DpgradError(DIFFERENT_BATCHES.format(batch.size, pending.batch.size))
+            captured[parameter] = grads_and_factor
+            batch = pending.batch
+        return captured, None if batch is None else batch.size
 
-    def _plain(
-        self, picks: Sequence[Pick], setting: Setting, only: OneRecord | None = None
+    def _plain_gradients(
+        self, picks: Sequence[Pick], conditions: StartingConditions, mask: OneRowMask | None = None
     ) -> tuple[dict[Tensor, Tensor], list[Any]]:
-        """Return the ordinary gradients of the unwrapped model, and the run's draws."""
-        versions: dict[Tensor, int] = {}
-        with self._fresh(setting, len(picks)) as watch, ExitStack() as stack:
+        """Return the ordinary gradients of the unwrapped model, and the run's random draws."""
+        versions_at_backward: dict[Tensor, int] = {}
+
+        def note_version(parameter: Tensor) -> None:
+            versions_at_backward[parameter] = version_of(parameter)
+
+        with self._fresh_start(conditions, len(picks)) as monitor, ExitStack() as stack:
             rows = self._records.fetch(picks)
-            with watch.stage(0):
+            with monitor.stage(_COLLATE_STAGE):
                 batch = self._records.collate(rows)
             stack.enter_context(own_losses_per_record(self._model, len(picks)))
-            if only is not None:
-                stack.enter_context(only.following(self._model))
+            if mask is not None:
+                stack.enter_context(mask.following(self._model))
             for parameter in self._trainable:
-                stack.enter_context(
-                    parameter.register_post_accumulate_grad_hook(lambda p: versions.update({p: version_of(p)}))
-                )
-            self._call_step(batch, watch)
-        if any(version_of(parameter) != version for parameter, version in versions.items()):
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(note_version))
+            self._call_step(batch, monitor)
+        # Each write to a tensor raises its version, so this finds an update that used no optimizer.
+        if any(version_of(parameter) != version for parameter, version in versions_at_backward.items()):
             raise UpdateInStepError("changes the weights after backward()")
         grads = {p: widen(p.grad.detach().to_dense()) for p in self._trainable if p.grad is not None}
-        return grads, watch.draws
-
-    def alone(self, picks: Sequence[Pick], setting: Setting) -> Run:
-        """Return each record's gradient from plain autograd on a batch of its own."""
-        gradients, draws = Gradients(len(picks), self._projection), []
-        for row, pick in enumerate(picks):
-            grads, own_draws = self._plain([pick], setting)
-            if not grads:
-                raise NoResultError("a batch of one left no gradient")
-            draws.append(own_draws)
-            for parameter, grad in grads.items():
-                gradients.add(parameter, slice(row, row + 1), grad[None])
-        return Run(gradients, draws[0] if draws.count(draws[0]) == len(draws) else draws)
-
-    def untraced(self, picks: Sequence[Pick], setting: Setting) -> Run:
-        """Return, from plain autograd, the gradient that comes back through each record's row. It takes a run each."""
-        size, batch_first = len(picks), self._conventions.batch_first
-        factor = size if self._conventions.loss_reduction == "mean" else 1
-        gradients = Gradients(size, self._projection)
-        # What comes through no row, such as a penalty on the weights, is no record's.
-        unowned, draws = self._plain(picks, setting, OneRecord(None, size, batch_first))
-        for row in range(size):
-            grads, _ = self._plain(picks, setting, OneRecord(row, size, batch_first))
-            for parameter, grad in grads.items():
-                gradients.add(parameter, slice(row, row + 1), (grad - unowned.get(parameter, 0))[None] * factor)
-        return Run(gradients, draws)
+        return grads, monitor.draws

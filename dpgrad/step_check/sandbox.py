@@ -45,16 +45,20 @@ def _refuse_update(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _ignore_write(optimizer: DPOptimizer, name: str, value: Any) -> None:
-    # A scheduler keeps the real `step` in a wrapper of its own. That step sets `released` before it does anything else.
+    """Drop a write to a private optimizer's attribute, such as a scheduler's."""
+    # A learning-rate scheduler keeps the real `step` in a wrapper of its own, so replacing the method does not stop it.
+    # That step sets `released` before it changes anything else, and is stopped there.
     if name == "released":
         _refuse_update()
 
 
 def _zero_grad(optimizer: DPOptimizer, set_to_none: bool = True) -> None:
+    """Clear the gradients, but not the private optimizer's own record of the step in progress."""
     optimizer.original_optimizer.zero_grad(set_to_none)
 
 
-_HELD_METHODS: dict[str, Any] = {
+#: What replaces the methods of `DPOptimizer` inside the sandbox.
+_REPLACEMENT_METHODS: dict[str, Any] = {
     "step": _refuse_update,
     "zero_grad": _zero_grad,
     "__setattr__": _ignore_write,
@@ -64,53 +68,55 @@ _HELD_METHODS: dict[str, Any] = {
 
 
 @contextmanager
-def _optimizers_held() -> Iterator[None]:
+def _optimizers_frozen() -> Iterator[None]:
     """Refuse every optimizer's step, and keep private optimizers as they are, also between the pieces of a draw."""
-    own = dict(vars(DPOptimizer))
+    originals = dict(vars(DPOptimizer))
     hooks: list[RemovableHandle] = []
 
-    def let_go() -> None:
+    def unfreeze() -> None:
         for hook in hooks:
             hook.remove()
-        for name in _HELD_METHODS:
-            if name in own:
-                setattr(DPOptimizer, name, own[name])
-            elif name in vars(DPOptimizer):
+        for name in _REPLACEMENT_METHODS:
+            if name in originals:
+                setattr(DPOptimizer, name, originals[name])
+            elif name in vars(DPOptimizer):  # The original is inherited.
                 delattr(DPOptimizer, name)
 
-    with undoing(let_go):
+    with undoing(unfreeze):
         hooks.append(register_optimizer_step_pre_hook(_refuse_update))
-        for name, method in _HELD_METHODS.items():
+        for name, method in _REPLACEMENT_METHODS.items():
             setattr(DPOptimizer, name, method)
         yield
 
 
-class _Saved:
-    """Things as they are now. `restore` may be called again, as it is when Ctrl-C cuts it short."""
+class _UndoLog:
+    """A list of the actions that restore some state. Each `save_` method adds one for a value as it is now."""
 
     def __init__(self) -> None:
-        self._undos: list[Callable[[], object]] = []
+        self._actions: list[Callable[[], object]] = []
 
-    def call(self, function: Callable[..., object], *args: Any) -> None:
-        self._undos.append(partial(function, *args))
+    def add(self, function: Callable[..., object], *args: Any) -> None:
+        """Have `restore` call `function(*args)`."""
+        self._actions.append(partial(function, *args))
 
-    def attribute(self, owner: Any, name: str) -> None:
-        self.call(setattr, owner, name, getattr(owner, name))
+    def save_attribute(self, owner: Any, name: str) -> None:
+        self.add(setattr, owner, name, getattr(owner, name))
 
-    def entries(self, entries: dict[Any, Any]) -> None:
-        self.call(_put_back, entries, dict(entries))
+    def save_entries(self, entries: dict[Any, Any]) -> None:
+        self.add(_restore_entries, entries, dict(entries))
 
-    def buffer(self, buffer: Tensor) -> None:
+    def save_buffer(self, buffer: Tensor) -> None:
         """Keep the buffer's own values, and give it a copy to write to."""
-        self.attribute(buffer, "data")
+        self.save_attribute(buffer, "data")
         buffer.data = buffer.data.clone()
 
     def restore(self) -> None:
-        for undo in reversed(self._undos):
-            undo()
+        """Run the actions, last first. This may be called again, as it is when Ctrl-C cuts it short."""
+        for action in reversed(self._actions):
+            action()
 
 
-def _put_back(entries: dict[Any, Any], before: dict[Any, Any]) -> None:
+def _restore_entries(entries: dict[Any, Any], before: dict[Any, Any]) -> None:
     entries.update(before)
     for key in entries.keys() - before.keys():
         del entries[key]
@@ -119,35 +125,37 @@ def _put_back(entries: dict[Any, Any], before: dict[Any, Any]) -> None:
 @contextmanager
 def state_kept(model: nn.Module) -> Iterator[None]:
     """Restore the random state, and the model's buffers, hooks and attributes, such as its mode, after the block."""
-    saved = _Saved()
-    with undoing(saved.restore):
-        saved.call(random.setstate, random.getstate())
-        saved.call(np.random.set_state, np.random.get_state())
-        saved.call(torch.set_rng_state, torch.get_rng_state())
+    undo = _UndoLog()
+    with undoing(undo.restore):
+        undo.add(random.setstate, random.getstate())
+        undo.add(np.random.set_state, np.random.get_state())
+        undo.add(torch.set_rng_state, torch.get_rng_state())
         for device in cuda_devices(model):
-            saved.call(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
+            undo.add(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
         for layer in model.modules():
-            saved.entries(vars(layer))
-            for entries in [value for value in vars(layer).values() if type(value) in _DICTS]:
-                saved.entries(entries)
+            undo.save_entries(vars(layer))
+            # A layer keeps its parameters, buffers, children and hooks in dicts.
+            for value in vars(layer).values():
+                if type(value) in _DICTS:
+                    undo.save_entries(value)
         for parameter in model.parameters():
-            saved.entries(vars(parameter))
-            saved.attribute(parameter, "requires_grad")
+            undo.save_entries(vars(parameter))
+            undo.save_attribute(parameter, "requires_grad")
             hooks = backward_hooks_of(parameter)
             if hooks is not None:
-                saved.entries(hooks)
+                undo.save_entries(hooks)
         for buffer in model.buffers():
-            saved.buffer(buffer)
+            undo.save_buffer(buffer)
         yield
 
 
 @contextmanager
 def other_modules_kept(model: nn.Module) -> Iterator[None]:
-    """Restore the gradients and buffers of the modules that the block calls beside `model`, such as a generator."""
+    """Restore the gradients and buffers of any other module that the block calls, such as a GAN's generator."""
     seen = {id(item) for item in (*model.modules(), *model.parameters(), *model.buffers())}
-    saved = _Saved()
+    undo = _UndoLog()
 
-    def set_aside(layer: nn.Module, args: Any) -> None:
+    def save_on_first_call(layer: nn.Module, args: Any) -> None:
         if id(layer) in seen:
             return
         seen.add(id(layer))
@@ -155,32 +163,35 @@ def other_modules_kept(model: nn.Module) -> Iterator[None]:
             for parameter in layer.parameters():
                 if id(parameter) not in seen:
                     seen.add(id(parameter))
-                    saved.attribute(parameter, "grad")
+                    undo.save_attribute(parameter, "grad")
                     parameter.grad = None
             for buffer in layer.buffers():
                 if id(buffer) not in seen:
                     seen.add(id(buffer))
-                    saved.buffer(buffer)
+                    undo.save_buffer(buffer)
 
-    with undoing(saved.restore):
-        saved.call(register_module_forward_pre_hook(set_aside).remove)
+    with undoing(undo.restore):
+        # This hook runs for every module in the process. It is registered and logged on one line, so that no
+        # interrupt between two lines can leave it behind.
+        undo.add(register_module_forward_pre_hook(save_on_first_call).remove)
         yield
 
 
-def _saved_training(model: nn.Module) -> _Saved:
-    """Return the weights, gradients and wrapping of a model that the user's loop may be in the middle of training."""
-    saved = _Saved()
-    saved.entries(vars(current))
-    saved.attribute(Batch, "yielded")
-    saved.attribute(warnings, "filters")
+def _save_training_state(model: nn.Module) -> _UndoLog:
+    """Return a log that restores the weights, gradients and tracing state. The user's loop may be in mid-step."""
+    undo = _UndoLog()
+    undo.save_entries(vars(current))
+    undo.save_attribute(Batch, "yielded")
+    undo.save_attribute(warnings, "filters")
     if model in guarded:
-        saved.call(guarded.add, model)
+        undo.add(guarded.add, model)
     for parameter in model.parameters():
-        saved.attribute(parameter, "grad")
-        saved.attribute(parameter, "data")
-        if (tracked := find_tracked(parameter)) is not None:
-            saved.call(tracked.stand_in, parameter)
-    return saved
+        undo.save_attribute(parameter, "grad")
+        undo.save_attribute(parameter, "data")
+        tracked = find_tracked(parameter)
+        if tracked is not None:
+            undo.add(tracked.stand_in, parameter)
+    return undo
 
 
 @contextmanager
@@ -191,19 +202,21 @@ def sandbox(model: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
     """
     weights: dict[Tensor, Tensor] = {parameter: parameter.data for parameter in model.parameters()}
     with (
-        undoing(_saved_training(model).restore),
+        undoing(_save_training_state(model).restore),
         warnings.catch_warnings(action="ignore"),
         np.errstate(all="ignore"),
         torch.compiler.set_stance("force_eager"),
         torch.inference_mode(False),
         torch.enable_grad(),
-        _optimizers_held(),
+        _optimizers_frozen(),
         state_kept(model),
         wrapped_as(model, None),
     ):
         for parameter in weights:
-            defer_hooks(parameter)  # In training they see only the noisy gradient.
-        for attributes in map(vars, model.modules()):
+            defer_hooks(parameter)  # In training, the user's hooks see only the noisy gradient.
+        for layer in model.modules():
+            # A layer's own random generators must not move on, so the block gets copies of them.
+            attributes = vars(layer)
             generators = {name: value for name, value in attributes.items() if type(value) in _GENERATORS}
             attributes.update(copy.deepcopy(generators))
         yield weights
