@@ -58,7 +58,8 @@ def _outer_product_grads(term: str, first: _Operand, second: _Operand, factored:
 
     They are if each operand has one of the two axes in the matrix's `term`, and all their other axes are the same.
     """
-    row_letter, column_letter = term
+    row_letter = term[0]
+    column_letter = term[1]
     for left, right in ((first, second), (second, first)):
         if left.term.count(row_letter) != 1:
             continue
