@@ -24,6 +24,7 @@ from dpgrad.capture.table_rules import TABLE_RULES
 from tests.private_names import is_operator, private_torch_names, words_in_strings
 
 ROOT = Path(__file__).parent.parent
+TRACING = ROOT / "dpgrad" / "tracing"
 MODULE = ROOT / "dpgrad" / "_base" / "torch_private.py"
 SOURCES = sorted(path for top in ("dpgrad", "grad_samplers", "accountants") for path in (ROOT / top).rglob("*.py"))
 aten = torch.ops.aten
@@ -628,7 +629,7 @@ def test_the_inner_index_put_takes_the_arguments_of_the_public_one():
 
 
 def test_each_private_operator_in_the_rule_tables_exists():
-    tables = [path for path in SOURCES if "tracing" in path.parts and "rules" in str(path.relative_to(ROOT))]
+    tables = [path for path in SOURCES if path.parent == TRACING and "rules" in path.name]
     names = {word for path in tables for _, word in words_in_strings(ast.parse(path.read_text()))}
     newer = {"_upsample_lanczos2d_aa"} if torch.__version__ < "2.13" else set()
     assert "_softmax" in names
@@ -761,7 +762,7 @@ def test_no_other_source_file_uses_a_private_torch_name():
         if path == MODULE:
             continue
         source = path.read_text()
-        for line, name in sorted(private_torch_names(source, operators="tracing" not in path.parts)):
+        for line, name in sorted(private_torch_names(source, operators=path.parent != TRACING)):
             if not source.splitlines()[line - 1].strip().startswith(overrides):
                 uses.append(f"{path.relative_to(ROOT)}:{line}: {name}")
     assert not uses, "Give these a name in torch_private.py, and a test here:\n" + "\n".join(uses)

@@ -160,7 +160,6 @@ class DPDataLoader(DataLoader[Any]):
                 )
             collated, batch, opaque = progress.layout.tagged(collated, len(piece.indices))
             batch.piece = Piece(piece.draw, piece.number, opaque)
-            batch.draw = piece.draw
             progress.note_yield(batch)
             # Numbers that the loop has read from earlier batches say nothing about this one.
             current.numbers = ()

@@ -78,7 +78,7 @@ current = _Current()
 def note_work_on(batch: Batch) -> bool:
     """Return whether a private loader drew `batch`. If so, make the whole of it the batch that is being worked on."""
     whole = batch.whole
-    if whole.draw is None:
+    if whole.piece is None:
         return False
     current.drawn = whole
     return True
@@ -92,7 +92,8 @@ def drawn_batch(tag: Tag | None) -> Batch | None:
     if isinstance(tag, Rows) and note_work_on(tag.batch):
         return current.drawn
     batch = current.drawn
-    if batch is None or batch.draw is None or batch.draw.spent:
+    draw = None if batch is None else batch.draw
+    if draw is None or draw.spent:
         return None
     return batch
 

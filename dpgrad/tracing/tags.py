@@ -33,10 +33,8 @@ class Batch:
 
     #: The number of records.
     size: int
-    #: Where the private loader put the batch, or None if it came from elsewhere. The tracer never reads this.
+    #: Where the private loader put the batch, or None if it came from elsewhere. The tracer uses only its `draw`.
     piece: Any = None
-    #: The draw of that piece. The loader sets the two together.
-    draw: BatchDraw | None = None
     #: For records picked by position, the batch that they came from and their positions in it.
     part_of: tuple[Batch, range] | None = None
     #: Whether the records' values may have been read.
@@ -71,9 +69,14 @@ class Batch:
     _parts: dict[range, Batch] = field(default_factory=dict)
 
     @property
+    def draw(self) -> BatchDraw | None:
+        """The draw that the batch belongs to, or None if the private loader did not yield it."""
+        return None if self.piece is None else self.piece.draw
+
+    @property
     def anonymous(self) -> bool:
         """Whether nothing but its size says which records it holds."""
-        return self.draw is None and self.part_of is None
+        return self.piece is None and self.part_of is None
 
     @property
     def whole(self) -> Batch:

@@ -51,7 +51,7 @@ class Snapshot:
 
     def __init__(self, holders: list[_Holder]) -> None:
         self._holders = holders
-        self._values = [holder.read() for holder in holders]
+        self._contents = [holder.read() for holder in holders]
 
     @classmethod
     def of(cls, function: Any) -> "Snapshot":
@@ -70,7 +70,7 @@ class Snapshot:
     def changes_until(self, later: "Snapshot") -> Changes:
         """Compare this snapshot with a `later` one of the same things."""
         changed = []
-        for holder, value, later_value in zip(self._holders, self._values, later._values, strict=True):
+        for holder, value, later_value in zip(self._holders, self._contents, later._contents, strict=True):
             if not holder.same(value, later_value):
                 changed.append(holder)
         return Changes(
@@ -80,13 +80,13 @@ class Snapshot:
 
     def restore(self) -> None:
         """Go back to this state."""
-        for holder, value in zip(self._holders, self._values, strict=True):
+        for holder, value in zip(self._holders, self._contents, strict=True):
             if holder.is_generator or not holder.same(value, holder.read()):
                 holder.write(value)
 
     def restore_generators_and_counters(self) -> None:
         """Put back only what decides the function's random numbers, and nothing that could hold an earlier batch."""
-        for holder, value in zip(self._holders, self._values, strict=True):
+        for holder, value in zip(self._holders, self._contents, strict=True):
             is_variable = holder.same is operator.is_
             is_counter = is_variable and (value is None or isinstance(value, int))
             if holder.is_generator or (is_counter and value is not holder.read()):
