@@ -1,18 +1,20 @@
 """Warning when an ordinary optimizer steps on a private parameter, or on another that was trained on the records.
 
-torch has one list of hooks for all optimizers of a process. dpgrad's hook is in it only while some model is private.
+torch has one list of hooks for all optimizers of a process. dpgrad's hook goes into it with the first private
+optimizer, and comes out when the last private model is detached.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
-from dpgrad.capture.parameters import TrackedParameter, find_tracked, is_any_tracked, outsiders
+from dpgrad.capture.parameters import TrackedParameter, find_tracked, is_any_tracked
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.errors import PrivacyWarning
 
@@ -26,7 +28,11 @@ _TRAINED_OPENLY = (
     "make_private, or freeze it."
 )
 
+#: Each parameter of no private model that has met drawn records, with the function that reports to their ledger.
+_outsiders = WeakIdKeyDictionary()
 _hook: RemovableHandle | None = None
+#: Whether a detach has ever removed the hook.
+_was_removed = False
 
 
 def watch_other_optimizers() -> None:
@@ -38,10 +44,20 @@ def watch_other_optimizers() -> None:
 
 def stop_watching_if_none_is_private() -> None:
     """Remove the hook if the model that has just been detached was the last private one."""
-    global _hook
+    global _hook, _was_removed
     if _hook is not None and not is_any_tracked():
+        _was_removed = True
         _hook.remove()
         _hook = None
+
+
+def note_outsider(parameter: Tensor, report: Callable[[str], None]) -> None:
+    """Note that a parameter of no private model has met drawn records. If it is then updated, call `report`."""
+    global _hook
+    _outsiders[parameter] = report
+    # A loop may go on training on the private loader after the last detach, and its ledger must say so.
+    if _hook is None and _was_removed:
+        _hook = register_optimizer_step_pre_hook(_check)
 
 
 def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -65,8 +81,8 @@ def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 
 def _report_outsider(parameter: Tensor) -> None:
     """Report a parameter of no private model that is about to be updated, if it has met drawn records."""
-    if parameter.grad is not None and parameter in outsiders:
-        report = outsiders.pop(parameter)
+    if parameter.grad is not None and parameter in _outsiders:
+        report = _outsiders.pop(parameter)
         report(_TRAINED_OPENLY)
 
 

@@ -8,7 +8,6 @@ from typing import NoReturn
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.reduction import ReductionCheck
@@ -58,9 +57,6 @@ class Conventions:
 
 #: By the `id` of the parameter, and of each tensor that stands in for it.
 _tracked_parameters: "weakref.WeakValueDictionary[int, TrackedParameter]" = weakref.WeakValueDictionary()
-#: Parameters outside all wrapped models that have met drawn records, each with a function that writes a fault in the
-#: ledger of those records.
-outsiders = WeakIdKeyDictionary()
 
 
 def find_tracked(tensor: Tensor | None) -> "TrackedParameter | None":

@@ -17,7 +17,8 @@ from dpgrad._base.torch_private import disable_torch_function, pad_packed
 from dpgrad.capture.autograd_graph import history, note_lookup
 from dpgrad.capture.call import CapturedCall, is_in_place, run_uncaptured
 from dpgrad.capture.guesses import capture_expansion, guess_for_one_record, try_guesses, without_guesses
-from dpgrad.capture.parameters import PENALTY_REMEDY, outsiders
+from dpgrad.capture.other_optimizers import note_outsider
+from dpgrad.capture.parameters import PENALTY_REMEDY
 from dpgrad.capture.rules.broadcasts import capture_broadcast, is_broadcasting, is_expanding
 from dpgrad.capture.rules.embedding_bag import embedding_bag
 from dpgrad.capture.rules.fallback import record_by_record
@@ -129,7 +130,7 @@ def _note_outsiders(call: CapturedCall, tags: list[Tag]) -> None:
         if not tensor.requires_grad or id(tensor) in call.sources or is_tagged(tensor) or not tensor.numel():
             continue
         if isinstance(tensor, nn.Parameter):
-            outsiders[tensor] = batch.piece.draw.note_broken
+            note_outsider(tensor, batch.piece.draw.note_broken)
         if current.scope is None and batch.outside_learner is None and _is_outside_models(tensor):
             batch.outside_learner = f"{where()} takes a gradient for a tensor that does not come from the records"
 

@@ -83,3 +83,25 @@ def test_hook_on_all_optimizers_is_there_only_while_a_model_is_private():
     # In a new process, because other tests' models may still be private.
     counts = subprocess.check_output([sys.executable, "-c", HOOK_LIFE], cwd=Path(__file__).parents[2], text=True)
     assert counts.split() == ["0", "1", "1", "0", "0", "1", "0"]
+
+
+AFTER_DETACH = """
+import torch
+from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
+
+from tests.runs import Run
+
+run = Run()
+run.train(run.loader)
+run.engine.detach(run.model)
+with torch.no_grad():
+    for x, _ in run.loader:
+        run.model(x)
+assert not hooks
+with run.reports("outside the private model"):
+    run.train(run.loader, torch.optim.SGD(run.model.parameters(), 0.1))
+"""
+
+
+def test_training_without_noise_on_the_private_loader_is_reported_after_the_last_detach():
+    subprocess.run([sys.executable, "-c", AFTER_DETACH], cwd=Path(__file__).parents[2], check=True)
