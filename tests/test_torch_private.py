@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
@@ -705,6 +706,21 @@ def test_a_step_taken_off_the_count_in_a_scalers_update_does_not_count_towards_g
     scaler.step(optimizer)
     scaler.update()
     assert scaler.get_scale() == scale
+
+
+def test_a_sharded_scaler_on_a_cpu_reads_its_flag_once_and_then_counts_the_update():
+    seen = []
+
+    class Flag(torch.Tensor):
+        def item(self):
+            seen.append(private.update_counter_of(scaler).item())
+            return 0.0
+
+    scaler = ShardedGradScaler("cpu")
+    scaler.scale(leaf(1))
+    getattr(scaler, private.UPDATE_SCALE_ON_CPU)(torch.zeros(1).as_subclass(Flag))
+    assert seen == [0]
+    assert private.update_counter_of(scaler).item() == 1
 
 
 def test_ddp_tells_which_parameters_it_reduces_late(tmp_path):

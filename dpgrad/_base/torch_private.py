@@ -215,11 +215,15 @@ FOREACH_PREFIX = "_foreach_"
 UNSCALE_GRADS = "_amp_foreach_non_finite_check_and_unscale_"
 #: The name of the one that `GradScaler.update` calls, with (scale, count of updates, that overflow flag, ...).
 UPDATE_SCALE = "_amp_update_scale_"
+#: The name of the method that `ShardedGradScaler.update` calls instead on a CPU. It reads the flag with `item()`.
+UPDATE_SCALE_ON_CPU = "_amp_update_scale_cpu_"
 
 # --- Mixed precision, DistributedDataParallel and distributions ---
 
 #: A block with autocast off on every device. `torch.autocast(enabled=False)` covers one type of device, and is slower.
 disable_autocast = torch._C._DisableAutocast
+#: The tensor in which a `GradScaler` counts its updates.
+update_counter_of: Callable[[Any], Tensor] = attrgetter("_growth_tracker")
 #: The parameters that a `DistributedDataParallel` was given as `delay_all_reduce_named_params`.
 delayed_parameters_of: Callable[[Any], list[Tensor]] = attrgetter("_delay_all_reduce_params")
 #: The attribute behind a `Distribution`'s `batch_shape`, which has no setter.

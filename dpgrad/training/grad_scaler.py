@@ -4,13 +4,14 @@ A scaler first hands the gradients its inverse scale and a flag, which it expect
 placeholders in `p.grad` only keep the two. After the step, `scaler.update()` reads the flag.
 """
 
+import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from dpgrad._base.torch_private import UPDATE_SCALE
+from dpgrad._base.torch_private import UPDATE_SCALE, UPDATE_SCALE_ON_CPU, update_counter_of
 from dpgrad.capture.pending import PendingGrad
 
 # A cumulative-sum test, in units of the count's noise. It sounds falsely about once in 19,000 steps.
@@ -27,10 +28,28 @@ class _WithinDraw(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") == UPDATE_SCALE:
-            _, counter, *_ = args
+        name = getattr(func, "__name__", "")
+        counter = None
+        if name == UPDATE_SCALE:
+            counter = args[1]
+        elif name == "item":
+            counter = _counter_of_sharded_scaler()
+        if counter is not None:
             counter.sub_(1)  # The update adds 1.
         return super().__torch_function__(func, types, args, kwargs)
+
+
+def _counter_of_sharded_scaler() -> Tensor | None:
+    """Return the counter of the `ShardedGradScaler` that is reading the flag, or None if something else is.
+
+    On a CPU, that class updates in Python and never passes its counter with the flag. Only the call stack leads to it.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == UPDATE_SCALE_ON_CPU:
+            return update_counter_of(frame.f_locals["self"])
+        frame = frame.f_back
+    return None
 
 
 class LossScale(NamedTuple):
