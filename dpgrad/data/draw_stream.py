@@ -151,22 +151,34 @@ class DrawStream:
         return self.ranks.maximum(list(counts)) if self.ranks.lockstep else counts
 
     def settings(self) -> dict[str, Any]:
-        """Return the settings without which a position in the epoch means nothing."""
-        return {"records": len(self.pool), "sample_rate": self.sampled_share, "steps": self.epoch_length}
+        """Return the settings that `position()` was reached under. With others, it means nothing."""
+        draw = self._latest_draw_of_open_epoch()
+        return self._settings_at(self.sampler.sample_rate if draw is None else draw.sample_rate)
+
+    def _settings_at(self, sample_rate: float | None) -> dict[str, Any]:
+        share = self.sampled_share if sample_rate is None else sample_rate
+        return {"records": len(self.pool), "sample_rate": share, "steps": self.epoch_length}
+
+    def _latest_draw_of_open_epoch(self) -> Draw | None:
+        """Return the furthest draw that was stepped on, or None if there is none or it has ended its epoch."""
+        draw = self.progress.furthest
+        if draw is None or draw.number == self.epoch_length:
+            return None
+        return draw
 
     def position(self) -> dict[str, Any]:
         """Return, in plain types, where training is: just after the furthest draw that was stepped on."""
         if self.progress.resume is not None:
             return self.progress.resume
-        draw = self.progress.furthest
-        if draw is None or draw.number == self.epoch_length:
+        draw = self._latest_draw_of_open_epoch()
+        if draw is None:
             return {"stream": self.randomness.state_dict(), "done": 0, "batches": None}
         return draw.position
 
     def seek(self, position: dict[str, Any], settings: dict[str, Any]) -> None:
         """Go on from `position`. If it was saved under other `settings`, go on from the epoch after it."""
         self.randomness.load_state_dict(position["stream"])
-        if settings == self.settings():
+        if settings == self._settings_at(self.sampler.sample_rate):
             self.progress.restart(position)
         else:
             self.randomness.spawn()  # The stream of the saved epoch, some of whose draws have been used.

@@ -184,3 +184,19 @@ def test_rate_that_is_set_within_an_epoch_changes_neither_its_draws_nor_their_ch
         assert len(x) < 6_000
         run.train([(x, y)])
     assert run.charged == [(0.25, 4)]
+
+
+@pytest.mark.parametrize(
+    ("drawn_at", "saved_at", "resumed_at", "draws_left"),
+    [(0.2, 0.2, 0.2, 6), (0.2, 0.2, 0.1, 10), (0.2, 0.1, 0.1, 10), (0.1, 0.2, 0.1, 6)],
+)
+def test_epoch_is_resumed_only_at_the_rate_that_it_was_drawn_at(drawn_at, saved_at, resumed_at, draws_left):
+    # At another rate, the rest of a seeded epoch could use the random numbers of its spent draws again.
+    run = Run()
+    run.loader.batch_sampler.sample_rate = drawn_at
+    run.train(islice(run.loader, 4))
+    run.loader.batch_sampler.sample_rate = saved_at
+    resumed = Run()
+    resumed.loader.batch_sampler.sample_rate = resumed_at
+    resumed.engine.load_state_dict(run.engine.state_dict(run.optimizer), resumed.optimizer)
+    assert len(list(resumed.loader)) == draws_left
