@@ -278,6 +278,17 @@ def use_loader_by_hand(loader: Any) -> dict[str, Any]:
     return {**sizes, "batches": [listed(batch) for batch in loader]}
 
 
+def edited_loader() -> Any:
+    loader = loader_by_hand(epochs=0)
+    loader.classes = ["cat", "dog"]
+    loader.sample_rate = loader.batch_sampler.sample_rate = 0.5
+    return loader
+
+
+def use_edited_loader(loader: Any) -> dict[str, Any]:
+    return {**use_loader_by_hand(loader), "classes": loader.classes}
+
+
 def evaluated_run() -> Run:
     """Train for an epoch, and then read another without a step.
 
@@ -602,6 +613,7 @@ CASES = {
     "pad-collate.pkl": Case(pad_collate, lambda collate: listed(collate(ragged_rows()[:3]))),
     "loader-unused.pt": Case(partial(loader_by_hand, epochs=0), use_loader_by_hand),
     "loader-used.pt": Case(partial(loader_by_hand, epochs=1), use_loader_by_hand),
+    "loader-edited.pt": Case(edited_loader, use_edited_loader),
     "loader-from-engine.pt": Case(lambda: evaluated_run().loader, use_loader),
     "loader-fixed-batches.pt": Case(fixed_batches_loader, use_loader),
     "memory-manager.pt": Case(memory_manager, use_memory_manager),

@@ -33,6 +33,19 @@ _OPTIONS = (
     "prefetch_factor",
     "persistent_workers",
 )
+# The attributes in a pickle of dpgrad 0.1 that the stream and `_set_up` replace.
+_REBUILT = (
+    "batch_sampler",
+    "_feed",
+    "_fetcher",
+    "_given_rate",
+    "_limit",
+    "_options",
+    "_original",
+    "_pool",
+    "_progress",
+    "_randomness",
+)
 _END = object()
 
 
@@ -117,7 +130,11 @@ class DPDataLoader(DataLoader[Any]):
         stream = DrawStream.over(
             state["_original"], state["_randomness"], poisson=poisson, given_rate=state["_given_rate"]
         )
+        if isinstance(stream.sampler, PoissonSampler):
+            stream.sampler.sample_rate = state["batch_sampler"].sample_rate
         self._set_up(stream if state["_limit"] is None else stream.split(state["_limit"]))
+        # The rest includes whatever a subclass or the user has set.
+        vars(self).update({name: value for name, value in state.items() if name not in _REBUILT})
 
     def __len__(self) -> int:
         """Return the number of draws in an epoch, however many pieces they come in."""
