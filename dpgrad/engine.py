@@ -4,6 +4,7 @@ import math
 import os
 import uuid
 import warnings
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -144,7 +145,8 @@ class PrivacyEngine:
         conventions, private_optimizer, loader = ranks.together(build)
         stream = stream_of(loader)
         rank_agreement.open_ledger(ranks, self.ledger)
-        mechanism = dp_sgd(stream.sampler, for_noise)
+        # Weakly, because a sampler may hold the whole dataset, and the account outlives the loader.
+        mechanism = dp_sgd(weakref.proxy(stream.sampler), for_noise)
         account = Account(mechanism, self.ledger, self._budget, len(stream.pool), stream.batch_size)
         rank_agreement.check_settings(private_optimizer, stream, account)
 

@@ -1,6 +1,8 @@
-"""Checkpoints within an epoch of fixed batches."""
+"""Fixed batches: checkpoints within an epoch, and what they keep alive."""
 
+import gc
 import io
+import weakref
 from itertools import islice
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import dpgrad
+from tests.data.private_loaders import private
 
 pytestmark = pytest.mark.filterwarnings("ignore:poisson_sampling=False")
 
@@ -108,3 +111,19 @@ def test_checkpoint_that_lists_every_index_still_finishes_its_epoch():
     run = Run(22, ORDERS["shuffled"], seed=5).load(path)
     run.train(islice(batches := iter(run.loader), 1))
     assert rows_of(Run(22, ORDERS["shuffled"], seed=6).load(run.saved()).loader) == rows_of(batches) == epoch[3:]
+
+
+@pytest.mark.parametrize("poisson_sampling", [False, True])
+def test_dataset_is_freed_with_its_loader_and_optimizer(poisson_sampling):
+    engine = dpgrad.PrivacyEngine()
+    loader = plain_loader(12, ORDERS["shuffled"])
+    dataset = weakref.ref(loader.dataset)
+    model, optimizer, loader = private(nn.Linear(1, 1), loader, engine, poisson_sampling=poisson_sampling)
+    for (x,) in loader:
+        optimizer.zero_grad()
+        model(x).mean().backward()
+        optimizer.step()
+    del loader, optimizer
+    gc.collect()
+    assert dataset() is None
+    assert engine.accountant.steps == 3
