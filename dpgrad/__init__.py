@@ -82,7 +82,7 @@ _SUBMODULES = ("accountants", "demo", "report", "schedulers", "trainers")
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in _SUBMODULES:
+        if name in _SUBMODULES or f"dpgrad.{name}" in _old_paths.MOVED_MODULES:
             return import_module(f"dpgrad.{name}")
         if name in _LAZY:
             return getattr(import_module(f"dpgrad.{_LAZY[name]}"), name)

@@ -176,6 +176,10 @@ def test_public_name_imports_from_the_module_that_had_it_in_the_release(module, 
         assert names[name] is getattr(dpgrad, name)
 
 
+def test_old_module_is_an_attribute_without_an_import_of_its_own():
+    run_in_new_process("import dpgrad; assert dpgrad.optimizer.DPOptimizer is dpgrad.DPOptimizer")
+
+
 @pytest.mark.parametrize("path", ["dpgrad.no_such_module", "dpgrad.optimizer.optimizer"])
 def test_path_that_never_existed_does_not_import(path):
     with pytest.raises(ModuleNotFoundError):
