@@ -340,7 +340,13 @@ def _capture_unrolled(
         sources = call.sources_among(tensor)
         return spread(sources[0], rows, from_end, sequences) if sources else tensor
 
-    x = spread_if_source(x, from_end=3 if batch_first else 2)
+    if running is None:
+        x = spread_if_source(x, from_end=3 if batch_first else 2)
+    elif sources := call.sources_among(x):
+        # Packed data has a row for each step of each sequence, and the sequences differ in length.
+        step_rows = _packed_tag(rows, running)
+        assert isinstance(step_rows, Rows)
+        x = spread(sources[0], step_rows, from_end=2, length=len(x))
     state = [spread_if_source(part, from_end=2) for part in state]
 
     if running is not None:
