@@ -195,7 +195,14 @@ class Ledger:
 
     @classmethod
     def from_state_dict(cls, state_dict: Mapping[str, Any]) -> "Ledger":
-        """Return a new ledger, with the kind of accountant that the state names. See `load_state_dict`."""
+        """Return a new ledger, with the kind of accountant that the state names.
+
+        Args:
+            state_dict: A ledger's state, or the state of a dpgrad or Opacus accountant.
+
+        Raises:
+            DpgradError: If the state is damaged, foreign or from a newer dpgrad.
+        """
         if isinstance(state_dict, Mapping) and "format" not in state_dict and "mechanism" in state_dict:
             return cls(_read_accountant(state_dict))
         if not isinstance(state_dict, Mapping) or state_dict.get("format") != _FORMAT:

@@ -13,9 +13,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import disable_torch_function, in_backward
+from dpgrad.capture.autograd_graph import history
 from dpgrad.capture.parameters import discard_gradients, find_tracked
 from dpgrad.capture.passes import UNSEEN, Pass, run_as, running_pass
-from dpgrad.capture.sources import history, reaches_records
+from dpgrad.capture.sources import reaches_records
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.doubts import some_records
 from dpgrad.tracing.escapes import note_out_of_sight

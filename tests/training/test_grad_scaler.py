@@ -57,18 +57,9 @@ def test_one_overflowing_record_is_hidden_from_the_scaler_by_noise():
     assert list(scaled_steps(x, 10, 2.0**10, noise=2.0)) == [2.0**10] * 10
 
 
-def test_scaler_counts_steps_and_not_pieces():
-    model, scaler = mlp().float(), torch.amp.GradScaler("cpu", 1.0, growth_interval=2)
-    model, optimizer, loader = privatize(model, [torch.randn(12, 4), table()[1]], max_physical_batch_size=2)
-    for given in (piece for _ in range(5) for piece in loader):
-        scaler.scale(classify(model, *given)).backward()
-        scaler.step(optimizer)
-        scaler.update()
-    assert (scaler.get_scale(), scaler.state_dict()["_growth_tracker"]) == (4.0, 1)
-
-
-def test_sharded_scaler_counts_steps_and_not_pieces():
-    model, scaler = mlp().float(), ShardedGradScaler("cpu", 1.0, growth_interval=2)
+@pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, ShardedGradScaler])
+def test_scaler_counts_steps_and_not_pieces(scaler_class):
+    model, scaler = mlp().float(), scaler_class("cpu", 1.0, growth_interval=2)
     model, optimizer, loader = privatize(model, [torch.randn(12, 4), table()[1]], max_physical_batch_size=2)
     for given in (piece for _ in range(5) for piece in loader):
         scaler.scale(classify(model, *given)).backward()
