@@ -1,7 +1,7 @@
 """Arguments with two records, for a model that is called on an empty batch.
 
-A model may validate its input, so a gap is filled from a stand-in where possible. Values are made up only for the gaps
-that no stand-in fits.
+A model may validate its input, so a gap is filled from a stand-in where possible. Values are made up for the gaps that
+no stand-in fits, and for all gaps if the model fails on the stand-ins.
 """
 
 from collections.abc import Iterator, Sequence

@@ -116,7 +116,8 @@ class ModuleValidator:
 
         These are: a BatchNorm in training mode or without running statistics, an InstanceNorm that updates running
         statistics, an embedding with `max_norm`, a lazy layer that has not run yet, a trainable complex parameter, and
-        `nn.DataParallel`. A layer's current mode counts, so call this on a model as it will be trained.
+        `nn.DataParallel`. A layer's current mode counts, so call this on a model as it will be trained. Layers inside
+        TorchScript are not inspected.
 
         Args:
             module: The model. It is neither run nor changed.

@@ -251,7 +251,7 @@ def wrap(module: nn.Module, conventions: Conventions) -> None:
 
 
 def unwrap(module: nn.Module) -> None:
-    """Undo `wrap`, and drop the values of records that the layers have kept."""
+    """Undo `wrap`, and drop the layers' tensor attributes that were computed from records."""
     guarded.discard(module)
     for layer in module.modules():
         for parameter in layer.parameters(recurse=False):

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dpgrad._base.containers import tensors_in
 from dpgrad.capture import sources
+from dpgrad.capture.autograd_graph import history
 from dpgrad.capture.table_rules import TABLE_RULES
 from dpgrad.grad_samplers import sample_grads
 from tests.oracle import assert_exact, assert_same, clipped_mean, one_record_grads, private_grads, squared_error
@@ -202,7 +203,7 @@ def test_each_way_to_look_rows_up_is_exact(look_up, table, in_chunks, monkeypatc
 
 def test_every_rule_has_a_table():
     model = Model(None, None, 7)
-    names = {node.name() for table in ROW_BY_ROW.values() for node in sources.history(table(model).grad_fn)}
+    names = {node.name() for table in ROW_BY_ROW.values() for node in history(table(model).grad_fn)}
     assert {TABLE_RULES[name] for name in names & TABLE_RULES.keys()} == set(TABLE_RULES.values())
 
 

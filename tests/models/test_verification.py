@@ -202,3 +202,12 @@ def test_error_that_only_float32_rounding_makes_is_no_failure():
     assert dpgrad.verify(model, torch.mean, x).error < 1e-9
     with pytest.raises(DpgradError, match="differ from one-record"):
         dpgrad.verify(model, torch.mean, x, tolerance=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_fix_repairs_a_model_that_has_a_scripted_part():
+    model = nn.Sequential(nn.BatchNorm1d(4), torch.jit.script(nn.Sequential(nn.Tanh())))
+    fixed = ModuleValidator.fix(model)
+    x = torch.randn(3, 4)
+    assert isinstance(fixed[0], nn.GroupNorm)
+    assert torch.equal(fixed[1](x), x.tanh())

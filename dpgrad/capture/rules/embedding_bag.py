@@ -60,7 +60,7 @@ def _bag_rows(entry_tags: list[Tag | None], offsets_tag: Tag | None, bag_of: Ten
     entry_owners = rows.row_owners(bags)[bag_of.cpu()]
     if not all(_fits_owners(tag, batch, entry_owners) for tag in entry_tags):
         return None
-    # Indices with rows have just been checked entry by entry. For any others, the offsets must mark off the records.
+    # Indices with rows have just been checked entry by entry. For others, tagged offsets must fit the records.
     if isinstance(entry_tags[0], Rows) or offsets_tag is None:
         return rows
     if not isinstance(offsets_tag, Rows):

@@ -116,7 +116,8 @@ def call_with_sampler(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
             set_tag(out, Mixed(f"the output of {name} does not have a row for each record"))
             tapped_rows = first_rows
         other_values = [None if position in tensors else value for position, value in enumerate(values)]
-        rule = _SamplerRule(sampler, layer, name, sources, other_values, tags, out_tag)
+        batch_first = sources[0].tracked_parameters[0].conventions.batch_first
+        rule = _SamplerRule(sampler, layer, name, sources, other_values, tags, out_tag, batch_first)
         return tap(out, tapped_rows, sources, rule, *tensors.values())
 
 
@@ -133,6 +134,8 @@ class _SamplerRule:
     #: The tag of each tensor, by its position among the arguments.
     tags: dict[int, Tag | None]
     out_tag: Tag | None
+    #: As it was in the forward pass. Another model that shares the layer may have changed it since.
+    batch_first: bool
 
     def __call__(self, grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
         rows = self.out_tag
@@ -159,8 +162,7 @@ class _SamplerRule:
 
     def _rows_first(self, tensor: Tensor, tag: Tag | None) -> Tensor:
         """Return `tensor` with its row axis first. A single record has none, so `batch_first` decides for it."""
-        batch_first = self.sources[0].tracked_parameters[0].conventions.batch_first
-        default_axis = 0 if batch_first else 1
+        default_axis = 0 if self.batch_first else 1
         if not isinstance(tag, Rows) or tensor.ndim <= default_axis:
             return tensor
         return tensor.movedim(default_axis if tag.axis is None else tag.axis, 0)
