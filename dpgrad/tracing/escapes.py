@@ -198,7 +198,8 @@ def check_for_read_numbers(operator: str, numbers: Iterable[float], has_gradient
     """Return the tag of a call that has, among its Python `numbers`, one that was read from the whole batch.
 
     A simple number, such as a count, may be equal by chance, so it gives no tag. If a value that has a gradient is
-    divided by one, that is reported instead.
+    divided by one, that is reported instead, but only if the count is larger than the batch. A smaller one too often
+    equals a constant of the loss, as the number of right predictions in a log may.
     """
     reads = {read.number: read for read in current.numbers}
     for number in numbers:
