@@ -140,16 +140,40 @@ def _hides_records(tag: Tag | None, inputs: list[Input]) -> bool:
     return isinstance(tag, Rows) and tag.guess and any(is_private(given.tag) for given in inputs)
 
 
+def _reorders_equal_rows(constant: Tensor, indices: list[_Index]) -> bool:
+    """Return whether an order that was computed from the whole batch is applied to rows that are all the same.
+
+    The result does not depend on that order. A packed sequence does this to an initial state of zeros.
+    """
+    # A trainable tensor's gradient would depend on the order all the same.
+    if len(indices) != 1 or constant.requires_grad:
+        return False
+    dim, order, order_tag = indices[0]
+    if not isinstance(order_tag, Mixed) or not constant.numel() or not _is_permutation(order, constant.shape[dim]):
+        return False
+    return bool((constant == constant.narrow(dim, 0, 1)).all())
+
+
 def _index(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
     """Return the rows of `source[indices]`, `index_select` or `masked_select`."""
     source = call.get("self")
     mask = call.get("mask")
     if mask is not None and mask.shape != source.shape:
         return UNKNOWN
-    tag, ndim = _tag_after_indexing(source, input_tag(inputs, source), _integer_indices(call, inputs))
-    if ndim != out.ndim or _hides_records(tag, inputs):
+    source_tag = input_tag(inputs, source)
+    indices = _integer_indices(call, inputs)
+    if source_tag is None and _reorders_equal_rows(source, indices):
+        return None
+    tag, ndim = _tag_after_indexing(source, source_tag, indices)
+    if ndim != out.ndim:
         return UNKNOWN
-    return tag
+    if not _hides_records(tag, inputs):
+        return tag
+    # A guess that is put in an order computed from the whole batch, as a packed sequence's initial state is, goes with
+    # the records from now on.
+    if isinstance(tag, Rows) and any(isinstance(given.tag, Mixed) for given in inputs):
+        return tag._replace(guess=False)
+    return UNKNOWN
 
 
 def _likely_axes(call: Operation, inputs: list[Input], indices: list[_Index]) -> list[int]:
