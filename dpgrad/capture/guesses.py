@@ -19,8 +19,8 @@ from dpgrad.capture.rules.broadcasts import guess_expansion
 from dpgrad.capture.taps import spread
 from dpgrad.tracing.doubts import unchecked
 from dpgrad.tracing.scope import current, where
-from dpgrad.tracing.storage import set_tag, tag_of
-from dpgrad.tracing.tags import Batch, is_private, leading_rows
+from dpgrad.tracing.storage import has_lost_guess, set_tag, tag_of
+from dpgrad.tracing.tags import Batch, Tag, is_private, leading_rows
 from dpgrad.tracing.tracer import untraced
 from dpgrad.tracing.unwinding import undoing
 
@@ -78,22 +78,35 @@ def without_guesses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tupl
             return tensor
         with untraced():
             untagged = tensor.clone()
-        _guard_lost_guess(untagged, meets_records)
+        if meets_records:
+            _on_ordinary_gradient(untagged, _refuse_shared)
+        elif current.scope is not None:
+            _on_ordinary_gradient(untagged, _report_pooled)
         return untagged
 
     return substitute(without_guess, args), substitute(without_guess, kwargs)
 
 
-def _guard_lost_guess(tensor: Tensor, meets_records: bool) -> None:
-    """Refuse or report an ordinary gradient of `tensor`, whose guessed rows have just been removed.
+def guard_lost_guesses(untagged: list[Tensor], tags: list[Tag]) -> None:
+    """Report an ordinary gradient of each of a call's `untagged` tensors that lost its guess to a view or a write.
+
+    `tags` are those of the call's other tensors.
+    """
+    for tensor in untagged:
+        if not tensor.requires_grad or not has_lost_guess(tensor):
+            continue
+        if current.scope is not None or any(map(is_private, tags)):
+            _on_ordinary_gradient(tensor, _report_changed)
+
+
+def _on_ordinary_gradient(tensor: Tensor, respond: Callable[[TrackedParameter, str], None]) -> None:
+    """If `tensor`, which has lost its guessed rows, gets an ordinary gradient, `respond` for each of its parameters.
 
     The taps in its history still split gradients by those rows. That is harmless if a captured call treats `tensor` as
     a source, whose gradients are pulled back with the parameters diverted. But any other gradient is a sum over
     records, which those taps would attribute to the records row by row.
     """
     if tensor.grad_fn is None:
-        return
-    if current.scope is None and not meets_records:
         return
     tracked_parameters = _parameters_behind(tensor)
     place = where()
@@ -103,17 +116,28 @@ def _guard_lost_guess(tensor: Tensor, meets_records: bool) -> None:
         if grad is None:
             return
         for tracked in tracked_parameters:
-            if tracked.diverted is not None:
-                continue
-            if meets_records:
-                tracked.refuse(
-                    f"{place} gives all records a tensor that is computed both from {tracked.name} and from a "
-                    "trainable tensor outside the private model. Make that one a parameter of the model, or detach it."
-                )
-            # It may still be right, as for the mean of a loss term that is the same for each record.
-            tracked.remark(unchecked(f"{place} pools a trainable tensor that has as many rows as the batch"))
+            if tracked.diverted is None:
+                respond(tracked, place)
 
     tensor.register_hook(check)
+
+
+def _refuse_shared(tracked: TrackedParameter, place: str) -> None:
+    tracked.refuse(
+        f"{place} gives all records a tensor that is computed both from {tracked.name} and from a "
+        "trainable tensor outside the private model. Make that one a parameter of the model, or detach it."
+    )
+
+
+def _report_pooled(tracked: TrackedParameter, place: str) -> None:
+    # It may still be right, as for the mean of a loss term that is the same for each record.
+    tracked.remark(unchecked(f"{place} pools a trainable tensor that has as many rows as the batch"))
+
+
+def _report_changed(tracked: TrackedParameter, place: str) -> None:
+    tracked.remark(
+        unchecked(f"{place} uses a trainable tensor that had as many rows as the batch, after a slice or a write")
+    )
 
 
 def _parameters_behind(tensor: Tensor) -> list[TrackedParameter]:

@@ -16,7 +16,13 @@ from dpgrad._base.containers import substitute, tensors_in
 from dpgrad._base.torch_private import disable_torch_function, pad_packed
 from dpgrad.capture.autograd_graph import history, note_lookup
 from dpgrad.capture.call import CapturedCall, is_in_place, run_uncaptured
-from dpgrad.capture.guesses import capture_expansion, guess_for_one_record, try_guesses, without_guesses
+from dpgrad.capture.guesses import (
+    capture_expansion,
+    guard_lost_guesses,
+    guess_for_one_record,
+    try_guesses,
+    without_guesses,
+)
 from dpgrad.capture.other_optimizers import note_outsider
 from dpgrad.capture.parameters import PENALTY_REMEDY
 from dpgrad.capture.rules.broadcasts import capture_broadcast, is_broadcasting, is_expanding
@@ -77,6 +83,7 @@ def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     note_coming_back(tensor for tensor in call.tensors if not is_tagged(tensor))
     if not torch.is_grad_enabled():
         return _route(call, tags)
+    guard_lost_guesses(untagged, tags)
 
     # Finding a source walks its autograd graph, so that is done only for a call that might be captured.
     if tags or func in _RULES or func in SELF_TAGGING or is_broadcasting(func) or is_expanding(func):
@@ -145,10 +152,23 @@ def _is_outside_models(tensor: Tensor) -> bool:
     return not any(hasattr(node, "tapped_rows") for node in history(tensor.grad_fn))
 
 
+def _decisive_rows(tags: list[Tag]) -> Rows | None:
+    """Return the rows by which a call's gradients are split: the records' own, and a guess only if there are none."""
+    guessed = None
+    for tag in tags:
+        if not isinstance(tag, Rows):
+            continue
+        if not tag.guess:
+            return tag
+        if guessed is None:
+            guessed = tag
+    return guessed
+
+
 def _route(call: CapturedCall, tags: list[Tag]) -> Any:
     """Make the call in the way that its arguments' `tags` allow."""
     scope = current.scope
-    rows = next((tag for tag in tags if isinstance(tag, Rows)), None)
+    rows = _decisive_rows(tags)
     batch = None
     if rows is not None:
         batch = rows.batch

@@ -111,6 +111,11 @@ def store_tag(
     call: Operation, inputs: list[Input], constants: list[Constant], out: Tensor, tag: Tag | None, is_written: bool
 ) -> None:
     """Give `out` its tag with any doubt about it, its terms, and for a part of a batch its treatment."""
+    if is_written and tag is None and not inputs:
+        tag = _guess_under_constants(out, constants)
+        if tag is not None:
+            inputs = [Input("self", out, tag)]
+
     terms = None
     if isinstance(tag, (Rows, Pooled)):
         doubt = doubt_about(call, inputs, constants, out, tag)
@@ -137,6 +142,17 @@ def store_tag(
     # A write does not give guessed rows to a tensor that has had no tag.
     if not is_written or is_private(tag) or is_tagged(out):
         set_tag(out, tag)
+
+
+def _guess_under_constants(written: Tensor, constants: list[Constant]) -> Rows | None:
+    """Return the guessed rows of `written` if they still hold now that `constants` have been written to all of them."""
+    tag = tag_of(written)
+    if not isinstance(tag, Rows) or not tag.guess:
+        return None
+    # No tap splits the gradient of a trainable constant by these rows.
+    if any(constant.tensor.requires_grad for constant in constants):
+        return None
+    return tag
 
 
 def _treatment_by_write(

@@ -1,4 +1,4 @@
-"""Reading and writing tags. They live on a tensor's storage, so that no view, alias or in-place write can lose one.
+"""Reading and writing tags. They live on a tensor's storage, so that all its views and aliases share them.
 
 Rows are stored as a period in bytes (`Periodic`). A view's own rows follow from its sizes, strides and offset.
 """
@@ -15,6 +15,7 @@ from dpgrad.tracing.periodic_rows import Periodic, locate, view_of
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, leading_rows
 
 _KEY = "_dpgrad_tag"
+_LOST_GUESS = "_dpgrad_lost_guess"
 
 #: The tag of a view in which no axis tells the records apart, though its storage has rows. Compare with `is`.
 SCRAMBLED = Mixed("a view, reshape or slice cuts across the records' rows")
@@ -88,9 +89,24 @@ def set_tag(tensor: Tensor, tag: Tag | None) -> None:
     """Tag a tensor that has its storage to itself."""
     stored = _as_storage_tag(tensor, tag)
     if stored is None:
-        notes_on(tensor).pop(_KEY, None)
+        _remove_tag(notes_on(tensor))
     else:
         notes_on(tensor)[_KEY] = stored
+
+
+def _remove_tag(notes: dict[str, Any]) -> None:
+    """Remove a storage's tag. If that was a guess, leave a note for `has_lost_guess`."""
+    stored = notes.pop(_KEY, None)
+    rows = stored.rows if isinstance(stored, Periodic) else stored
+    # In a batch of one, no gradient can go to the wrong record.
+    if isinstance(rows, Rows) and rows.guess and rows.batch.size > 1:
+        notes[_LOST_GUESS] = True
+
+
+def has_lost_guess(untagged: Tensor) -> bool:
+    """Return whether a tensor without a tag is a view that cuts across guessed rows, or had them before a write."""
+    notes = notes_on(untagged)
+    return _LOST_GUESS in notes or (_KEY in notes and untagged.numel() > 0)
 
 
 def add_doubt(tensor: Tensor, doubt: str | None) -> None:
@@ -191,7 +207,7 @@ def write_tag(tensor: Tensor, tag: Tag | None, where: Callable[[], str], treatme
         # A guess lasts only if the view keeps its rows and the written value has a tag.
         guess_holds = isinstance(old_tag, Rows) and tag is not None
         if not guess_holds:
-            del notes[_KEY]
+            _remove_tag(notes)
             stored = None
     if isinstance(stored, Periodic):
         stored = _with_write(tensor, stored, treatment)

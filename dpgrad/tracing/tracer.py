@@ -20,7 +20,7 @@ from dpgrad.tracing.origins import Origin, note_imported, set_origin
 from dpgrad.tracing.output_notes import note_unwritten, prepare_writes, store_origin, store_tag
 from dpgrad.tracing.propagation import output_tag
 from dpgrad.tracing.scope import current, drawn_batch, note_work_on, where
-from dpgrad.tracing.storage import is_tagged, set_tag, tag_of
+from dpgrad.tracing.storage import has_lost_guess, is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private
 
 #: A block whose operators are not traced, because it tags its own results or they hold nothing private.
@@ -129,6 +129,8 @@ def _operands(call: Operation) -> tuple[list[Input], list[Constant]]:
                 current.misguessed |= tensor.requires_grad
                 if _in_custom_function():
                     inputs.append(Input(name, tensor, _wrong_guess_in_custom_function()))
+            elif tensor.requires_grad and _in_custom_function() and has_lost_guess(tensor):
+                inputs.append(Input(name, tensor, _wrong_guess_in_custom_function()))
     return inputs, constants
 
 

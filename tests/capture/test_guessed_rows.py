@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dpgrad
 from tests.oracle import assert_exact, private_grads, squared_error
@@ -101,6 +102,8 @@ CALLS = {
     "elementwise": lambda m, x, p: torch.addcmul(p[None], x, m.vector),
     "attention": lambda m, x, p: F.scaled_dot_product_attention(p.expand_as(x), x, x, m.matrix),
     "fallback": lambda m, x, p: torch.baddbmm(p.tanh(), x, m.matrix.expand(len(x), N, N)),
+    "one row, picked": lambda m, x, p: torch.addcmul(p[torch.tensor([0])], x, m.vector),
+    "one row as a mask": lambda m, x, p: torch.where(p[torch.tensor([1])] > 0, x, m.vector) * x,
     "sampler": lambda m, x, p: m.scale(x, p),
     "sampler with an axis added": lambda m, x, p: m.scale(x, p[None]),
 }
@@ -154,3 +157,76 @@ def test_a_pooled_guess_that_goes_through_a_custom_function_is_remarked_on():
     model = Model(lambda m, x, p: TracedProduct.apply(x, p.mean(0), torch.ones(N))).double()
     with pytest.warns(dpgrad.PrivacyWarning, match="as many rows as the batch"):
         private_grads(model, squared_error, (torch.randn(N, N, N, dtype=torch.float64),), 1.0)
+
+
+def after(write):
+    def changed(p):
+        p = p.clone()
+        write(p)
+        return p
+
+    return changed
+
+
+def zero_without_grad(p):
+    with torch.no_grad():
+        p[0] = 0
+
+
+# Each leaves a tensor without the guessed rows of the positions `p`, by a write or as a view.
+LOSSES = {
+    "column set, then pooled": lambda p: after(lambda p: p[:, 0].zero_())(p).mean(0, keepdim=True),
+    "row scaled": after(lambda p: p[0].mul_(2)),
+    "rows reversed": after(lambda p: p.copy_(p.flip(0))),
+    "written through an alias": after(lambda p: p.detach()[0].zero_()),
+    "written without gradients": after(zero_without_grad),
+    "one row": lambda p: p[:1],
+    "across rows": lambda p: p.flatten()[1 : N + 1].view(1, N),
+}
+# Each gives `table` one gradient for the whole batch.
+UNCAPTURED = {
+    "custom function": lambda x, table: TracedProduct.apply(x, table.mean(0), torch.ones(N)),
+    "reentrant checkpoint": lambda x, table: checkpoint(torch.mul, x, table.mean(0), use_reentrant=True),
+}
+
+
+@pytest.mark.parametrize("size", [1, *SIZES])
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_guess_that_is_lost_to_a_write_or_a_view_is_exact(loss, use, size):
+    check(lambda m, x, p: USES[use](x, LOSSES[loss](p)), size)
+
+
+@pytest.mark.parametrize("size", [1, *SIZES])
+def test_records_may_be_written_into_an_expansion_after_a_constant(size):
+    def body(m, x, p):
+        rows = m.vector.expand(len(x), N).clone()
+        rows[:, 0] = 0
+        rows[:, 1] = x[:, 0, 0]
+        return rows
+
+    check(body, size)
+
+
+@pytest.mark.parametrize("use", UNCAPTURED)
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_lost_guess_whose_gradient_is_not_captured_is_remarked_on(loss, use):
+    model = Model(lambda m, x, p: UNCAPTURED[use](x, LOSSES[loss](p))).double()
+    with pytest.warns(dpgrad.PrivacyWarning, match="as many rows as the batch"):
+        private_grads(model, squared_error, (torch.randn(N, N, N, dtype=torch.float64),), 1.0)
+
+
+@pytest.mark.parametrize("loss", ["row scaled", "rows reversed", "written through an alias", "one row"])
+def test_a_lost_guess_that_is_handed_straight_to_a_custom_function_is_refused(loss):
+    with pytest.raises(dpgrad.DpgradError, match="as many rows as the batch"):
+        check(lambda m, x, p: TracedProduct.apply(x, LOSSES[loss](p), torch.ones(N)), N)
+
+
+def test_a_constant_by_place_that_is_written_into_an_expansion_is_remarked_on():
+    def body(m, x, p):
+        rows = m.vector.expand(len(x), N).clone()
+        rows[:, 0] = torch.arange(len(x))
+        return x * rows[:, None]
+
+    with pytest.warns(dpgrad.PrivacyWarning, match="place"):
+        private_grads(Model(body).double(), squared_error, (torch.randn(N + 1, N, N, dtype=torch.float64),), 1.0)
