@@ -45,10 +45,15 @@ def watch_other_optimizers() -> None:
 def stop_watching_if_none_is_private() -> None:
     """Remove the hook if the model that has just been detached was the last private one."""
     global _hook, _was_removed
-    if _hook is not None and not is_any_tracked():
-        _was_removed = True
-        _hook.remove()
-        _hook = None
+    if _hook is None or is_any_tracked():
+        return
+    # A gradient without noise that is still waiting for its step must be reported when that comes.
+    if any(parameter.grad is not None for parameter in _outsiders):
+        return
+    hook = _hook
+    _was_removed = True
+    _hook = None  # First, so that Ctrl-C cannot leave a removed hook that passes for an installed one.
+    hook.remove()
 
 
 def note_outsider(parameter: Tensor, report: Callable[[str], None]) -> None:

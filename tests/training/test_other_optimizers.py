@@ -102,6 +102,20 @@ with run.reports("outside the private model"):
     run.train(run.loader, torch.optim.SGD(run.model.parameters(), 0.1))
 """
 
+ACROSS_DETACH = """
+import torch
 
-def test_training_without_noise_on_the_private_loader_is_reported_after_the_last_detach():
-    subprocess.run([sys.executable, "-c", AFTER_DETACH], cwd=Path(__file__).parents[2], check=True)
+from tests.runs import Run
+
+run = Run()
+head = torch.nn.Linear(4, 3)
+run.backward(next(iter(run.loader)), head)
+run.engine.detach(run.model)
+with run.reports("outside the private model"):
+    torch.optim.SGD(head.parameters(), 0.1).step()
+"""
+
+
+@pytest.mark.parametrize("program", [AFTER_DETACH, ACROSS_DETACH], ids=["new gradient", "waiting gradient"])
+def test_training_without_noise_on_the_private_loader_is_reported_after_the_last_detach(program):
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)
