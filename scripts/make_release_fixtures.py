@@ -282,6 +282,7 @@ def edited_loader() -> Any:
     loader = loader_by_hand(epochs=0)
     loader.classes = ["cat", "dog"]
     loader.sample_rate = loader.batch_sampler.sample_rate = 0.5
+    loader.batch_sampler.steps = 3
     return loader
 
 

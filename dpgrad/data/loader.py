@@ -45,6 +45,7 @@ _REBUILT = (
     "_pool",
     "_progress",
     "_randomness",
+    "_ranks",
 )
 _END = object()
 
@@ -132,6 +133,7 @@ class DPDataLoader(DataLoader[Any]):
         )
         if isinstance(stream.sampler, PoissonSampler):
             stream.sampler.sample_rate = state["batch_sampler"].sample_rate
+            stream.sampler.steps = state["batch_sampler"].steps
         self._set_up(stream if state["_limit"] is None else stream.split(state["_limit"]))
         # The rest includes whatever a subclass or the user has set.
         vars(self).update({name: value for name, value in state.items() if name not in _REBUILT})
