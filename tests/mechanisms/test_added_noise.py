@@ -31,6 +31,13 @@ def test_noise_has_the_stated_scale(clipping, reduction, secure):
         assert abs(half.mean()) < 0.02 * expected
 
 
+def test_ledger_holds_the_scale_of_the_noise_that_was_added():
+    engine = PrivacyEngine()
+    noise = noise_of(*privatize(nn.Linear(300, 300), [torch.randn(8, 300)], 3.0, noise=0.7, engine=engine))
+    ((event, _),) = engine.ledger.events
+    assert noise.std() == pytest.approx(event.sigma * 3.0 / 8, rel=0.02)
+
+
 def test_noise_follows_the_given_generator_and_not_the_global_seed():
     def run(**options):
         torch.manual_seed(0)
