@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import disable_torch_function, in_backward
 from dpgrad.capture.autograd_graph import history
+from dpgrad.capture.guesses import guard_recomputed_guesses
 from dpgrad.capture.parameters import discard_gradients, find_tracked
 from dpgrad.capture.passes import UNSEEN, Pass, run_as, running_pass
 from dpgrad.capture.sources import reaches_records
@@ -117,6 +118,7 @@ def run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call:
             # A reentrant checkpoint goes on with the gradients of the pass that it is part of. So that pass stays the
             # running one, and this one is judged only in order to refuse mixed records.
             _judge(roots, [None] * len(roots), trains)
+            guard_recomputed_guesses(roots)
             backward_pass = running_pass()
         else:
             backward_pass = _judge(roots, _starting_gradients(kwargs, len(roots)), trains)

@@ -20,7 +20,7 @@ from dpgrad.capture.taps import spread
 from dpgrad.tracing.doubts import unchecked
 from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.storage import has_lost_guess, set_tag, tag_of
-from dpgrad.tracing.tags import Batch, Tag, is_private, leading_rows
+from dpgrad.tracing.tags import Batch, is_private, leading_rows
 from dpgrad.tracing.tracer import untraced
 from dpgrad.tracing.unwinding import undoing
 
@@ -80,23 +80,34 @@ def without_guesses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tupl
             untagged = tensor.clone()
         if meets_records:
             _on_ordinary_gradient(untagged, _refuse_shared)
-        elif current.scope is not None:
+        else:
             _on_ordinary_gradient(untagged, _report_pooled)
         return untagged
 
     return substitute(without_guess, args), substitute(without_guess, kwargs)
 
 
-def guard_lost_guesses(untagged: list[Tensor], tags: list[Tag]) -> None:
-    """Report an ordinary gradient of each of a call's `untagged` tensors that lost its guess to a view or a write.
-
-    `tags` are those of the call's other tensors.
-    """
+def guard_lost_guesses(untagged: list[Tensor]) -> None:
+    """Report an ordinary gradient of each of a call's `untagged` tensors that lost its guess to a view or a write."""
     for tensor in untagged:
-        if not tensor.requires_grad or not has_lost_guess(tensor):
-            continue
-        if current.scope is not None or any(map(is_private, tags)):
+        if tensor.requires_grad and has_lost_guess(tensor):
             _on_ordinary_gradient(tensor, _report_changed)
+
+
+def guard_recomputed_guesses(roots: list[Tensor]) -> None:
+    """Report each of a reentrant checkpoint's results, the `roots`, whose rows were guessed only when it ran again.
+
+    The first run was without gradients and guessed nothing. So the rest of the model has used such a result as a
+    shared constant, and its gradient is a sum over the records.
+    """
+    for root in roots:
+        if root.grad_fn is None or is_private(tag_of(root)):
+            continue
+        nodes = list(history(root.grad_fn))
+        has_tagged_input = any(hasattr(node, "variable") and tag_of(node.variable) is not None for node in nodes)
+        taps = [node.tapped_rows for node in nodes if hasattr(node, "tapped_rows")]
+        if not has_tagged_input and any(rows.guess and rows.batch.size > 1 for rows in taps):
+            _on_ordinary_gradient(root, _report_recomputed)
 
 
 def _on_ordinary_gradient(tensor: Tensor, respond: Callable[[TrackedParameter, str], None]) -> None:
@@ -137,6 +148,15 @@ def _report_pooled(tracked: TrackedParameter, place: str) -> None:
 def _report_changed(tracked: TrackedParameter, place: str) -> None:
     tracked.remark(
         unchecked(f"{place} uses a trainable tensor that had as many rows as the batch, after a slice or a write")
+    )
+
+
+def _report_recomputed(tracked: TrackedParameter, place: str) -> None:
+    tracked.remark(
+        unchecked(
+            "a reentrant checkpoint returns a trainable tensor that all records share, and that has as many rows as "
+            "the batch (use_reentrant=False avoids this)"
+        )
     )
 
 

@@ -83,7 +83,7 @@ def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     note_coming_back(tensor for tensor in call.tensors if not is_tagged(tensor))
     if not torch.is_grad_enabled():
         return _route(call, tags)
-    guard_lost_guesses(untagged, tags)
+    guard_lost_guesses(untagged)
 
     # Finding a source walks its autograd graph, so that is done only for a call that might be captured.
     if tags or func in _RULES or func in SELF_TAGGING or is_broadcasting(func) or is_expanding(func):

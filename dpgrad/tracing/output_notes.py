@@ -14,7 +14,7 @@ from dpgrad.tracing.origins import Origin, origin_of, reads_values, set_origin
 from dpgrad.tracing.places import varies_by_record
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.state_writes import refuse_write_to_state
-from dpgrad.tracing.storage import fills_storage, is_tagged, set_tag, tag_of, write_tag
+from dpgrad.tracing.storage import fills_storage, is_tagged, note_lost_guess, set_tag, tag_of, write_tag
 from dpgrad.tracing.tags import Pooled, Rows, Tag, is_private, leading_rows
 from dpgrad.tracing.treatments import set_treatment, treatment_by, write_treatment
 
@@ -116,6 +116,12 @@ def store_tag(
         if tag is not None:
             inputs = [Input("self", out, tag)]
 
+    # A write gives guessed rows to a tensor that has had no tag only if their taps become all of its history.
+    takes_guess = False
+    if is_written and not is_private(tag) and not is_tagged(out) and _has_trainable_guess(inputs):
+        takes_guess = tag is not None and not out.requires_grad
+        note_lost_guess(out)  # This counts only for as long as it has no tag.
+
     terms = None
     if isinstance(tag, (Rows, Pooled)):
         doubt = doubt_about(call, inputs, constants, out, tag)
@@ -129,7 +135,7 @@ def store_tag(
             if is_tagged(out):
                 terms = merged(terms_of(out), terms)
             set_terms(out, terms)
-        if is_private(tag) or is_tagged(out):
+        if is_private(tag) or is_tagged(out) or takes_guess:
             treatment = _treatment_by_write(call, inputs, constants, out, tag)
             write_tag(out, tag, where, treatment)
         return
@@ -139,15 +145,25 @@ def store_tag(
         set_treatment(out, treatment_by(call, inputs, constants))
     if terms is not None:
         set_terms(out, terms)
-    # A write does not give guessed rows to a tensor that has had no tag.
-    if not is_written or is_private(tag) or is_tagged(out):
+    if not is_written or is_private(tag) or is_tagged(out) or takes_guess:
         set_tag(out, tag)
+
+
+def _has_trainable_guess(inputs: list[Input]) -> bool:
+    """Return whether a gradient of the call's result would reach a tap that splits it by guessed rows."""
+    if not torch.is_grad_enabled():
+        return False
+    for given in inputs:
+        tag = given.tag
+        if isinstance(tag, Rows) and tag.guess and tag.batch.size > 1 and given.tensor.requires_grad:
+            return True
+    return False
 
 
 def _guess_under_constants(written: Tensor, constants: list[Constant]) -> Rows | None:
     """Return the guessed rows of `written` if they still hold now that `constants` have been written to all of them."""
     tag = tag_of(written)
-    if not isinstance(tag, Rows) or not tag.guess:
+    if not isinstance(tag, Rows) or not tag.guess or not written.requires_grad:
         return None
     # No tap splits the gradient of a trainable constant by these rows.
     if any(constant.tensor.requires_grad for constant in constants):

@@ -103,6 +103,11 @@ def _remove_tag(notes: dict[str, Any]) -> None:
         notes[_LOST_GUESS] = True
 
 
+def note_lost_guess(tensor: Tensor) -> None:
+    """Note that the history of `tensor` has taps that split gradients by guessed rows."""
+    notes_on(tensor)[_LOST_GUESS] = True
+
+
 def has_lost_guess(untagged: Tensor) -> bool:
     """Return whether a tensor without a tag is a view that cuts across guessed rows, or had them before a write."""
     notes = notes_on(untagged)

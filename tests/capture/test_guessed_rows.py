@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dpgrad
 from tests.oracle import assert_exact, private_grads, squared_error
+from tests.toy_models import Lambda
 
 pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
 
@@ -230,3 +231,64 @@ def test_a_constant_by_place_that_is_written_into_an_expansion_is_remarked_on():
 
     with pytest.warns(dpgrad.PrivacyWarning, match="place"):
         private_grads(Model(body).double(), squared_error, (torch.randn(N + 1, N, N, dtype=torch.float64),), 1.0)
+
+
+def side_by_side(m, x, p):
+    buffer = x.new_zeros(len(x), N, 2 * N)
+    buffer[..., :N] = p.expand(len(x), N, N)
+    buffer[..., N:] = x
+    return buffer[..., :N] * buffer[..., N:]
+
+
+def copied_and_shared(m, x, p):
+    buffer = torch.zeros(N, N, dtype=x.dtype).copy_(p)
+    return TracedProduct.apply(x, buffer[0].tanh(), torch.ones(N))
+
+
+def made_in_a_checkpoint(m, x, p):
+    x, p = checkpoint(lambda x: (x.tanh(), m.positions(torch.arange(N))), x, use_reentrant=True)
+    return checkpoint(torch.mul, x, p, use_reentrant=True)
+
+
+def test_a_wrong_guess_that_is_written_into_a_buffer_beside_the_records_is_refused():
+    check(side_by_side, N + 1)
+    with pytest.raises(dpgrad.DpgradError, match="in-place write"):
+        check(side_by_side, N)
+
+
+@pytest.mark.parametrize("body", [copied_and_shared, made_in_a_checkpoint])
+def test_a_guess_that_leaves_no_tag_on_what_all_records_share_is_remarked_on(body):
+    with pytest.warns(dpgrad.PrivacyWarning, match="as many rows as the batch"):
+        private_grads(Model(body).double(), squared_error, (torch.randn(N, N, N, dtype=torch.float64),), 1.0)
+
+
+def test_a_guess_that_the_training_loop_shares_among_records_is_remarked_on():
+    def loss(model, x):
+        out, tokens = model(x)
+        return TracedProduct.apply(out, tokens.mean(0), torch.ones(N)).square().mean()
+
+    model = Lambda(lambda m, x: (m.a(x), m.token.expand(len(x), N)), a=nn.Linear(N, N), token=(N,)).double()
+    with pytest.warns(dpgrad.PrivacyWarning, match="as many rows as the batch"):
+        private_grads(model, loss, (torch.randn(3, N, dtype=torch.float64),), 1.0)
+
+
+@pytest.mark.parametrize("size", [1, *SIZES])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_learned_token_and_the_records_may_be_written_into_an_expansion(checkpointed, size):
+    def body(m, x, p):
+        tokens = m.vector.repeat(len(x), N + 1, 1)
+        tokens[:, 0] = m.matrix[0]
+        tokens[:, 2:] = x[:, 1:]
+        return checkpoint(torch.tanh, tokens, use_reentrant=True) if checkpointed else tokens
+
+    check(body, size)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_an_edited_constant_table_may_go_through_a_custom_function(size):
+    def body(m, x, p):
+        table = p.detach().clone()
+        table[:, 0] = 0
+        return TracedProduct.apply(x, table, torch.ones(N))
+
+    check(body, size)

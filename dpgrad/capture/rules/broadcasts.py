@@ -112,6 +112,11 @@ def _run_with_spread_sources(call: CapturedCall, leader: Tensor, rows: Rows) -> 
 
     def replace(source: Source) -> Tensor:
         value = spread(source, rows, from_end, length)
+        if rows.guess and is_in_place(call.func):
+            # Its tap splits gradients by these rows, so the written tensor may keep them.
+            with untraced():
+                value = value.clone(memory_format=torch.contiguous_format)
+            set_tag(value, rows.on(value.ndim - from_end))
         # A scalar does not widen the result's type, and may be on the CPU. Once it has axes, neither holds.
         if source.tensor.ndim == 0 and leader.is_floating_point():
             return value.to(leader.device, leader.dtype)
