@@ -106,6 +106,10 @@ class DrawStream:
     def start_epoch(self, loader_pass: LoaderPass) -> EpochPlan:
         """Start an epoch, or go on with the one that a checkpoint was saved in."""
         resume = self.progress.resume or {}
+        if resume.get("done") and self.progress.resume_settings != self._settings_at(self.sampler.sample_rate):
+            # The sampler was changed after the checkpoint was loaded.
+            self._skip_saved_epoch()
+            resume = {}
         draws_done = resume.get("done", 0)
         account = self.progress.account
         if account is not None and not draws_done:
@@ -152,6 +156,8 @@ class DrawStream:
 
     def settings(self) -> dict[str, Any]:
         """Return the settings that `position()` was reached under. With others, it means nothing."""
+        if self.progress.resume is not None:
+            return self.progress.resume_settings
         draw = self._latest_draw_of_open_epoch()
         return self._settings_at(self.sampler.sample_rate if draw is None else draw.sample_rate)
 
@@ -179,10 +185,14 @@ class DrawStream:
         """Go on from `position`. If it was saved under other `settings`, go on from the epoch after it."""
         self.randomness.load_state_dict(position["stream"])
         if settings == self._settings_at(self.sampler.sample_rate):
-            self.progress.restart(position)
+            self.progress.restart(position, settings)
         else:
-            self.randomness.spawn()  # The stream of the saved epoch, some of whose draws have been used.
-            self.progress.restart(None)
+            self._skip_saved_epoch()
+            self.progress.restart(None, settings)
+
+    def _skip_saved_epoch(self) -> None:
+        """Pass over the saved epoch's random stream. Under other settings, it could repeat parts of spent draws."""
+        self.randomness.spawn()
 
     def draw_afresh(self, steps: int) -> None:
         """Keep the place in the epoch, but use none of the seeded draws of a ledger's first `steps` steps."""

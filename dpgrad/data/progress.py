@@ -63,6 +63,8 @@ class Progress:
         self.seeks = 0
         #: Where the next epoch starts, after a checkpoint.
         self.resume: dict[str, Any] | None = None
+        #: The sampling settings that `resume` was saved under.
+        self.resume_settings: dict[str, Any] = {}
         #: Whether code outside dpgrad has called `len(loader)`.
         self.length_was_asked = False
         #: The batch that was yielded last.
@@ -144,12 +146,13 @@ class Progress:
         if get_ident() == self._training_thread:
             Batch.yielded += 1
 
-    def restart(self, position: dict[str, Any] | None) -> None:
+    def restart(self, position: dict[str, Any] | None, settings: dict[str, Any]) -> None:
         """Forget every pass, and start the next one at `position`, or with a new epoch if that is None."""
         for each in list(self._passes):
             each.give_up()
         self._passes.clear()
         self.seeks += 1
+        self.resume_settings = settings
         self.resume = position
         self.furthest = None
         self._last = None

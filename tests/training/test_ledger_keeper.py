@@ -200,3 +200,26 @@ def test_epoch_is_resumed_only_at_the_rate_that_it_was_drawn_at(drawn_at, saved_
     resumed.loader.batch_sampler.sample_rate = resumed_at
     resumed.engine.load_state_dict(run.engine.state_dict(run.optimizer), resumed.optimizer)
     assert len(list(resumed.loader)) == draws_left
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_rate_that_is_set_after_loading_starts_a_new_epoch_as_if_it_had_been_set_before(saved_again):
+    run = Run()
+    run.train(islice(run.loader, 4))
+    state = run.engine.state_dict(run.optimizer)
+
+    def loaded_at_another_rate(state):
+        resumed = Run()
+        resumed.loader.batch_sampler.sample_rate = 0.05
+        resumed.engine.load_state_dict(state, resumed.optimizer)
+        return resumed
+
+    changed_later = Run()
+    changed_later.engine.load_state_dict(state, changed_later.optimizer)
+    changed_later.loader.batch_sampler.sample_rate = 0.05
+    if saved_again:
+        changed_later = loaded_at_another_rate(changed_later.engine.state_dict(changed_later.optimizer))
+
+    draws = [x.tolist() for x, _ in changed_later.loader]
+    assert len(draws) == 10
+    assert draws == [x.tolist() for x, _ in loaded_at_another_rate(state).loader]
