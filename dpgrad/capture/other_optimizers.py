@@ -1,7 +1,8 @@
 """Warning when an ordinary optimizer steps on a private parameter, or on another that was trained on the records.
 
 torch has one list of hooks for all optimizers of a process. dpgrad's hook goes into it with the first private
-optimizer, and comes out when the last private model is detached.
+optimizer, and comes out when the last private model is detached. After that, only an ordinary gradient from a private
+loader's records keeps it there or brings it back, because the ledger must say if that gradient is applied.
 """
 
 import warnings
@@ -11,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dpgrad.capture.parameters import TrackedParameter, find_tracked, is_any_tracked
@@ -50,6 +51,8 @@ def stop_watching_if_none_is_private() -> None:
     # A gradient without noise that is still waiting for its step must be reported when that comes.
     if any(parameter.grad is not None for parameter in _outsiders):
         return
+    for parameter in _outsiders:
+        _watch_again_on_gradient(parameter)
     hook = _hook
     _was_removed = True
     _hook = None  # First, so that Ctrl-C cannot leave a removed hook that passes for an installed one.
@@ -58,11 +61,29 @@ def stop_watching_if_none_is_private() -> None:
 
 def note_outsider(parameter: Tensor, report: Callable[[str], None]) -> None:
     """Note that a parameter of no private model has met drawn records. If it is then updated, call `report`."""
-    global _hook
     _outsiders[parameter] = report
     # A loop may go on training on the private loader after the last detach, and its ledger must say so.
+    _watch_again()
+
+
+def _watch_again() -> None:
+    """Bring the hook back if a detach has removed it."""
+    global _hook
     if _hook is None and _was_removed:
         _hook = register_optimizer_step_pre_hook(_check)
+
+
+def _watch_again_on_gradient(parameter: Tensor) -> None:
+    """Bring the hook back when `parameter` next gets a gradient, which may come from a loss that already exists."""
+    if not parameter.requires_grad:
+        return
+
+    @unserializable_hook
+    def on_gradient(grad: Tensor) -> None:
+        handle.remove()
+        _watch_again()
+
+    handle = parameter.register_hook(on_gradient)
 
 
 def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

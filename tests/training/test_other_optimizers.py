@@ -115,7 +115,28 @@ with run.reports("outside the private model"):
     torch.optim.SGD(head.parameters(), 0.1).step()
 """
 
+BACKWARD_AFTER_DETACH = """
+import torch
+from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
 
-@pytest.mark.parametrize("program", [AFTER_DETACH, ACROSS_DETACH], ids=["new gradient", "waiting gradient"])
+from tests.runs import Run
+
+run = Run()
+head = torch.nn.Linear(4, 3)
+x, y = next(iter(run.loader))
+loss = torch.nn.functional.cross_entropy(head(x), y)
+run.engine.detach(run.model)
+assert not hooks
+loss.backward()
+with run.reports("outside the private model"):
+    torch.optim.SGD(head.parameters(), 0.1).step()
+"""
+
+
+@pytest.mark.parametrize(
+    "program",
+    [AFTER_DETACH, ACROSS_DETACH, BACKWARD_AFTER_DETACH],
+    ids=["new gradient", "waiting gradient", "waiting loss"],
+)
 def test_training_without_noise_on_the_private_loader_is_reported_after_the_last_detach(program):
     subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)
