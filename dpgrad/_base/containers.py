@@ -87,13 +87,18 @@ def find_tensors(value: Any) -> list[Tensor]:
     return tensors
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Return a user's data with each tensor replaced by `function(tensor)`. Only containers that change are copied."""
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any, enters: Callable[[Any], bool] | None = None) -> Any:
+    """Return a user's data with each tensor replaced by `function(tensor)`. Only containers that change are copied.
+
+    If `enters` is given, a container for which it returns False is left as it is.
+    """
     if isinstance(value, Tensor):
         return function(value)
+    if enters is not None and not enters(value):
+        return value
     changes = {}
     for key, item in (children(value) or {}).items():
-        mapped = map_tensors(function, item)
+        mapped = map_tensors(function, item, enters)
         if mapped is not item:
             changes[key] = mapped
     return replaced(value, changes)

@@ -1,7 +1,6 @@
 """Handing a model's result to the training loop."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from dpgrad._base.containers import children, find_tensors, replaced
+from dpgrad._base.containers import find_tensors, map_tensors
 from dpgrad._base.torch_private import sequence_number_of
 from dpgrad.capture.backward import FROM_MODEL, mixing_error
 from dpgrad.capture.traced_tensors import follow, watch
@@ -74,20 +73,11 @@ def _doubt_about_round_trip(scope: Scope, outputs: list[Tensor]) -> str | None:
     return None
 
 
-def _in_plain_containers(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Return `value` with `change` applied to its tensors, except in containers that may not survive a copy."""
-    if isinstance(value, Tensor):
-        return change(value)
+def _is_plain_container(value: Any) -> bool:
+    """Return whether `value` is a container that is known to survive a copy."""
     kind = type(value)
     is_named_tuple = hasattr(kind, "_make")
-    if kind not in (tuple, list, dict, OrderedDict) and not is_named_tuple and not is_dataclass(kind):
-        return value
-    changes = {}
-    for key, item in (children(value) or {}).items():
-        changed = _in_plain_containers(change, item)
-        if changed is not item:
-            changes[key] = changed
-    return replaced(value, changes)
+    return kind in (tuple, list, dict, OrderedDict) or is_named_tuple or is_dataclass(kind)
 
 
 def hand_out(result: Any, scope: Scope, label: str) -> Any:
@@ -112,4 +102,4 @@ def hand_out(result: Any, scope: Scope, label: str) -> Any:
         # A hook on an alias would miss the gradient from whatever the model went on to compute from the original.
         is_last = out.grad_fn is not None and sequence_number_of(out.grad_fn) == scope.last_node
         handed[id(out)] = watch(out) if is_last or not out.requires_grad else out
-    return _in_plain_containers(lambda out: handed.get(id(out), out), result)
+    return map_tensors(lambda out: handed.get(id(out), out), result, enters=_is_plain_container)
