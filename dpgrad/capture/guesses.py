@@ -103,7 +103,7 @@ def guard_recomputed_guesses(roots: list[Tensor]) -> None:
     for root in roots:
         if root.grad_fn is None or is_private(tag_of(root)):
             continue
-        nodes = list(history(root.grad_fn))
+        nodes = list(history(root.grad_fn, through_empty=False))
         has_tagged_input = any(hasattr(node, "variable") and tag_of(node.variable) is not None for node in nodes)
         taps = [node.tapped_rows for node in nodes if hasattr(node, "tapped_rows")]
         if not has_tagged_input and any(rows.guess and rows.batch.size > 1 for rows in taps):

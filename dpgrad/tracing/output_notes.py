@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dpgrad._base.torch_private import base_of, storage_address, storage_use_count
+from dpgrad._base.torch_private import base_of, is_forward_grad_enabled, storage_address, storage_use_count
 from dpgrad.tracing.doubts import doubt_about, is_random_treatment
 from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.factors import merged, set_terms, terms_after, terms_of
@@ -15,7 +15,7 @@ from dpgrad.tracing.places import varies_by_record
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.state_writes import refuse_write_to_state
 from dpgrad.tracing.storage import fills_storage, is_tagged, note_lost_guess, set_tag, tag_of, write_tag
-from dpgrad.tracing.tags import Pooled, Rows, Tag, is_private, leading_rows
+from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private, leading_rows
 from dpgrad.tracing.treatments import set_treatment, treatment_by, write_treatment
 
 
@@ -115,6 +115,8 @@ def store_tag(
         tag = _guess_under_constants(out, constants)
         if tag is not None:
             inputs = [Input("self", out, tag)]
+    if is_written and not is_private(tag) and _contradicts_guess(out, tag):
+        tag = _after_contradicted_guess()
 
     # A write gives guessed rows to a tensor that has had no tag only if their taps become all of its history.
     takes_guess = False
@@ -149,21 +151,56 @@ def store_tag(
         set_tag(out, tag)
 
 
+def _hides_gradients() -> bool:
+    """Return whether this is the forward of a custom autograd.Function, such as a reentrant checkpoint's first run.
+
+    Nothing that is computed there has `requires_grad`, and yet a gradient may go back through it.
+    """
+    return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def _has_trainable_guess(inputs: list[Input]) -> bool:
-    """Return whether a gradient of the call's result would reach a tap that splits it by guessed rows."""
-    if not torch.is_grad_enabled():
-        return False
+    """Return whether a gradient of the call's result may reach a tap that splits it by guessed rows."""
     for given in inputs:
         tag = given.tag
-        if isinstance(tag, Rows) and tag.guess and tag.batch.size > 1 and given.tensor.requires_grad:
+        if not isinstance(tag, Rows) or not tag.guess or tag.batch.size <= 1:
+            continue
+        if _hides_gradients() or (torch.is_grad_enabled() and given.tensor.requires_grad):
             return True
     return False
+
+
+def _contradicts_guess(written: Tensor, tag: Tag | None) -> bool:
+    """Return whether writing a constant or a guess, with `tag`, to a view shows that a guess was wrong."""
+    if fills_storage(written) or not is_tagged(written) or not written.numel():
+        return False
+    old_tag = tag_of(written)
+    if old_tag is None:  # The view cuts across guessed rows.
+        return True
+    if not isinstance(old_tag, Rows) or not old_tag.guess or not isinstance(tag, Rows):
+        return False
+    return old_tag.join(tag) is None
+
+
+def _after_contradicted_guess() -> Mixed | None:
+    """Return the tag for a write that contradicts a guess. With None, the written tensor loses its guess."""
+    if not _hides_gradients():
+        return None
+    # There is no autograd graph here on which a lost guess could be guarded.
+    return Mixed(
+        f"{where()} writes across the rows of a tensor that all records share, and that has as many rows as the batch, "
+        "in a reentrant checkpoint or a custom autograd.Function (use_reentrant=False avoids this)"
+    )
 
 
 def _guess_under_constants(written: Tensor, constants: list[Constant]) -> Rows | None:
     """Return the guessed rows of `written` if they still hold now that `constants` have been written to all of them."""
     tag = tag_of(written)
-    if not isinstance(tag, Rows) or not tag.guess or not written.requires_grad:
+    if not isinstance(tag, Rows) or not tag.guess:
+        return None
+    if _hides_gradients():
+        return tag  # As after any other call here. Without it, a wrong use of these rows would go unnoticed.
+    if not written.requires_grad:
         return None
     # No tap splits the gradient of a trainable constant by these rows.
     if any(constant.tensor.requires_grad for constant in constants):

@@ -1,5 +1,7 @@
 """A shared tensor that happens to be as long as the batch gets guessed rows. A wrong guess must change no result."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -290,5 +292,72 @@ def test_an_edited_constant_table_may_go_through_a_custom_function(size):
         table = p.detach().clone()
         table[:, 0] = 0
         return TracedProduct.apply(x, table, torch.ones(N))
+
+    check(body, size)
+
+
+def reentrant(function, *tensors):
+    return checkpoint(function, *tensors, use_reentrant=True)
+
+
+def edited(table, index, value):
+    table = table.clone()
+    table[index] = value
+    return table
+
+
+def padded(table):
+    buffer = table.new_zeros(*table.shape[:-1], N + 1)
+    buffer[..., 1:] = table
+    return buffer[..., :N]
+
+
+# Each writes to a copy of `table`, or writes `table` into a buffer.
+EDITS = {
+    "constant column": lambda m, table: edited(table, (slice(None), 0), 0),
+    "learned column": lambda m, table: edited(table, (slice(None), 0), m.vector),
+    "constant row": lambda m, table: edited(table, (..., 0, slice(None)), 0),
+    "copied": lambda m, table: torch.zeros_like(table).copy_(table),
+    "accumulated": lambda m, table: torch.zeros_like(table).add_(table),
+    "padded": lambda m, table: padded(table),
+}
+# Each edits `table` in a reentrant checkpoint, and multiplies the records by the result.
+CHECKPOINTS = {
+    "used there": lambda x, table, edit: reentrant(lambda x, table: x * edit(table), x, table),
+    "used in another": lambda x, table, edit: reentrant(torch.mul, x, reentrant(lambda t: edit(t).tanh(), table)),
+    "used outside": lambda x, table, edit: x * reentrant(lambda t: edit(t).tanh(), table),
+}
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("use", CHECKPOINTS)
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_expansion_may_be_edited_in_a_reentrant_checkpoint(edit, use, size):
+    check(lambda m, x, p: CHECKPOINTS[use](x, m.matrix.expand(len(x), N, N), partial(EDITS[edit], m)), size)
+
+
+@pytest.mark.parametrize("use", ["used there", "used in another"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_wrong_guess_that_is_edited_in_a_reentrant_checkpoint_is_refused(edit, use):
+    with pytest.raises(dpgrad.DpgradError, match="use_reentrant=False"):
+        check(lambda m, x, p: CHECKPOINTS[use](x, p, partial(EDITS[edit], m)), N)
+
+
+def test_an_empty_slice_of_the_records_does_not_hide_a_guess_that_is_made_in_a_checkpoint():
+    def body(m, x, p):
+        x, p = reentrant(lambda x: (x.tanh(), m.positions(torch.arange(N)) + x[:0].sum()), x)
+        return reentrant(torch.mul, x, p)
+
+    with pytest.warns(dpgrad.PrivacyWarning, match="as many rows as the batch"):
+        private_grads(Model(body).double(), squared_error, (torch.randn(N, N, N, dtype=torch.float64),), 1.0)
+
+
+@pytest.mark.parametrize("size", [1, *SIZES])
+def test_positions_may_be_written_along_both_axes_of_a_grid(size):
+    def body(m, x, p):
+        grid = x.new_zeros(N, N, N)
+        grid[..., :2] = p[:, None, :2]
+        grid[..., 2:] = p[None, :, 2:]
+        return x.repeat(1, N, 1) + grid.view(N * N, N)
 
     check(body, size)
