@@ -413,6 +413,49 @@ def test_a_checkpoints_recomputation_is_in_backward(reentrant):
     assert [*answers, private.in_backward()] == [False, True, False]
 
 
+def test_the_innermost_hooks_for_saved_tensors_can_be_read():
+    outer, inner = (torch.clone, torch.detach), (torch.detach, torch.clone)
+    assert private.saved_tensor_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(*outer):
+        with torch.autograd.graph.saved_tensors_hooks(*inner):
+            assert private.saved_tensor_hooks() == inner
+        assert private.saved_tensor_hooks() == outer
+        private.wrap_recomputation(outer[0], pytest.fail)  # It is not a checkpoint's, so nothing happens.
+
+
+def test_a_running_checkpoint_can_be_given_a_wrapper_for_its_recomputation():
+    events = []
+
+    def wrapper(recompute, *args):
+        events.append("wrapper")
+        return recompute(*args)
+
+    def block(x):
+        events.append("block")
+        private.wrap_recomputation(private.saved_tensor_hooks()[0], wrapper)
+        return x.sin()
+
+    x = leaf(1)
+    checkpoint(block, x, use_reentrant=False).backward()
+    assert events == ["block", "wrapper", "block"]
+    torch.testing.assert_close(x.grad, x.cos())
+
+
+def test_a_checkpoint_makes_a_torch_call_before_its_own_hooks_are_on():
+    hooks = []
+
+    class NoteHooks(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            hooks.append(private.saved_tensor_hooks())
+            return func(*args, **(kwargs or {}))
+
+    x = leaf(1)
+    with NoteHooks():
+        checkpoint(torch.sin, x, use_reentrant=False)
+    assert hooks[0] is None
+    assert hooks[-1] is not None
+
+
 UNSIGNED = 1 << 64
 IDS = torch.tensor([2, 0])
 MATRIX, SCALES = torch.arange(9.0).view(3, 3).requires_grad_(), torch.arange(1.0, 4.0).requires_grad_()

@@ -13,6 +13,7 @@ Three kinds of private name have to stay where they are used. The same file test
 - the names of autograd's nodes, such as "TBackward0". If torch renames one, a slower, general method takes over.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter, methodcaller
@@ -141,11 +142,25 @@ next_sequence_number = torch.autograd._get_sequence_nr
 grad_metadata_of: Callable[[Any], Sequence[Any]] = attrgetter("_input_metadata")
 #: The `vmap` behind `autograd.grad(is_grads_batched=True)`. That option itself does not accept a `GradientEdge`.
 autograd_vmap = _vmap
+#: Return the innermost (pack, unpack) hooks for saved tensors, or None. The public interface can only set them.
+saved_tensor_hooks: Callable[[], tuple[Any, Any] | None] = partial(
+    torch._C._autograd._top_saved_tensors_default_hooks, True
+)
 
 
 def in_backward() -> bool:
     """Return whether this thread is running a backward pass, which includes a checkpoint's recomputation."""
     return torch._C._current_graph_task_id() != -1
+
+
+def wrap_recomputation(pack_hook: Any, wrapper: Callable[..., Any]) -> None:
+    """If `pack_hook` is a non-reentrant checkpoint's, have that call `wrapper(recompute, *args)` to recompute.
+
+    The public way is the checkpoint's `context_fn`, which only the code that makes the checkpoint can pass.
+    """
+    if getattr(pack_hook, "__qualname__", "").startswith("_checkpoint_hook."):
+        frame = inspect.getclosurevars(pack_hook).nonlocals["frame"]
+        frame.recompute_fn = partial(wrapper, frame.recompute_fn)
 
 
 def saved_by(node: Any, name: str) -> Any:

@@ -21,12 +21,14 @@ from dpgrad._base.torch_private import (
     disable_torch_function,
     in_backward,
     make_subclass,
+    saved_tensor_hooks,
     set_grad_enabled,
 )
 from dpgrad.capture.backward import BACKWARD_CALLS, follow_leaves, run_backward, tagged_grad
 from dpgrad.capture.constructors import is_making_a_parameter, wanted_class
 from dpgrad.capture.exits import ELEMENT_CALLS, PLAIN_CALLS, call_on_elements, call_on_plain_alias, copy_of
 from dpgrad.capture.handling import ACTIVATIONS, activation, make_call
+from dpgrad.capture.recomputation import follow_checkpoint
 from dpgrad.capture.traced_tensors import (
     Traced,
     Unreported,
@@ -230,6 +232,10 @@ def _note_size(tensor: Tensor, count: int | None) -> None:
 @torch.compiler.disable
 def intercept_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make a call of a torch function that a mode or a tensor class has reported."""
+    # Any call counts, since a checkpoint that only holds other checkpoints makes none but reading `device`.
+    hooks = saved_tensor_hooks()
+    if hooks is not None and current.scope is not None:
+        follow_checkpoint(current.scope, hooks, intercepted)
     if func in _METADATA:
         with disable_subclass_torch_function():
             result = func(*args, **kwargs)

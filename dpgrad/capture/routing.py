@@ -25,6 +25,7 @@ from dpgrad.capture.guesses import (
 )
 from dpgrad.capture.other_optimizers import note_outsider
 from dpgrad.capture.parameters import PENALTY_REMEDY
+from dpgrad.capture.recomputation import refuse_offloaded_input
 from dpgrad.capture.rules.broadcasts import capture_broadcast, is_broadcasting, is_expanding
 from dpgrad.capture.rules.embedding_bag import embedding_bag
 from dpgrad.capture.rules.fallback import record_by_record
@@ -90,6 +91,7 @@ def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             call.sources = _find_sources(untagged)
         except UntraceableError:
+            refuse_offloaded_input(untagged)
             reason = f"{where()} uses a tensor that was computed from the records outside of torch's operators"
             return _run_as_mixed(call, reason)
         _note_outsiders(call, tags)
@@ -274,8 +276,10 @@ def _capture_with_guess(call: CapturedCall, batch: Batch) -> Any:
             for tracked in tracked_parameters:
                 tracked.guessable = False
         return NotImplemented
-    if not all(tracked.guessable for tracked in tracked_parameters):
+    # A guess that was made for this batch is made again, as a checkpoint's recomputation requires.
+    if not all(tracked.guessable or id(tracked) in batch.guessed_for for tracked in tracked_parameters):
         return NotImplemented
+    batch.guessed_for.update(map(id, tracked_parameters))
 
     rows = leading_rows(batch, axis, guess=True)
     with untraced(), disable_torch_function():

@@ -26,6 +26,7 @@ from dpgrad.capture.escape_probe import Probe
 from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
 from dpgrad.capture.intercept import intercepted
 from dpgrad.capture.parameters import Conventions, TrackedParameter, find_tracked, set_aside
+from dpgrad.capture.recomputation import run_in_scope
 from dpgrad.capture.results import hand_out
 from dpgrad.capture.rules.registered import call_with_sampler, has_sampler
 from dpgrad.capture.settings import Settings
@@ -38,7 +39,7 @@ from dpgrad.tracing.scope import Scope, current
 from dpgrad.tracing.state_writes import guarded, state_error
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch, is_private
-from dpgrad.tracing.unwinding import undoing, unwinding
+from dpgrad.tracing.unwinding import unwinding
 
 # A layer, the prefix of its buffers' names, and the buffers that it had before a call.
 _SavedBuffers = tuple[nn.Module, str, dict[str, Tensor | None]]
@@ -145,11 +146,9 @@ class _Call:
     def _in_scope(self, scope: Scope, arguments: Any) -> Any:
         """Run the module on (args, kwargs), with `scope` as the current one."""
         args, kwargs = arguments
-        with undoing(_leave_scope):
-            current.scope = scope
-            if scope.traced:
-                return intercepted(self._call, scope, args, kwargs)
-            return self._call(scope, args, kwargs)
+        if scope.traced:
+            return run_in_scope(scope, intercepted, self._call, scope, args, kwargs)
+        return run_in_scope(scope, self._call, scope, args, kwargs)
 
     def _outermost(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make a call that comes from outside any wrapped model: find its records, trace it and hand out its result."""
@@ -196,10 +195,6 @@ class _Call:
             doubt = self.model.probe.check(self._in_scope, scope, arguments, may_rerun=not sharded)
             scope.doubt = scope.doubt or doubt
         return result
-
-
-def _leave_scope() -> None:
-    current.scope = None
 
 
 class _RootCall:

@@ -5,14 +5,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dpgrad._base.torch_private import base_of, is_forward_grad_enabled, storage_address, storage_use_count
+from dpgrad._base.torch_private import base_of, storage_address, storage_use_count
 from dpgrad.tracing.doubts import doubt_about, is_random_treatment
 from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.factors import merged, set_terms, terms_after, terms_of
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import Origin, origin_of, reads_values, set_origin
 from dpgrad.tracing.places import varies_by_record
-from dpgrad.tracing.scope import current, drawn_batch, where
+from dpgrad.tracing.scope import current, drawn_batch, in_custom_function, where
 from dpgrad.tracing.state_writes import refuse_write_to_state
 from dpgrad.tracing.storage import fills_storage, is_tagged, note_lost_guess, set_tag, tag_of, write_tag
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private, leading_rows
@@ -151,21 +151,13 @@ def store_tag(
         set_tag(out, tag)
 
 
-def _hides_gradients() -> bool:
-    """Return whether this is the forward of a custom autograd.Function, such as a reentrant checkpoint's first run.
-
-    Nothing that is computed there has `requires_grad`, and yet a gradient may go back through it.
-    """
-    return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
 def _has_trainable_guess(inputs: list[Input]) -> bool:
     """Return whether a gradient of the call's result may reach a tap that splits it by guessed rows."""
     for given in inputs:
         tag = given.tag
         if not isinstance(tag, Rows) or not tag.guess or tag.batch.size <= 1:
             continue
-        if _hides_gradients() or (torch.is_grad_enabled() and given.tensor.requires_grad):
+        if in_custom_function() or (torch.is_grad_enabled() and given.tensor.requires_grad):
             return True
     return False
 
@@ -184,7 +176,7 @@ def _contradicts_guess(written: Tensor, tag: Tag | None) -> bool:
 
 def _after_contradicted_guess() -> Mixed | None:
     """Return the tag for a write that contradicts a guess. With None, the written tensor loses its guess."""
-    if not _hides_gradients():
+    if not in_custom_function():
         return None
     # There is no autograd graph here on which a lost guess could be guarded.
     return Mixed(
@@ -198,7 +190,7 @@ def _guess_under_constants(written: Tensor, constants: list[Constant]) -> Rows |
     tag = tag_of(written)
     if not isinstance(tag, Rows) or not tag.guess:
         return None
-    if _hides_gradients():
+    if in_custom_function():
         return tag  # As after any other call here. Without it, a wrong use of these rows would go unnoticed.
     if not written.requires_grad:
         return None

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
+from dpgrad._base.torch_private import is_forward_grad_enabled
 from dpgrad.tracing.tags import Batch, Rows, Tag
 
 
@@ -37,6 +39,8 @@ class Scope:
     doubt: str | None = None
     #: The sequence number of the last autograd node that the call made.
     last_node: int | None = None
+    #: The hooks for saved tensors that have been on during the call, by the `id` of the one that packs.
+    seen_hooks: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
 
 #: Calls the module in the given scope, on (args, kwargs).
@@ -96,6 +100,14 @@ def drawn_batch(tag: Tag | None) -> Batch | None:
     if draw is None or draw.spent:
         return None
     return batch
+
+
+def in_custom_function() -> bool:
+    """Return whether this is the forward of a custom autograd.Function, such as a reentrant checkpoint's first run.
+
+    Nothing that is computed there has `requires_grad`, and yet a gradient may go back through it, unseen by the tracer.
+    """
+    return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def user_frame() -> FrameType | None:

@@ -65,6 +65,8 @@ class Batch:
     has_text: bool = False
     #: For an empty draw, the `StandIn`s that a model can run on in place of its empty parts.
     stand_ins: list[Any] = field(default_factory=list, repr=False)
+    #: The `id` of each tracked parameter for which rows of this batch have been guessed.
+    guessed_for: set[int] = field(default_factory=set)
     #: The batches that `part` has returned.
     _parts: dict[range, Batch] = field(default_factory=dict)
 

@@ -11,7 +11,6 @@ from dpgrad._base.torch_private import (
     TorchDispatchMode,
     disable_torch_dispatch,
     disable_torch_function,
-    is_forward_grad_enabled,
 )
 from dpgrad.tracing.escapes import check_for_read_numbers, note_coming_back, note_escape
 from dpgrad.tracing.lent_memory import check_lent, note_traced_write
@@ -19,7 +18,7 @@ from dpgrad.tracing.operation import Constant, Input, Operation, describe
 from dpgrad.tracing.origins import Origin, note_imported, set_origin
 from dpgrad.tracing.output_notes import note_unwritten, prepare_writes, store_origin, store_tag
 from dpgrad.tracing.propagation import output_tag
-from dpgrad.tracing.scope import current, drawn_batch, note_work_on, where
+from dpgrad.tracing.scope import current, drawn_batch, in_custom_function, note_work_on, where
 from dpgrad.tracing.storage import has_lost_guess, is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private
 
@@ -97,11 +96,6 @@ def _tag_sparse_parts(sparse: Tensor, result: Any) -> None:
             set_tag(view, Mixed(f"{where()} takes a sparse tensor apart"))
 
 
-def _in_custom_function() -> bool:
-    """Return whether this is the forward of a custom autograd.Function, whose gradients the tracer cannot see."""
-    return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
 def _wrong_guess_in_custom_function() -> Mixed:
     """Return the tag for guessed rows that prove wrong inside a custom autograd.Function, where no retry can help."""
     return Mixed(
@@ -127,9 +121,9 @@ def _operands(call: Operation) -> tuple[list[Input], list[Constant]]:
             # If its storage has a tag all the same, it is a view that cuts across guessed rows.
             if is_tagged(tensor) and tensor.numel():
                 current.misguessed |= tensor.requires_grad
-                if _in_custom_function():
+                if in_custom_function():
                     inputs.append(Input(name, tensor, _wrong_guess_in_custom_function()))
-            elif tensor.requires_grad and _in_custom_function() and has_lost_guess(tensor):
+            elif tensor.requires_grad and in_custom_function() and has_lost_guess(tensor):
                 inputs.append(Input(name, tensor, _wrong_guess_in_custom_function()))
     return inputs, constants
 
@@ -195,7 +189,7 @@ def _tag_and_its_inputs(
     if private_inputs and isinstance(tag, Pooled):
         return tag, inputs
 
-    if _in_custom_function() and not any(isinstance(given.tag, Mixed) for given in private_inputs):
+    if in_custom_function() and not any(isinstance(given.tag, Mixed) for given in private_inputs):
         return _wrong_guess_in_custom_function(), inputs
     guess_has_gradient = any(given.tensor.requires_grad and not is_private(given.tag) for given in inputs)
     if guess_has_gradient:
