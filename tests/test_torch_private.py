@@ -420,10 +420,11 @@ def test_the_innermost_hooks_for_saved_tensors_can_be_read():
         with torch.autograd.graph.saved_tensors_hooks(*inner):
             assert private.saved_tensor_hooks() == inner
         assert private.saved_tensor_hooks() == outer
-        private.wrap_recomputation(outer[0], pytest.fail)  # It is not a checkpoint's, so nothing happens.
+    assert not private.is_checkpoint_hook(outer[0])
 
 
-def test_a_running_checkpoint_can_be_given_a_wrapper_for_its_recomputation():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_can_be_given_a_wrapper_for_its_recomputation(reentrant):
     events = []
 
     def wrapper(recompute, *args):
@@ -432,11 +433,15 @@ def test_a_running_checkpoint_can_be_given_a_wrapper_for_its_recomputation():
 
     def block(x):
         events.append("block")
-        private.wrap_recomputation(private.saved_tensor_hooks()[0], wrapper)
+        hooks = private.saved_tensor_hooks()
+        if hooks is not None and private.is_checkpoint_hook(hooks[0]):
+            private.wrap_recomputation(hooks[0], wrapper)
         return x.sin()
 
     x = leaf(1)
-    checkpoint(block, x, use_reentrant=False).backward()
+    out = checkpoint(block, x, use_reentrant=reentrant)
+    private.wrap_reentrant_recomputation(out.grad_fn, wrapper)
+    out.backward()
     assert events == ["block", "wrapper", "block"]
     torch.testing.assert_close(x.grad, x.cos())
 

@@ -153,14 +153,24 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_checkpoint_hook(pack_hook: Any) -> bool:
+    """Return whether `pack_hook` is the one that a non-reentrant checkpoint has on during its first run."""
+    return getattr(pack_hook, "__qualname__", "").startswith("_checkpoint_hook.")
+
+
 def wrap_recomputation(pack_hook: Any, wrapper: Callable[..., Any]) -> None:
-    """If `pack_hook` is a non-reentrant checkpoint's, have that call `wrapper(recompute, *args)` to recompute.
+    """Have the non-reentrant checkpoint that owns `pack_hook` call `wrapper(recompute, *args)` to recompute.
 
     The public way is the checkpoint's `context_fn`, which only the code that makes the checkpoint can pass.
     """
-    if getattr(pack_hook, "__qualname__", "").startswith("_checkpoint_hook."):
-        frame = inspect.getclosurevars(pack_hook).nonlocals["frame"]
-        frame.recompute_fn = partial(wrapper, frame.recompute_fn)
+    frame = inspect.getclosurevars(pack_hook).nonlocals["frame"]
+    frame.recompute_fn = partial(wrapper, frame.recompute_fn)
+
+
+def wrap_reentrant_recomputation(node: Any, wrapper: Callable[..., Any]) -> None:
+    """Do as `wrap_recomputation` does, if the autograd `node` is a reentrant checkpoint's."""
+    if hasattr(node, "run_function"):
+        node.run_function = partial(wrapper, node.run_function)
 
 
 def saved_by(node: Any, name: str) -> Any:

@@ -3,7 +3,7 @@
 A node that has the attribute `variable` accumulates the gradient of that leaf. One that has `tapped_rows` is a tap.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -28,15 +28,18 @@ class Lookup(NamedTuple):
     scale_grad_by_freq: bool
 
 
-def history(node: Any, through_empty: bool = True) -> Iterator[Any]:
+def history(node: Any, through_empty: bool = True, stops_at: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     """Yield each autograd node that `node` reaches, itself included.
 
-    Without `through_empty`, paths through a tensor with no elements are left out. They carry only zeros.
+    Without `through_empty`, paths through a tensor with no elements are left out. They carry only zeros. So are
+    paths through a node for which `stops_at` returns True.
     """
     seen, stack = {node}, [node]
     while stack:
         node = stack.pop()
         if not through_empty and all(0 in result.shape for result in grad_metadata_of(node)):
+            continue
+        if stops_at is not None and stops_at(node):
             continue
         yield node
         for earlier, _ in node.next_functions:

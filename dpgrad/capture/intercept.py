@@ -235,7 +235,7 @@ def intercept_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     # Any call counts, since a checkpoint that only holds other checkpoints makes none but reading `device`.
     hooks = saved_tensor_hooks()
     if hooks is not None and current.scope is not None:
-        follow_checkpoint(current.scope, hooks, intercepted)
+        follow_checkpoint(current.scope, hooks[0], intercepted)
     if func in _METADATA:
         with disable_subclass_torch_function():
             result = func(*args, **kwargs)

@@ -1,8 +1,8 @@
 """Warning when an ordinary optimizer steps on a private parameter, or on another that was trained on the records.
 
 torch has one list of hooks for all optimizers of a process. dpgrad's hook goes into it with the first private
-optimizer, and comes out when the last private model is detached. After that, only an ordinary gradient from a private
-loader's records keeps it there or brings it back, because the ledger must say if that gradient is applied.
+optimizer, and comes out when the last private model is detached. After that, it stays or comes back only for a
+parameter that has met a private loader's records with gradients on, because the ledger must say if it is updated.
 """
 
 import warnings

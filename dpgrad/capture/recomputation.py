@@ -7,15 +7,26 @@ captured differently, a node would get another node's tensor, and torch notices 
 By then the model's call has ended. So each checkpoint inside a model is given a function that brings its scope back.
 """
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from dpgrad._base.torch_private import in_backward, saved_tensor_hooks, wrap_recomputation
+from dpgrad._base.containers import tensors_in
+from dpgrad._base.torch_private import (
+    disable_torch_function,
+    in_backward,
+    is_checkpoint_hook,
+    saved_tensor_hooks,
+    wrap_recomputation,
+)
 from dpgrad.capture.sources import UntraceableError, find_source
 from dpgrad.tracing.scope import Scope, current, where
+from dpgrad.tracing.storage import is_tagged, set_tag
+from dpgrad.tracing.tags import Batch, leading_rows
 from dpgrad.tracing.unwinding import undoing, unwinding
 
 #: `intercepted(function, *args)` returns `function(*args)`, capturing and tracing every torch call in it.
@@ -30,30 +41,50 @@ def run_in_scope(scope: Scope, function: Callable[..., Any], *args: Any) -> Any:
         current.scope = outer_scope
 
     hooks = saved_tensor_hooks()
-    if hooks is not None:
+    if hooks is not None and is_checkpoint_hook(hooks[0]):
         # A checkpoint around the model's call makes that whole call again, and may also hold code of the training loop.
-        scope.seen_hooks[id(hooks[0])] = hooks
+        scope.checkpoint_hooks.add(hooks[0])
     with undoing(leave):
         current.scope = scope
         return function(*args)
 
 
-def follow_checkpoint(scope: Scope, hooks: tuple[Any, Any], intercepted: _Intercepted) -> None:
-    """If the saved-tensor `hooks` are those of a checkpoint that has just begun, have it recompute as in `scope`."""
-    pack_hook, _ = hooks
-    if id(pack_hook) in scope.seen_hooks or not scope.traced:
+def follow_checkpoint(scope: Scope, pack_hook: Any, intercepted: _Intercepted) -> None:
+    """If `pack_hook` is that of a checkpoint that has just begun, have the checkpoint recompute as in `scope`."""
+    if not scope.traced or not is_checkpoint_hook(pack_hook) or pack_hook in scope.checkpoint_hooks:
         return
-    scope.seen_hooks[id(pack_hook)] = hooks
-    # The scope itself is not kept. It changes as the model goes on, and it keeps the checkpoint alive.
-    root = scope.root
+    scope.checkpoint_hooks.add(pack_hook)
+    # A model may keep an activation, and Python cannot collect a cycle that runs through autograd's graph.
+    root_reference = weakref.ref(scope.root)
+    # These are read now, because the scope changes as the model goes on.
     batch = scope.batch
     escapes = dict(scope.escapes)
+    wrappers = scope.wrappers
 
     def recompute_in_scope(recompute: Callable[..., Any], *args: Any) -> Any:
+        root = root_reference()
+        if root is None:
+            root = nn.Module()  # The model is gone, so it has no state left to guard.
+        if batch is not None and batch.size == 1:
+            _tag_copied_inputs(args, batch)
+        for wrapper in reversed(wrappers):
+            recompute = partial(wrapper, recompute)
         same_scope = Scope(root, batch, traced=True, escapes=dict(escapes))
         return unwinding(run_in_scope, same_scope, intercepted, recompute, *args)
 
     wrap_recomputation(pack_hook, recompute_in_scope)
+
+
+def _tag_copied_inputs(args: tuple[Any, ...], one_record: Batch) -> None:
+    """Tag each input that a saved-tensor hook has copied. With one record, there is no axis to find."""
+    with disable_torch_function():
+        for tensor in tensors_in(args):
+            if is_tagged(tensor) or not tensor.requires_grad:
+                continue
+            try:
+                find_source(tensor)
+            except UntraceableError:
+                set_tag(tensor, leading_rows(one_record))
 
 
 def refuse_offloaded_input(untagged: list[Tensor]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -39,8 +40,11 @@ class Scope:
     doubt: str | None = None
     #: The sequence number of the last autograd node that the call made.
     last_node: int | None = None
-    #: The hooks for saved tensors that have been on during the call, by the `id` of the one that packs.
-    seen_hooks: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    #: The pack hooks of the checkpoints that the call has met. They are weak, since each holds its checkpoint's inputs.
+    checkpoint_hooks: WeakSet[Any] = field(default_factory=WeakSet)
+    #: The functions `wrapper(function, *args)` that the running code was called through, outermost first. A checkpoint
+    #: that begins now must recompute through them too.
+    wrappers: tuple[Callable[..., Any], ...] = ()
 
 
 #: Calls the module in the given scope, on (args, kwargs).

@@ -5,6 +5,7 @@ Every axis is N long, so that at a batch of N torch's own check on the shapes of
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -109,16 +110,58 @@ def test_another_batch_may_be_evaluated_before_the_recomputation(call):
     assert_exact(Model(BODIES["query"], CALLS[call]), (reals(N, N, N),), loss)
 
 
-@pytest.mark.parametrize("size", [1, 3, N])
 @pytest.mark.parametrize("call", ["module", "method"])
 @pytest.mark.parametrize("body", ["layer", "expanded as the records"])
-def test_checkpoint_whose_input_is_offloaded_is_refused(body, call, size):
+def test_checkpoint_whose_input_is_offloaded_is_exact_for_one_record_and_refused_for_more(body, call):
     def offloading(block, x):
         with saved_tensors_hooks(lambda tensor: tensor.detach().clone(), torch.clone):
             return CALLS[call](block, x)
 
-    with pytest.raises(dpgrad.DpgradError, match="save_on_cpu"):
-        private_grads(Model(BODIES[body], offloading), squared_error, (reals(size, N, N),), 1.0)
+    assert_exact(Model(BODIES[body], offloading), (reals(1, N, N),))
+    for size in (3, N):
+        with pytest.raises(dpgrad.DpgradError, match="save_on_cpu"):
+            private_grads(Model(BODIES[body], offloading), squared_error, (reals(size, N, N),), 1.0)
+
+
+class Gate(nn.Module):
+    """A layer with a sampler, which checkpoints the use of its own parameter."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        self.reentrant = reentrant
+        self.weight = nn.Parameter(reals(N, N))
+
+    def forward(self, x):
+        return checkpoint(lambda x: (F.silu(x) @ self.weight).tanh(), x, use_reentrant=self.reentrant)
+
+
+@dpgrad.register_grad_sampler(Gate)
+def gate_grads(layer, activations, backprops):
+    inputs = F.silu(activations[0])
+    slopes = 1 - (inputs @ layer.weight.detach()).tanh().square()
+    return {layer.weight: torch.einsum("bti,bto->bio", inputs, backprops * slopes)}
+
+
+@pytest.mark.parametrize("size", [1, 3, N])
+@pytest.mark.parametrize(("reentrant", "around"), [(False, False), (False, True), (True, False)])
+def test_layer_with_a_sampler_may_hold_a_checkpoint(reentrant, around, size):
+    model = Model(None, recomputed if around else lambda block, x: block(x))
+    model.block = Gate(reentrant)
+    assert_exact(model, (reals(size, N, N),))
+
+
+def test_layer_with_a_sampler_leaves_an_earlier_checkpoint_alone_in_another_thread():
+    def loss(model, x):
+        for _ in range(1000):  # This thread's nodes now have higher numbers than a new thread's.
+            torch.ones(1, requires_grad=True).sin()
+        hidden = checkpoint(model.block, model.before(x), use_reentrant=True)
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(model.block, hidden).result().square().mean()
+
+    model = Model(None, None)
+    model.block = Gate(reentrant=False)
+    del model.after
+    assert_exact(model, (reals(3, N, N),), loss)
 
 
 def test_checkpoints_input_is_freed_with_the_loss():
@@ -137,3 +180,30 @@ def test_checkpoints_input_is_freed_with_the_loss():
         assert inputs[0]() is None
     finally:
         gc.enable()
+
+
+def test_inputs_of_checkpoints_whose_graph_is_dropped_are_freed_during_the_call():
+    storages = []
+
+    def truncated(block, x):
+        for _ in range(10):
+            x = recomputed(block, x.detach())
+            storages.append(weakref.ref(x.untyped_storage()))
+        assert [storage() for storage in storages[:-2]] == [None] * 8
+        return x
+
+    private_grads(Model(BODIES["layer"], truncated), squared_error, (reals(N, N, N),), 1.0)
+
+
+def test_model_that_keeps_a_checkpoints_result_is_freed():
+    class Keeping(Model):
+        def forward(self, x):
+            self.features = recomputed(self.block, x)
+            return self.after(self.features)
+
+    model, optimizer, loader = privatize(Keeping(BODIES["layer"], None), (reals(N, N, N),))
+    model(*next(iter(loader)))
+    reference = weakref.ref(model)
+    del model, optimizer, loader
+    gc.collect()
+    assert reference() is None

@@ -7,19 +7,24 @@ A layer with a sampler runs with its own parameters detached, and one tap on its
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from dpgrad._base.containers import substitute
+from dpgrad._base.containers import find_tensors, substitute
 from dpgrad._base.torch_private import (
     CALL_IMPL,
     disable_torch_function,
     forward_hooks_of,
     forward_pre_hooks_of,
+    next_sequence_number,
     parameters_of,
+    sequence_number_of,
+    wrap_reentrant_recomputation,
 )
+from dpgrad.capture.autograd_graph import history
 from dpgrad.capture.repeatable import leaving_no_trace
 from dpgrad.capture.sources import Source, find_source
 from dpgrad.capture.taps import tap
@@ -192,8 +197,6 @@ def _call_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _call_detached(layer: nn.Module, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `layer` while its parameters with these `names` are detached."""
-    parameters: dict[str, Any] = parameters_of(layer)
-    originals = {name: parameters[name] for name in names}
     scope = current.scope
     assert scope is not None
     left_in_bulk = scope.left_in_bulk
@@ -201,15 +204,45 @@ def _call_detached(layer: nn.Module, names: list[str], args: tuple[Any, ...], kw
     came_back = scope.came_back
 
     def put_back() -> None:
-        parameters.update(originals)
         # What the layer did outside torch is taken on trust. The escape probe still judges it by its results.
         scope.left_in_bulk = left_in_bulk
         scope.left_as_reals = left_as_reals
         scope.came_back = came_back
 
+    with_detached = partial(_with_detached, parameters_of(layer), names)
+    first_number = next_sequence_number()
+    input_nodes = {tensor.grad_fn for tensor in find_tensors((args, kwargs))}
+
+    def is_before_layer(node: Any) -> bool:
+        # The numbers alone would not do, because each thread counts its own nodes.
+        return node in input_nodes or sequence_number_of(node) < first_number
+
     with undoing(put_back):
-        parameters.update({name: parameter.detach() for name, parameter in originals.items()})
-        return _call_layer(layer, args, kwargs)
+        out = with_detached(_call_layer, layer, args, kwargs)
+    # A reentrant checkpoint in the layer would otherwise add its own gradients of these parameters to the sampler's.
+    if isinstance(out, Tensor) and out.grad_fn is not None:
+        for node in history(out.grad_fn, stops_at=is_before_layer):
+            wrap_reentrant_recomputation(node, with_detached)
+    return out
+
+
+def _with_detached(parameters: dict[str, Any], names: list[str], function: Callable[..., Any], *args: Any) -> Any:
+    """Return `function(*args)`. While it runs, a layer's `parameters` with these `names` are detached."""
+    originals = {name: parameters[name] for name in names}
+    detached = {name: parameter.detach() for name, parameter in originals.items()}
+    scope = current.scope  # It is None when a reentrant checkpoint recomputes.
+    outer_wrappers = () if scope is None else scope.wrappers
+
+    def put_back() -> None:
+        parameters.update(originals)
+        if scope is not None:
+            scope.wrappers = outer_wrappers
+
+    with undoing(put_back):
+        parameters.update(detached)
+        if scope is not None:
+            scope.wrappers = (*outer_wrappers, partial(_with_detached, parameters, names))
+        return function(*args)
 
 
 def _is_guess(tag: Tag | None) -> bool:
