@@ -168,9 +168,10 @@ def wrap_recomputation(pack_hook: Any, wrapper: Callable[..., Any]) -> None:
 
 
 def wrap_reentrant_recomputation(node: Any, wrapper: Callable[..., Any]) -> None:
-    """Do as `wrap_recomputation` does, if the autograd `node` is a reentrant checkpoint's."""
-    if hasattr(node, "run_function"):
+    """Do as `wrap_recomputation` does, if the autograd `node` is a reentrant checkpoint's that has no wrapper yet."""
+    if hasattr(node, "run_function") and not hasattr(node, "has_wrapper"):
         node.run_function = partial(wrapper, node.run_function)
+        node.has_wrapper = True
 
 
 def saved_by(node: Any, name: str) -> Any:

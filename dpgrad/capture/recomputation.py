@@ -5,6 +5,7 @@ run's autograd nodes, in order. A captured call saves other tensors than an ordi
 captured differently, a node would get another node's tensor, and torch notices that only if the shapes differ.
 
 By then the model's call has ended. So each checkpoint inside a model is given a function that brings its scope back.
+A reentrant checkpoint differentiates its own recomputation, and needs that only inside a layer with a sampler.
 """
 
 import weakref
@@ -15,14 +16,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dpgrad._base.containers import tensors_in
+from dpgrad._base.containers import find_tensors, tensors_in
 from dpgrad._base.torch_private import (
     disable_torch_function,
     in_backward,
     is_checkpoint_hook,
+    next_sequence_number,
     saved_tensor_hooks,
+    sequence_number_of,
     wrap_recomputation,
+    wrap_reentrant_recomputation,
 )
+from dpgrad.capture.autograd_graph import history
 from dpgrad.capture.sources import UntraceableError, find_source
 from dpgrad.tracing.scope import Scope, current, where
 from dpgrad.tracing.storage import is_tagged, set_tag
@@ -54,6 +59,34 @@ def follow_checkpoint(scope: Scope, pack_hook: Any, intercepted: _Intercepted) -
     if not scope.traced or not is_checkpoint_hook(pack_hook) or pack_hook in scope.checkpoint_hooks:
         return
     scope.checkpoint_hooks.add(pack_hook)
+    wrap_recomputation(pack_hook, _bringing_back(scope, intercepted))
+
+
+def follow_reentrant_checkpoints(
+    scope: Scope, intercepted: _Intercepted, function: Callable[..., Any], *args: Any
+) -> Any:
+    """Return `function(*args)`, and have each reentrant checkpoint that it makes recompute as in `scope`.
+
+    Such a checkpoint turns no hooks on, so it is found afterwards, among the autograd nodes that the call has made.
+    """
+    first_number = next_sequence_number()
+    input_nodes = {tensor.grad_fn for tensor in find_tensors(args)}
+
+    def is_before_call(node: Any) -> bool:
+        # The numbers alone would not do, because each thread counts its own nodes.
+        return node in input_nodes or sequence_number_of(node) < first_number
+
+    wrapper = _bringing_back(scope, intercepted)
+    result = function(*args)
+    for out in tensors_in(result):
+        if out.grad_fn is not None:
+            for node in history(out.grad_fn, stops_at=is_before_call):
+                wrap_reentrant_recomputation(node, wrapper)
+    return result
+
+
+def _bringing_back(scope: Scope, intercepted: _Intercepted) -> Callable[..., Any]:
+    """Return a function that calls `recompute(*args)` in a scope like the one that `scope` is now."""
     # A model may keep an activation, and Python cannot collect a cycle that runs through autograd's graph.
     root_reference = weakref.ref(scope.root)
     # These are read now, because the scope changes as the model goes on.
@@ -72,7 +105,7 @@ def follow_checkpoint(scope: Scope, pack_hook: Any, intercepted: _Intercepted) -
         same_scope = Scope(root, batch, traced=True, escapes=dict(escapes))
         return unwinding(run_in_scope, same_scope, intercepted, recompute, *args)
 
-    wrap_recomputation(pack_hook, recompute_in_scope)
+    return recompute_in_scope
 
 
 def _tag_copied_inputs(args: tuple[Any, ...], one_record: Batch) -> None:

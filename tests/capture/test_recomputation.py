@@ -150,6 +150,43 @@ def test_layer_with_a_sampler_may_hold_a_checkpoint(reentrant, around, size):
     assert_exact(model, (reals(size, N, N),))
 
 
+class NestedGate(Gate):
+    """The same, inside a reentrant checkpoint."""
+
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=True)
+
+
+class GatedScale(nn.Module):
+    """A layer with a sampler that holds another."""
+
+    def __init__(self, gate):
+        super().__init__()
+        self.gate = gate
+        self.scale = nn.Parameter(reals(N))
+
+    def forward(self, x):
+        return self.gate(x) + x * self.scale
+
+
+dpgrad.register_grad_sampler(NestedGate)(gate_grads)
+
+
+@dpgrad.register_grad_sampler(GatedScale)
+def scale_grads(layer, activations, backprops):
+    return {layer.scale: (activations[0] * backprops).sum(1)}
+
+
+@pytest.mark.parametrize("size", [1, 3, N])
+@pytest.mark.parametrize("in_another_sampler", [False, True])
+@pytest.mark.parametrize("inner_is_reentrant", [False, True])
+def test_layer_with_a_sampler_may_hold_nested_checkpoints(inner_is_reentrant, in_another_sampler, size):
+    model = Model(None, lambda block, x: block(x))
+    gate = NestedGate(inner_is_reentrant)
+    model.block = GatedScale(gate) if in_another_sampler else gate
+    assert_exact(model, (reals(size, N, N),))
+
+
 def test_layer_with_a_sampler_leaves_an_earlier_checkpoint_alone_in_another_thread():
     def loss(model, x):
         for _ in range(1000):  # This thread's nodes now have higher numbers than a new thread's.

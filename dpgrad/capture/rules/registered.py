@@ -13,18 +13,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from dpgrad._base.containers import find_tensors, substitute
+from dpgrad._base.containers import substitute
 from dpgrad._base.torch_private import (
     CALL_IMPL,
     disable_torch_function,
     forward_hooks_of,
     forward_pre_hooks_of,
-    next_sequence_number,
     parameters_of,
-    sequence_number_of,
-    wrap_reentrant_recomputation,
 )
-from dpgrad.capture.autograd_graph import history
+from dpgrad.capture.intercept import intercepted
+from dpgrad.capture.recomputation import follow_reentrant_checkpoints
 from dpgrad.capture.repeatable import leaving_no_trace
 from dpgrad.capture.sources import Source, find_source
 from dpgrad.capture.taps import tap
@@ -209,40 +207,29 @@ def _call_detached(layer: nn.Module, names: list[str], args: tuple[Any, ...], kw
         scope.left_as_reals = left_as_reals
         scope.came_back = came_back
 
-    with_detached = partial(_with_detached, parameters_of(layer), names)
-    first_number = next_sequence_number()
-    input_nodes = {tensor.grad_fn for tensor in find_tensors((args, kwargs))}
-
-    def is_before_layer(node: Any) -> bool:
-        # The numbers alone would not do, because each thread counts its own nodes.
-        return node in input_nodes or sequence_number_of(node) < first_number
-
     with undoing(put_back):
-        out = with_detached(_call_layer, layer, args, kwargs)
-    # A reentrant checkpoint in the layer would otherwise add its own gradients of these parameters to the sampler's.
-    if isinstance(out, Tensor) and out.grad_fn is not None:
-        for node in history(out.grad_fn, stops_at=is_before_layer):
-            wrap_reentrant_recomputation(node, with_detached)
-    return out
+        return _with_detached(parameters_of(layer), names, _call_layer, layer, args, kwargs)
 
 
 def _with_detached(parameters: dict[str, Any], names: list[str], function: Callable[..., Any], *args: Any) -> Any:
-    """Return `function(*args)`. While it runs, a layer's `parameters` with these `names` are detached."""
+    """Return `function(*args)`. While it runs, a layer's `parameters` with these `names` are detached.
+
+    They are also detached while any checkpoint in it recomputes, or their gradients would be captured a second time.
+    """
+    scope = current.scope
+    assert scope is not None
     originals = {name: parameters[name] for name in names}
-    detached = {name: parameter.detach() for name, parameter in originals.items()}
-    scope = current.scope  # It is None when a reentrant checkpoint recomputes.
-    outer_wrappers = () if scope is None else scope.wrappers
+    outer_wrappers = scope.wrappers
 
     def put_back() -> None:
         parameters.update(originals)
-        if scope is not None:
-            scope.wrappers = outer_wrappers
+        scope.wrappers = outer_wrappers
 
     with undoing(put_back):
-        parameters.update(detached)
-        if scope is not None:
-            scope.wrappers = (*outer_wrappers, partial(_with_detached, parameters, names))
-        return function(*args)
+        parameters.update({name: parameter.detach() for name, parameter in originals.items()})
+        # This comes after a torch call, so that a checkpoint around the layer has been followed without this wrapper.
+        scope.wrappers = (*outer_wrappers, partial(_with_detached, parameters, names))
+        return follow_reentrant_checkpoints(scope, intercepted, function, *args)
 
 
 def _is_guess(tag: Tag | None) -> bool:
