@@ -31,8 +31,8 @@ class Lookup(NamedTuple):
 def history(node: Any, through_empty: bool = True, stops_at: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     """Yield each autograd node that `node` reaches, itself included.
 
-    Without `through_empty`, paths through a tensor with no elements are left out. They carry only zeros. So are
-    paths through a node for which `stops_at` returns True.
+    Without `through_empty`, paths through a tensor with no elements are left out. They carry only zeros.
+    A node for which `stops_at` returns True is neither yielded nor followed.
     """
     seen, stack = {node}, [node]
     while stack:

@@ -232,7 +232,8 @@ def _note_size(tensor: Tensor, count: int | None) -> None:
 @torch.compiler.disable
 def intercept_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make a call of a torch function that a mode or a tensor class has reported."""
-    # Any call counts, since a checkpoint that only holds other checkpoints makes none but reading `device`.
+    # This comes before the shortcut for metadata. If a checkpoint holds nothing but other checkpoints, the only calls
+    # under its own hooks are their reads of `device`.
     hooks = saved_tensor_hooks()
     if hooks is not None and current.scope is not None:
         follow_checkpoint(current.scope, hooks[0], intercepted)

@@ -191,7 +191,8 @@ def _guess_under_constants(written: Tensor, constants: list[Constant]) -> Rows |
     if not isinstance(tag, Rows) or not tag.guess:
         return None
     if in_custom_function():
-        return tag  # As after any other call here. Without it, a wrong use of these rows would go unnoticed.
+        # `requires_grad` says nothing here. The guess is kept, so that a wrong use of these rows is still noticed.
+        return tag
     if not written.requires_grad:
         return None
     # No tap splits the gradient of a trainable constant by these rows.

@@ -42,8 +42,8 @@ class Scope:
     last_node: int | None = None
     #: The pack hooks of the checkpoints that the call has met. They are weak, since each holds its checkpoint's inputs.
     checkpoint_hooks: WeakSet[Any] = field(default_factory=WeakSet)
-    #: The functions `wrapper(function, *args)` that the running code was called through, outermost first. A checkpoint
-    #: that begins now must recompute through them too.
+    #: One `wrapper(function, *args)` for each running layer with a sampler, outermost first. It calls `function` with
+    #: that layer's parameters detached. A checkpoint that begins now must recompute through all of them.
     wrappers: tuple[Callable[..., Any], ...] = ()
 
 
