@@ -1,11 +1,12 @@
-"""Making a non-reentrant checkpoint's recomputation see what its first run saw.
+"""Making a checkpoint's recomputation see what its first run saw.
 
-Such a checkpoint runs its function again in the backward pass, and hands the tensors that are saved there to the first
-run's autograd nodes, in order. A captured call saves other tensors than an ordinary one. So if the two runs were
-captured differently, a node would get another node's tensor, and torch notices that only if the shapes differ.
+A non-reentrant checkpoint runs its function again in the backward pass, and hands the tensors that are saved there to
+the first run's autograd nodes, in order. A captured call saves other tensors than an ordinary one. So if the two runs
+were captured differently, a node would get another node's tensor, and torch notices that only if the shapes differ.
+By then the model's call has ended. So each such checkpoint in a model is given a function that brings its scope back.
 
-By then the model's call has ended. So each checkpoint inside a model is given a function that brings its scope back.
-A reentrant checkpoint differentiates its own recomputation, and needs that only inside a layer with a sampler.
+A reentrant checkpoint differentiates its own recomputation, so its two runs need not match. It gets its scope back only
+inside a layer with a sampler, whose parameters must be detached again.
 """
 
 import weakref
@@ -16,7 +17,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dpgrad._base.containers import find_tensors, tensors_in
+from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import (
     disable_torch_function,
     in_backward,
@@ -63,21 +64,21 @@ def follow_checkpoint(scope: Scope, pack_hook: Any, intercepted: _Intercepted) -
 
 
 def follow_reentrant_checkpoints(
-    scope: Scope, intercepted: _Intercepted, function: Callable[..., Any], *args: Any
+    scope: Scope, intercepted: _Intercepted, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Return `function(*args)`, and have each reentrant checkpoint that it makes recompute as in `scope`.
+    """Return `function(*args, **kwargs)`, and have each reentrant checkpoint that it makes recompute as in `scope`.
 
     Such a checkpoint turns no hooks on, so it is found afterwards, among the autograd nodes that the call has made.
     """
     first_number = next_sequence_number()
-    input_nodes = {tensor.grad_fn for tensor in find_tensors(args)}
+    input_nodes = {tensor.grad_fn for tensor in tensors_in((*args, *kwargs.values()))}
 
     def is_before_call(node: Any) -> bool:
         # The numbers alone would not do, because each thread counts its own nodes.
         return node in input_nodes or sequence_number_of(node) < first_number
 
     wrapper = _bringing_back(scope, intercepted)
-    result = function(*args)
+    result = function(*args, **kwargs)
     for out in tensors_in(result):
         if out.grad_fn is not None:
             for node in history(out.grad_fn, stops_at=is_before_call):
@@ -86,15 +87,15 @@ def follow_reentrant_checkpoints(
 
 
 def _bringing_back(scope: Scope, intercepted: _Intercepted) -> Callable[..., Any]:
-    """Return a function that calls `recompute(*args)` in a scope like the one that `scope` is now."""
-    # A model may keep an activation, and Python cannot collect a cycle that runs through autograd's graph.
+    """Return a function that calls `recompute(*args, **kwargs)` in a scope like the one that `scope` is now."""
+    # The model is held weakly. It may keep an activation, and Python cannot collect a cycle through autograd's graph.
     root_reference = weakref.ref(scope.root)
     # These are read now, because the scope changes as the model goes on.
     batch = scope.batch
     escapes = dict(scope.escapes)
     wrappers = scope.wrappers
 
-    def recompute_in_scope(recompute: Callable[..., Any], *args: Any) -> Any:
+    def recompute_in_scope(recompute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         root = root_reference()
         if root is None:
             root = nn.Module()  # The model is gone, so it has no state left to guard.
@@ -103,13 +104,16 @@ def _bringing_back(scope: Scope, intercepted: _Intercepted) -> Callable[..., Any
         for wrapper in reversed(wrappers):
             recompute = partial(wrapper, recompute)
         same_scope = Scope(root, batch, traced=True, escapes=dict(escapes))
-        return unwinding(run_in_scope, same_scope, intercepted, recompute, *args)
+        return unwinding(run_in_scope, same_scope, intercepted, partial(recompute, **kwargs), *args)
 
     return recompute_in_scope
 
 
 def _tag_copied_inputs(args: tuple[Any, ...], one_record: Batch) -> None:
-    """Tag each input that a saved-tensor hook has copied. With one record, there is no axis to find."""
+    """Tag each input that has no tag although its history leads to records, as a saved-tensor hook's copy does.
+
+    With one record, there is no axis to find.
+    """
     with disable_torch_function():
         for tensor in tensors_in(args):
             if is_tagged(tensor) or not tensor.requires_grad:

@@ -40,7 +40,7 @@ class Scope:
     doubt: str | None = None
     #: The sequence number of the last autograd node that the call made.
     last_node: int | None = None
-    #: The pack hooks of the checkpoints that the call has met. They are weak, since each holds its checkpoint's inputs.
+    #: The pack hooks of the checkpoints that the call has met, held weakly since each keeps its checkpoint's inputs.
     checkpoint_hooks: WeakSet[Any] = field(default_factory=WeakSet)
     #: One `wrapper(function, *args)` for each running layer with a sampler, outermost first. It calls `function` with
     #: that layer's parameters detached. A checkpoint that begins now must recompute through all of them.

@@ -187,18 +187,77 @@ def test_layer_with_a_sampler_may_hold_nested_checkpoints(inner_is_reentrant, in
     assert_exact(model, (reals(size, N, N),))
 
 
-def test_layer_with_a_sampler_leaves_an_earlier_checkpoint_alone_in_another_thread():
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_layer_with_a_sampler_leaves_an_earlier_checkpoint_alone_in_another_thread(by_keyword):
     def loss(model, x):
         for _ in range(1000):  # This thread's nodes now have higher numbers than a new thread's.
             torch.ones(1, requires_grad=True).sin()
         hidden = checkpoint(model.block, model.before(x), use_reentrant=True)
+        call = partial(model.block, x=hidden) if by_keyword else partial(model.block, hidden)
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(model.block, hidden).result().square().mean()
+            return pool.submit(call).result().square().mean()
 
     model = Model(None, None)
     model.block = Gate(reentrant=False)
     del model.after
     assert_exact(model, (reals(3, N, N),), loss)
+
+
+@pytest.mark.parametrize("size", [1, 3, N])
+@pytest.mark.parametrize("inner", [lambda layer, x: layer(x), recomputed], ids=["called", "checkpointed"])
+@pytest.mark.parametrize("gate_is_reentrant", [False, True])
+def test_reentrant_checkpoint_may_compute_on_the_output_of_a_layer_with_a_sampler(gate_is_reentrant, inner, size):
+    def body(m, x):
+        return inner(m.linear, m.gate(x).tanh())
+
+    model = Model(body, lambda block, x: checkpoint(block.forward, x, use_reentrant=True))
+    model.block.gate = Gate(gate_is_reentrant)
+    assert_exact(model, (reals(size, N, N),))
+
+
+class KeywordCheckpoint(torch.autograd.Function):
+    """A reentrant checkpoint like torch's, which also passes keywords on."""
+
+    @staticmethod
+    def forward(ctx, function, keywords, x):
+        ctx.run_function, ctx.keywords = function, keywords
+        ctx.save_for_backward(x)
+        return function(x, **keywords)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.run_function(x, **ctx.keywords).backward(grad)
+        return None, None, x.grad
+
+
+class KeywordGate(Gate):
+    """Its keywords have names that dpgrad's wrappers also use."""
+
+    def forward(self, x, function=F.silu, layer=None):
+        return KeywordCheckpoint.apply(self.compute, {"function": function, "recompute": True}, x)
+
+    def compute(self, x, function, recompute):
+        return (function(x) @ self.weight).tanh()
+
+
+dpgrad.register_grad_sampler(KeywordGate)(gate_grads)
+
+
+@pytest.mark.parametrize("size", [1, 3, N])
+def test_layer_with_a_sampler_may_hold_a_checkpoint_that_passes_keywords(size):
+    model = Model(None, lambda block, x: block(x, function=F.silu, layer=0))
+    model.block = KeywordGate(reentrant=True)
+    assert_exact(model, (reals(size, N, N),))
+
+
+def test_layer_with_a_sampler_may_take_settings_that_refer_to_themselves():
+    settings = {}
+    settings["parent"] = settings
+    model = Model(None, lambda block, x: block(x, layer=settings))
+    model.block = KeywordGate(reentrant=True)
+    assert_exact(model, (reals(3, N, N),))
 
 
 def test_checkpoints_input_is_freed_with_the_loss():

@@ -26,6 +26,7 @@ from dpgrad.capture.recomputation import follow_reentrant_checkpoints
 from dpgrad.capture.repeatable import leaving_no_trace
 from dpgrad.capture.sources import Source, find_source
 from dpgrad.capture.taps import tap
+from dpgrad.capture.traced_tensors import follow
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, widen
 from dpgrad.tracing.scope import current, where
@@ -93,7 +94,7 @@ def call_with_sampler(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
         args = substitute(_without_guess, args)
         kwargs = substitute(_without_guess, kwargs)
     if not sources or not record_inputs or any(isinstance(tag, Mixed) for tag in tags.values()):
-        return _call_layer(layer, args, kwargs)
+        return _call_layer(layer, *args, **kwargs)
 
     name = where()
     sampler = _samplers[type(layer)]
@@ -121,7 +122,8 @@ def call_with_sampler(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
         other_values = [None if position in tensors else value for position, value in enumerate(values)]
         batch_first = sources[0].tracked_parameters[0].conventions.batch_first
         rule = _SamplerRule(sampler, layer, name, sources, other_values, tags, out_tag, batch_first)
-        return tap(out, tapped_rows, sources, rule, *tensors.values())
+        # In a reentrant checkpoint's recomputation no mode is on, so the output itself must report the calls on it.
+        return follow(tap(out, tapped_rows, sources, rule, *tensors.values()))
 
 
 @dataclass(eq=False)
@@ -188,7 +190,7 @@ def _argument_values(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
     return [*bound.args, *bound.kwargs.values()]
 
 
-def _call_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_layer(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Call `layer` as torch does, without going through dpgrad's wrapping of it again."""
     return getattr(type(layer), CALL_IMPL)(layer, *args, **kwargs)
 
@@ -208,13 +210,15 @@ def _call_detached(layer: nn.Module, names: list[str], args: tuple[Any, ...], kw
         scope.came_back = came_back
 
     with undoing(put_back):
-        return _with_detached(parameters_of(layer), names, _call_layer, layer, args, kwargs)
+        return _with_detached(parameters_of(layer), names, _call_layer, layer, *args, **kwargs)
 
 
-def _with_detached(parameters: dict[str, Any], names: list[str], function: Callable[..., Any], *args: Any) -> Any:
-    """Return `function(*args)`. While it runs, a layer's `parameters` with these `names` are detached.
+def _with_detached(
+    parameters: dict[str, Any], names: list[str], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Return `function(*args, **kwargs)`. While it runs, a layer's `parameters` with these `names` are detached.
 
-    They are also detached while any checkpoint in it recomputes, or their gradients would be captured a second time.
+    They are also detached while torch's checkpoints in it recompute, or their gradients would be captured twice.
     """
     scope = current.scope
     assert scope is not None
@@ -227,9 +231,10 @@ def _with_detached(parameters: dict[str, Any], names: list[str], function: Calla
 
     with undoing(put_back):
         parameters.update({name: parameter.detach() for name, parameter in originals.items()})
-        # This comes after a torch call, so that a checkpoint around the layer has been followed without this wrapper.
+        # The order matters. A checkpoint around the layer must not get this wrapper, and is followed at its first torch
+        # call, which may be the `detach` above.
         scope.wrappers = (*outer_wrappers, partial(_with_detached, parameters, names))
-        return follow_reentrant_checkpoints(scope, intercepted, function, *args)
+        return follow_reentrant_checkpoints(scope, intercepted, function, *args, **kwargs)
 
 
 def _is_guess(tag: Tag | None) -> bool:
