@@ -77,13 +77,19 @@ def _sequence_like(original: Any, items: list[Any]) -> Any:
 # --- A user's data ---
 
 
-def find_tensors(value: Any) -> list[Tensor]:
-    """Return the tensors in a user's data, in order."""
+def find_tensors(value: Any, ancestors: tuple[int, ...] = ()) -> list[Tensor]:
+    """Return the tensors in a user's data, in order.
+
+    `ancestors` has the `id` of each container through which `value` was reached, so that no cycle is followed.
+    """
     if isinstance(value, Tensor):
         return [value]
+    if type(value) in SCALARS or id(value) in ancestors:
+        return []
+    ancestors = (*ancestors, id(value))
     tensors = []
     for item in (children(value) or {}).values():
-        tensors += find_tensors(item)
+        tensors += find_tensors(item, ancestors)
     return tensors
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dpgrad._base.containers import tensors_in
+from dpgrad._base.containers import find_tensors, tensors_in
 from dpgrad._base.torch_private import (
     disable_torch_function,
     in_backward,
@@ -71,11 +71,12 @@ def follow_reentrant_checkpoints(
     Such a checkpoint turns no hooks on, so it is found afterwards, among the autograd nodes that the call has made.
     """
     first_number = next_sequence_number()
-    input_nodes = {tensor.grad_fn for tensor in tensors_in((*args, *kwargs.values()))}
+    input_nodes = {tensor.grad_fn for tensor in find_tensors((args, kwargs))}
 
     def is_before_call(node: Any) -> bool:
-        # The numbers alone would not do, because each thread counts its own nodes.
-        return node in input_nodes or sequence_number_of(node) < first_number
+        # Each thread counts its own nodes, so an earlier node from another thread may have any number.
+        is_numbered_in_call = first_number <= sequence_number_of(node) < next_sequence_number()
+        return node in input_nodes or not is_numbered_in_call
 
     wrapper = _bringing_back(scope, intercepted)
     result = function(*args, **kwargs)

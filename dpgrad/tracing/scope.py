@@ -42,8 +42,8 @@ class Scope:
     last_node: int | None = None
     #: The pack hooks of the checkpoints that the call has met, held weakly since each keeps its checkpoint's inputs.
     checkpoint_hooks: WeakSet[Any] = field(default_factory=WeakSet)
-    #: One `wrapper(function, *args)` for each running layer with a sampler, outermost first. It calls `function` with
-    #: that layer's parameters detached. A checkpoint that begins now must recompute through all of them.
+    #: One `wrapper(function, *args, **kwargs)` for each running layer with a sampler, outermost first. It makes that
+    #: call with the layer's parameters detached. A checkpoint that begins now must recompute through all of them.
     wrappers: tuple[Callable[..., Any], ...] = ()
 
 

@@ -7,6 +7,7 @@ import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import dpgrad
+from dpgrad._base.containers import find_tensors
+from dpgrad._base.torch_private import next_sequence_number
 from tests.oracle import assert_exact, private_grads, privatize, squared_error
 from tests.toy_models import reals
 
@@ -187,20 +190,61 @@ def test_layer_with_a_sampler_may_hold_nested_checkpoints(inner_is_reentrant, in
     assert_exact(model, (reals(size, N, N),))
 
 
-@pytest.mark.parametrize("by_keyword", [False, True])
-def test_layer_with_a_sampler_leaves_an_earlier_checkpoint_alone_in_another_thread(by_keyword):
-    def loss(model, x):
-        for _ in range(1000):  # This thread's nodes now have higher numbers than a new thread's.
-            torch.ones(1, requires_grad=True).sin()
-        hidden = checkpoint(model.block, model.before(x), use_reentrant=True)
-        call = partial(model.block, x=hidden) if by_keyword else partial(model.block, hidden)
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(call).result().square().mean()
+class ResidualGate(Gate):
+    def forward(self, x, extra):
+        return super().forward(x) + (extra() if callable(extra) else find_tensors(extra)[0])
 
-    model = Model(None, None)
-    model.block = Gate(reentrant=False)
-    del model.after
-    assert_exact(model, (reals(3, N, N),), loss)
+
+dpgrad.register_grad_sampler(ResidualGate)(gate_grads)
+
+HOLDERS = {
+    "tensor": lambda tensor: tensor,
+    "dict": lambda tensor: {"hidden": tensor},
+    "object": lambda tensor: SimpleNamespace(hidden=tensor),
+    "closure": lambda tensor: lambda: tensor,
+}
+
+
+def make_nodes_until(number):
+    while next_sequence_number() < number:
+        torch.ones(1, requires_grad=True).sin()
+
+
+def assert_exact_across_threads(holder, lead):
+    """Check a layer that takes its own earlier result, in a thread whose count of autograd nodes is `lead` behind."""
+
+    def loss(model, x):
+        make_nodes_until(lead)
+        x = model.before(x)
+        hidden = checkpoint(model.block, x, x, use_reentrant=True)
+        number = next_sequence_number()
+
+        def second_call():
+            make_nodes_until(number - lead)
+            return model.block(x, extra=HOLDERS[holder](hidden))
+
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(second_call).result().square().mean()
+
+    def check():
+        model = Model(None, None)
+        model.block = ResidualGate(reentrant=False)
+        del model.after
+        assert_exact(model, (reals(3, N, N),), loss)
+
+    with ThreadPoolExecutor(1) as pool:  # A new thread starts counting at 0, whatever other tests have run.
+        pool.submit(check).result()
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_layer_with_a_sampler_leaves_another_threads_checkpoint_alone(holder):
+    assert_exact_across_threads(holder, lead=1000)
+
+
+@pytest.mark.parametrize("lead", range(1, 8))
+@pytest.mark.parametrize("holder", ["tensor", "dict", "object"])
+def test_layer_with_a_sampler_leaves_its_arguments_checkpoint_alone_when_node_numbers_overlap(holder, lead):
+    assert_exact_across_threads(holder, lead)
 
 
 @pytest.mark.parametrize("size", [1, 3, N])
@@ -253,8 +297,8 @@ def test_layer_with_a_sampler_may_hold_a_checkpoint_that_passes_keywords(size):
 
 
 def test_layer_with_a_sampler_may_take_settings_that_refer_to_themselves():
-    settings = {}
-    settings["parent"] = settings
+    settings = {"children": []}
+    settings["children"] += [settings, settings["children"]]
     model = Model(None, lambda block, x: block(x, layer=settings))
     model.block = KeywordGate(reentrant=True)
     assert_exact(model, (reals(3, N, N),))
