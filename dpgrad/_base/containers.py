@@ -77,19 +77,27 @@ def _sequence_like(original: Any, items: list[Any]) -> Any:
 # --- A user's data ---
 
 
-def find_tensors(value: Any, ancestors: tuple[int, ...] = ()) -> list[Tensor]:
-    """Return the tensors in a user's data, in order.
+def find_tensors(value: Any) -> list[Tensor]:
+    """Return the tensors in a user's data, in order. No cycle is followed."""
+    return _find_tensors(value, (), {})
 
-    `ancestors` has the `id` of each container through which `value` was reached, so that no cycle is followed.
+
+def _find_tensors(value: Any, ancestors: tuple[Any, ...], before_cycles: dict[int, Any]) -> list[Tensor]:
+    """Do `find_tensors` for a `value` that was reached through the containers in `ancestors`.
+
+    A container that occurs twice is searched twice, as `map_tensors` does. But among cycles there are too many paths
+    for that. So `before_cycles` gathers, by `id`, each container that has led to a cycle, and none is entered again.
     """
     if isinstance(value, Tensor):
         return [value]
-    if type(value) in SCALARS or id(value) in ancestors:
+    if type(value) in SCALARS:
         return []
-    ancestors = (*ancestors, id(value))
+    if id(value) in before_cycles or id(value) in map(id, ancestors):
+        before_cycles.update({id(ancestor): ancestor for ancestor in ancestors})
+        return []
     tensors = []
     for item in (children(value) or {}).values():
-        tensors += find_tensors(item, ancestors)
+        tensors += _find_tensors(item, (*ancestors, value), before_cycles)
     return tensors
 
 

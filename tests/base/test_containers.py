@@ -154,3 +154,15 @@ def test_only_large_things_that_several_records_hold_are_tables():
     assert shared_tables(records(1)) == {}
     assert list(shared_tables(records(2))) == ids([vocabulary])
     assert list(shared_tables(records(3))) == ids([vocabulary, features])
+
+
+def test_search_enters_each_container_of_a_dense_web_once():
+    web = [{"tensor": torch.tensor(number)} for number in range(7)]
+    for each in web:
+        each["neighbours"] = list(web)
+    assert [int(tensor) for tensor in find_tensors(web[0])] == list(range(7))
+
+
+def test_search_lists_a_shared_containers_tensors_each_time_that_it_occurs():
+    shared = [torch.tensor(1)]
+    assert [int(tensor) for tensor in find_tensors([shared, torch.tensor(2), {"again": shared}])] == [1, 2, 1]
