@@ -66,6 +66,7 @@ class _Call:
     def __init__(self, module: nn.Module, path: str, model: _Model) -> None:
         self.module_reference = weakref.ref(module)  # Weak, so that deleting a model frees it at once.
         self.path = path
+        self._prefix = f"{path}." if path else ""
         self.model = model
         self.label = describe_layer(path, module)
         self.tracked_parameters: list[TrackedParameter] = []
@@ -82,29 +83,34 @@ class _Call:
         # An RNN has its own `__getstate__`, which keeps the attribute. There, this object is unpickled as None.
         return type(None), ()
 
-    def refresh(self) -> Iterator[tuple[nn.Module, str]]:
+    def refresh(self, buffers_before: list[_SavedBuffers]) -> None:
         """Track new parameters, wrap new submodules, and guard the parameters that have been unfrozen.
 
-        Yield each module with the prefix of its names. The work is done only as the generator is consumed.
+        Each layer that has buffers is added to `buffers_before`. This runs for every layer in every step.
         """
-        prefix = f"{self.path}." if self.path else ""
-        self.tracked_parameters = [
-            self._track(p, prefix + name) for name, p in parameters_of(self.module).items() if p is not None
-        ]
-        yield self.module, prefix
-        for name, child in submodules_of(self.module).items():
+        module = self.module
+        prefix = self._prefix
+        tracked_parameters = []
+        for name, parameter in parameters_of(module).items():
+            if parameter is not None:
+                tracked_parameters.append(self._track(parameter, prefix + name))
+        self.tracked_parameters = tracked_parameters
+        buffers = buffers_of(module)
+        if buffers:
+            buffers_before.append((module, prefix, dict(buffers)))
+        for name, child in submodules_of(module).items():
             if child is None:
                 continue
-            if isinstance(child, torch.jit.ScriptModule):
+            call = vars(child).get(CALL_OVERRIDE)
+            is_wrapped = type(call) is _Call and call.model is self.model and call.module_reference() is child
+            if is_wrapped:
+                call.refresh(buffers_before)  # type: ignore[union-attr]
+            elif isinstance(child, torch.jit.ScriptModule):
                 # Its calls cannot be wrapped, so its parameters are tracked here.
                 for parameter_name, parameter in child.named_parameters():
-                    self.tracked_parameters.append(self._track(parameter, f"{prefix}{name}.{parameter_name}"))
-                continue
-            call = getattr(child, CALL_OVERRIDE)
-            is_wrapped = isinstance(call, _Call) and call.model is self.model and call.module_reference() is child
-            if not is_wrapped:
-                call = _install(child, prefix + name, self.model)
-            yield from call.refresh()
+                    tracked_parameters.append(self._track(parameter, f"{prefix}{name}.{parameter_name}"))
+            else:
+                _install(child, prefix + name, self.model).refresh(buffers_before)
 
     def _track(self, parameter: Tensor, name: str) -> TrackedParameter:
         """Return the `TrackedParameter` of `parameter`, made if need be, and guarded as a part of this model."""
@@ -131,15 +137,16 @@ class _Call:
 
     def _call(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the module as one layer of the call that `scope` describes."""
-        if isinstance(self.module, CHECKED_LAYERS):
-            problem = layer_problem(self.label, self.module)
+        module: Any = self.module_reference()
+        if isinstance(module, CHECKED_LAYERS):
+            problem = layer_problem(self.label, module)
             if problem:
                 raise DpgradError(problem)
         scope.layers.append(self.label)
         try:
-            if has_sampler(self.module) and scope.traced and torch.is_grad_enabled():
-                return call_with_sampler(self.module, args, kwargs)
-            return getattr(type(self.module), CALL_IMPL)(self.module, *args, **kwargs)
+            if has_sampler(module) and scope.traced and torch.is_grad_enabled():
+                return call_with_sampler(module, args, kwargs)
+            return getattr(type(module), CALL_IMPL)(module, *args, **kwargs)
         finally:
             scope.layers.pop()
 
@@ -164,9 +171,7 @@ class _Call:
 
         with disable_torch_function():
             buffers_before: list[_SavedBuffers] = []
-            for layer, prefix in self.refresh():
-                if buffers_of(layer):
-                    buffers_before.append((layer, prefix, dict(buffers_of(layer))))
+            self.refresh(buffers_before)
             follow_leaves(find_tensors(arguments))
             doubt = doubt_about_arguments(arguments, known) or self.model.settings.doubt(self.module)
             batch_first = self.model.conventions.batch_first
@@ -239,7 +244,7 @@ def wrap(module: nn.Module, conventions: Conventions) -> None:
     """Capture per-record gradients of `module` from now on, and drop any gradient that it holds."""
     call = _install(module, "", _Model(conventions, Settings(module)))
     vars(module)[CALL_IMPL] = _RootCall(call)
-    list(call.refresh())  # Consuming the generator wraps all submodules.
+    call.refresh([])  # This wraps all submodules.
     guarded.add(module)
     for parameter in module.parameters():
         parameter.grad = None
