@@ -160,14 +160,15 @@ class ClippedSum:
     def parameters(self) -> list[Tensor]:
         return [p for group in self.groups for p in group.parameters]
 
-    def add(self, grads: ScaledGrads) -> Tensor | None:
+    def add(self, grads: ScaledGrads, padding: int = 0) -> Tensor | None:
         """Clip and add one piece. Return which of its records were finite, or None if it has no gradients.
 
+        The last `padding` rows of `grads` are no records: they are in neither the sum, the counts nor the result.
         `grads` is emptied on the way, so that its memory is freed as the sums take theirs.
         """
         packs = [pack(group.parameters, grads) for group in self.groups]
-        norms = _norms(packs) if any(packs) else None
-        sums = self._clipped_sums(packs, norms)
+        norms = _without_padding(_norms(packs), padding) if any(packs) else None
+        sums = self._clipped_sums(packs, norms, padding)
         # No rank has room for the whole sum of a sharded model, so it is split between them at once.
         is_model_sharded = any(map(is_sharded, self.parameters))
         for p, total in scatter(sums) if is_model_sharded else sums:
@@ -188,13 +189,17 @@ class ClippedSum:
         self.counts = None
         return counts
 
-    def _clipped_sums(self, packs: list[Packs], norms: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def _clipped_sums(
+        self, packs: list[Packs], norms: Tensor | None, padding: int
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Yield every parameter, in order, with its clipped sum, or with None if it has no gradient."""
         if norms is None:
             yield from ((p, None) for p in self.parameters)
             return
         bounds = norms.new_tensor([[self.bound * group.share] for group in self.groups])
         factors = clip_factors(norms, bounds, automatic=self.rule.name == "automatic") / self.divisor
+        if padding:  # A row of weight 0 adds nothing, even if it is not finite.
+            factors = torch.nn.functional.pad(factors, (0, padding))
         for group, group_packs, weights in zip(self.groups, packs, factors, strict=True):
             # A pack gives the sums of all its parameters when the first one's turn comes.
             ready: dict[Tensor, Tensor] = {}
@@ -202,6 +207,14 @@ class ClippedSum:
                 if p in group_packs:
                     ready |= group_packs.pop(p).sums(weights)
                 yield p, ready.pop(p, None)
+
+
+def _without_padding(norms: Tensor, padding: int) -> Tensor:
+    """Return [G, B] `norms` without their last `padding` columns."""
+    rows = norms.shape[1]
+    if not 0 <= padding <= rows:
+        raise ValueError(f"A batch of {rows} rows cannot have {padding} rows of padding.")
+    return norms[:, : rows - padding] if padding else norms
 
 
 def _norms(packs: list[Packs]) -> Tensor:

@@ -29,11 +29,14 @@ class PrivateStep:
         self._is_open = True
         self._paid: _Paid | None = None
 
-    def add(self, grads: ScaledGrads) -> Tensor | None:
-        """Clip one piece's records into the sum. Return which of them were finite, or None if there were none."""
+    def add(self, grads: ScaledGrads, padding: int = 0) -> Tensor | None:
+        """Clip one piece's records into the sum. Return which of them were finite, or None if there were none.
+
+        The last `padding` rows of `grads` are no records, and count for nothing.
+        """
         if not self._is_open:
             raise RuntimeError("Records cannot join a step that has been charged.")
-        return self.clipped.add(grads)
+        return self.clipped.add(grads, padding)
 
     def charge(self, noise_multiplier: float, payers: Mapping[Account, StepFacts], own_noise: Noise) -> None:
         """Write the step in every payer's ledger. If any budget does not cover it, raise and write in none.

@@ -67,6 +67,8 @@ class Batch:
     stand_ins: list[Any] = field(default_factory=list, repr=False)
     #: The `id` of each tracked parameter for which rows of this batch have been guessed.
     guessed_for: set[int] = field(default_factory=set)
+    #: How many of its last records are padding, which count for nothing.
+    padding: int = 0
     #: The batches that `part` has returned.
     _parts: dict[range, Batch] = field(default_factory=dict)
 

@@ -167,7 +167,7 @@ class DPOptimizer(Optimizer):
             step = self._parts.accumulator.step_for(origin, self._learning_rates(), begin=self._new_step)
             self._report(step, gradients, origin)
             scale = LossScale.of(gradients.pending.values(), vars(self).get("grad_scale"))
-            self._clip_and_add(step, gradients, scale)
+            self._clip_and_add(step, gradients, scale, origin.padding)
             if origin.ends_step:
                 self._release(step, origin, scale)
             else:
@@ -207,8 +207,8 @@ class DPOptimizer(Optimizer):
             step.remarked = True
             origin.note_broken(remark)
 
-    def _clip_and_add(self, step: LogicalStep, gradients: Gradients, scale: LossScale) -> None:
-        finite = step.core.add(gradients.take(step.core.clipped.parameters, scale.unscale))
+    def _clip_and_add(self, step: LogicalStep, gradients: Gradients, scale: LossScale, padding: int) -> None:
+        finite = step.core.add(gradients.take(step.core.clipped.parameters, scale.unscale), padding)
         is_check_due = self._steps % _FINITE_CHECK_PERIOD == 0
         if finite is not None and (finite.is_cpu or is_check_due) and not finite.all():
             warnings.warn(_NOT_FINITE, PrivacyWarning, stacklevel=6)

@@ -35,6 +35,11 @@ class Origin(NamedTuple):
         return None if self.piece is None else self.piece.draw
 
     @property
+    def padding(self) -> int:
+        """How many of the batch's last rows are padding."""
+        return 0 if self.batch is None else self.batch.padding
+
+    @property
     def ends_step(self) -> bool:
         """Whether no further piece belongs to this step."""
         return self.piece is None or self.piece.last
