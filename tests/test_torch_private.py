@@ -615,6 +615,17 @@ def test_a_batch_norm_that_checks_no_rank_takes_any():
         torch.testing.assert_close(AnyRank(3, eps=1e-12).eval()(x), x)
 
 
+# --- The compiler ---
+
+
+def test_a_bound_backend_gets_its_mode():
+    def backend(graph, inputs, mode):
+        return graph, inputs, mode
+
+    assert private.bound_backend(backend, "fast", None, None)("graph", []) == ("graph", [], "fast")
+    assert private.bound_backend("inductor", "max-autotune", None, None).config["max_autotune"]
+
+
 def test_the_module_in_a_compiled_wrapper_is_found():
     module = nn.Linear(1, 1)
     assert private.compiled_module_in(torch.compile(module, backend="eager")) is module

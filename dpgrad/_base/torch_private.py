@@ -206,6 +206,16 @@ BatchNormBase = _BatchNorm
 InstanceNormBase = _InstanceNorm
 
 
+# --- The compiler ---
+
+
+def bound_backend(backend: Any, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None) -> Any:
+    """Return the callable `(graph_module, example_inputs)` that torch.compile makes of these arguments."""
+    if backend == "inductor":
+        return torch._TorchCompileInductorWrapper(mode, options, dynamic)
+    return torch._TorchCompileWrapper(backend, mode, options, dynamic)
+
+
 def compiled_module_in(wrapper: object) -> nn.Module | None:
     """Return the module that `torch.compile` made `wrapper` from, or None if it is no such wrapper.
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dpgrad._base.torch_private import compiled_module_in
+from dpgrad.capture.compiled.options import CompileOptions
 from dpgrad.capture.other_optimizers import stop_watching_if_none_is_private
 from dpgrad.capture.parameters import Conventions
 from dpgrad.capture.wrapping import unwrap, wrap
@@ -62,7 +63,7 @@ class Wrapped:
             raise DpgradError(SEVERAL_RANKS)
         return ALONE
 
-    def capture(self, conventions: Conventions, ranks: Ranks) -> None:
+    def capture(self, conventions: Conventions, ranks: Ranks, compile_options: CompileOptions | None = None) -> None:
         """Take per-record gradients from now on, and leave their exchange to the optimizer."""
         wrap(self.model, conventions)
         if self.replicas is not None:
