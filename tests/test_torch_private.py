@@ -863,3 +863,15 @@ def test_no_other_source_file_uses_a_private_torch_name():
 )
 def test_the_search_finds_torchs_private_names_and_no_others(source, names):
     assert {name for _, name in private_torch_names(source)} == names
+
+
+def test_in_function_transform_is_true_only_inside_one():
+    seen = []
+    torch.vmap(lambda row: seen.append(private.in_function_transform()) or row)(torch.ones(2, 3))
+    assert seen == [True] and not private.in_function_transform()
+
+
+def test_dual_level_is_negative_only_outside_forward_mode():
+    with torch.autograd.forward_ad.dual_level():
+        assert private.dual_level() == 0
+    assert private.dual_level() < 0

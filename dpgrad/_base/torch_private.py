@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch._vmap_internals import _vmap
+from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils import _python_dispatch
@@ -132,6 +133,10 @@ storage_use_count = torch._C._storage_Use_Count
 set_grad_enabled = torch._C._set_grad_enabled
 #: Return whether forward-mode gradients are on. Nothing else shows that a custom `autograd.Function` is running.
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+#: Return whether one of `torch.func`'s transforms, such as `vmap`, is running. Their tensors have no storage.
+in_function_transform = torch._C._are_functorch_transforms_active
+#: Return how many `forward_ad.dual_level` blocks are open, less one.
+dual_level: Callable[[], int] = partial(attrgetter("_current_level"), forward_ad)
 #: Return whether the running backward pass will reach a node. It raises for a leaf that `autograd.grad` was asked for.
 will_execute_node = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 #: A node's number. Each thread numbers its nodes in the order in which it makes them.
