@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from dpgrad._base.checks import finite_number
 from dpgrad.accountants import Accountant, Budget, Ledger, create_accountant
 from dpgrad.accountants.durable import DurableLedger
+from dpgrad.capture.compiled.options import CompileOptions, parse_compile
 from dpgrad.capture.parameters import Conventions
 from dpgrad.capture.validation import ModuleValidator
 from dpgrad.data.loader import DPDataLoader, loader_of, stream_like, stream_of
@@ -93,6 +94,8 @@ class PrivacyEngine:
         clipping: str | AdaptiveClipping = "flat",
         noise_generator: torch.Generator | None = None,
         max_physical_batch_size: int | None = None,
+        compile: bool | Mapping[str, Any] = False,
+        pad_to_multiple_of: int | None = None,
     ) -> tuple[Model, DPOptimizer, DPDataLoader]:
         """Set up DP-SGD. If this raises, nothing has been changed.
 
@@ -112,6 +115,10 @@ class PrivacyEngine:
             noise_generator: Makes noise and draws repeatable, for whoever knows its seed. By default the OS seeds them.
             max_physical_batch_size: The most records that the loader yields at once. A larger draw comes in pieces,
                 and the weights change after its last.
+            compile: True, or a dict of `torch.compile`'s keywords, compiles the model's private passes.
+            pad_to_multiple_of: Fills each batch that the loader yields up to a multiple of this many rows, so that a
+                run has a few fixed shapes. The added rows are copies of the batch's last record. They count for
+                nothing in the step, but a loss or a metric that the loop logs includes them.
 
         Returns:
             `module` itself, which now takes per-record gradients, and the optimizer and the loader to train it with.
@@ -123,9 +130,12 @@ class PrivacyEngine:
         ranks = wrapped.ranks()
         for_noise, for_draws = self._randomness(ranks, noise_generator)
 
-        def build() -> tuple[Conventions, DPOptimizer, DPDataLoader]:
+        def build() -> tuple[Conventions, CompileOptions | None, DPOptimizer, DPDataLoader]:
+            compile_options = parse_compile(compile)
             ModuleValidator.validate(module, strict=True)
             stream = stream_like(data_loader, for_draws, poisson=poisson_sampling, ranks=ranks)
+            if pad_to_multiple_of is not None:
+                stream = stream.padded(pad_to_multiple_of)
             if max_physical_batch_size is not None:
                 stream = stream.split(max_physical_batch_size)
             loader = loader_of(stream)
@@ -139,10 +149,10 @@ class PrivacyEngine:
             )
             _check_parameters(wrapped.model, private_optimizer)
             conventions = Conventions(batch_first, loss_reduction, wrapped.exposed, ranks.lockstep)
-            return conventions, private_optimizer, loader
+            return conventions, compile_options, private_optimizer, loader
 
         # First all that can fail, on all ranks or on none.
-        conventions, private_optimizer, loader = ranks.together(build)
+        conventions, compile_options, private_optimizer, loader = ranks.together(build)
         stream = stream_of(loader)
         rank_agreement.open_ledger(ranks, self.ledger)
         # Weakly, because a sampler may hold the whole dataset, and the account outlives the loader.
@@ -154,7 +164,7 @@ class PrivacyEngine:
         self._run.name = ranks.gather(self._run.name)[0]
         if not poisson_sampling:
             stream.progress.note_broken(NOT_POISSON)
-        wrapped.capture(conventions, ranks)
+        wrapped.capture(conventions, ranks, compile_options)
         attach(private_optimizer, stream)
         self._run.rounds += 1
         self._run.planned_end = None
@@ -185,6 +195,8 @@ class PrivacyEngine:
         clipping: str | AdaptiveClipping = "flat",
         noise_generator: torch.Generator | None = None,
         max_physical_batch_size: int | None = None,
+        compile: bool | Mapping[str, Any] = False,
+        pad_to_multiple_of: int | None = None,
     ) -> tuple[Model, DPOptimizer, DPDataLoader]:
         """As `make_private`, with the least noise that meets a target. The other arguments are those of `make_private`.
 
@@ -212,6 +224,8 @@ class PrivacyEngine:
             clipping=clipping,
             noise_generator=noise_generator,
             max_physical_batch_size=max_physical_batch_size,
+            compile=compile,
+            pad_to_multiple_of=pad_to_multiple_of,
         )
         self._plan = plan
         self._run.planned_end = self.accountant.steps + steps

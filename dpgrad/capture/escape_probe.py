@@ -46,7 +46,7 @@ class Probe:
 
         Return a doubt if a check is due and cannot be made, or if the results depend on a record's place.
         """
-        if scope.batch is None or scope.batch.size < 2:
+        if scope.batch is None or scope.batch.records < 2:  # Copies of one record would pass any check.
             return None
         layers = ", ".join(scope.escapes)
         if not torch.is_grad_enabled():

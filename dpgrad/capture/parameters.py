@@ -177,7 +177,10 @@ class TrackedParameter:
             pending.batch = None  # The user may have cleared `grad_sample`, which drops the earlier gradients.
         self._join_batch(pending, batch)
         sample = grads.materialize() * self.conventions.factor(batch)
-        vars(self.parameter)["grad_sample"] = sample.contiguous() if earlier is None else earlier + sample
+        sample = sample.contiguous() if earlier is None else earlier + sample
+        if pending.batch is not None and pending.batch.padding:
+            sample[pending.batch.records :] = 0
+        vars(self.parameter)["grad_sample"] = sample
 
     def _join_batch(self, pending: PendingGrad, batch: Batch) -> None:
         """Note that `pending` gets gradients of `batch`. Raise if it already has those of another batch."""

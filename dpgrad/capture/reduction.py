@@ -163,7 +163,7 @@ def _is_wrong_in_one_batch(factors: list[Factor], needed: int, batch: Batch, is_
 
 def _sizes_vary(batch: Batch) -> bool:
     """Return whether the loader of `batch` draws batches of different sizes."""
-    return batch.piece.draw.sample_rate not in (None, 1)
+    return bool(batch.piece.draw.sizes_vary)
 
 
 def _is_close(first: float, second: float) -> bool:

@@ -4,15 +4,28 @@ The loader first collates two and then three copies of one record. These two bat
 2 in the first and size 3 in the second has a place for each record. The result is a `BatchLayout`.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, is_dataclass
+from numbers import Real
 from typing import Any
 
+import numpy as np
 from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad._base.containers import children, members, replaced
 from dpgrad._base.torch_private import disable_torch_function
-from dpgrad.data.batch_parts import Kind, Part, Path, as_checked, count_records, is_array, is_collection, is_nested
+from dpgrad.data.batch_parts import (
+    Kind,
+    Part,
+    Path,
+    as_checked,
+    count_records,
+    is_array,
+    is_collection,
+    is_dense,
+    is_nested,
+)
 from dpgrad.data.batch_tags import Tagger
 from dpgrad.tracing.tags import Batch
 
@@ -37,6 +50,8 @@ class BatchLayout:
     axis: int = 0
     #: For a container, the layouts of what it holds.
     inner: dict[Any, "BatchLayout"] = field(default_factory=dict)
+    #: Whether it is a single number that says how many records the batch has.
+    is_size: bool = False
 
     @classmethod
     def between(cls, two: Any, three: Any) -> "BatchLayout":
@@ -54,6 +69,8 @@ class BatchLayout:
         """Return the layout of one value in the probes. `ancestors` has the `id` of each container around `two`."""
         if isinstance(two, PackedSequence):
             return cls(Kind.PACKED)
+        if (_as_number(two), _as_number(three)) == PROBE_SIZES:
+            return cls(Kind.FIXED, is_size=True)
         if is_nested(two):
             return cls(Kind.ROWS)
         if is_array(two):
@@ -140,6 +157,19 @@ class BatchLayout:
         self.map(value, collect)
         return parts
 
+    def with_size(self, value: Any, old_size: int, new_size: int) -> Any:
+        """Return the batch `value` with `new_size` wherever the collate function has put its number of records."""
+        if self.is_size and _as_number(value) == old_size:
+            return value + (new_size - old_size)  # This keeps its type.
+        if not self.inner:
+            return value
+        changes = {}
+        for key, item in _contents(value).items():
+            resized = self.inner.get(key, _UNKNOWN).with_size(item, old_size, new_size)
+            if resized is not item:
+                changes[key] = resized
+        return replaced(value, changes)
+
     def tagged(self, value: Any, drawn: int) -> tuple[Any, Batch, bool]:
         """Tag a collated batch of `drawn` records. If there are none, `value` holds two copies of one, to be cut out.
 
@@ -162,6 +192,14 @@ class BatchLayout:
 
 # The layout of whatever is under a key that the probes did not have.
 _UNKNOWN = BatchLayout(Kind.UNKNOWN)
+
+
+def _as_number(value: Any) -> float | None:
+    """Return the number in `value`, if it is a real number, or a dense tensor or an array with just one."""
+    has_values = isinstance(value, np.ndarray) or (is_dense(value) and not value.is_meta)
+    if has_values and math.prod(value.shape) == 1:
+        value = value.item()
+    return float(value) if isinstance(value, Real) else None
 
 
 def _contents(value: Any) -> dict[Any, Any]:

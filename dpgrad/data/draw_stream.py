@@ -16,8 +16,12 @@ from dpgrad.data.progress import Progress
 from dpgrad.data.records import records_of
 from dpgrad.data.repeats import has_repeats
 from dpgrad.distributed.ranks import ALONE, Ranks
+from dpgrad.errors import InvalidArgumentError
 from dpgrad.mechanisms.randomness import Randomness
 from dpgrad.mechanisms.sampling import PoissonSampler, Pool, Sampler
+
+# The size of all but about 1 in 10,000 draws is within this many standard deviations of its mean.
+_USUAL_DEVIATIONS = 4
 
 
 class PlannedPiece(NamedTuple):
@@ -52,6 +56,8 @@ class DrawStream:
     #: The most records in a piece, or None to yield each draw whole.
     max_piece_size: int | None = None
     progress: Progress = field(default_factory=Progress)
+    #: Each piece is filled up to a multiple of this many rows. None leaves it as it is.
+    size_multiple: int | None = None
 
     @classmethod
     def over(
@@ -101,7 +107,26 @@ class DrawStream:
 
     def split(self, max_physical_batch_size: int) -> "DrawStream":
         """Return a stream that shares this one's draws and progress, and yields each draw in pieces."""
-        return replace(self, max_piece_size=positive_integer("max_physical_batch_size", max_physical_batch_size))
+        return replace(self, max_piece_size=largest_piece(max_physical_batch_size, self.size_multiple))
+
+    def padded(self, pad_to_multiple_of: int) -> "DrawStream":
+        """Return a stream like this one, whose pieces are filled up with padding. Call this before `split`."""
+        assert self.max_piece_size is None
+        return replace(self, size_multiple=positive_integer("pad_to_multiple_of", pad_to_multiple_of))
+
+    def _sizes_vary(self, sample_rate: float | None) -> bool:
+        """Return whether a run will show the training loop batches of different sizes, not counting empty ones."""
+        if sample_rate is None or sample_rate == 1:
+            return False
+        multiple = self.size_multiple
+        if multiple is None:
+            return True
+        if multiple == self.max_piece_size:
+            return False
+        mean = sample_rate * len(self.pool) / self.ranks.size
+        spread = _USUAL_DEVIATIONS * math.sqrt(mean * (1 - sample_rate))
+        smallest = max(mean - spread, 1)
+        return math.ceil(smallest / multiple) != math.ceil((mean + spread) / multiple)
 
     def start_epoch(self, loader_pass: LoaderPass) -> EpochPlan:
         """Start an epoch, or go on with the one that a checkpoint was saved in."""
@@ -122,16 +147,14 @@ class DrawStream:
         draws, to_count = tee(islice(self._own_share(epoch.draws), draws_done, None))
         piece_counts = self._piece_counts(to_count)
         self.progress.resume = None
+        sizes_vary = self._sizes_vary(epoch.sample_rate)
 
         def pieces() -> Iterator[PlannedPiece]:
             for number, (indices, count) in enumerate(zip(draws, piece_counts, strict=True), draws_done + 1):
                 position = {"stream": state_at_start, "done": number} | epoch.saved
-                draw = Draw(epoch.sample_rate, len(indices), count, position, loader_pass)
-                # Even pieces, because a mean over a few records overflows in fp16 where one over many does not.
-                for piece in range(count):
-                    start = piece * len(indices) // count
-                    end = (piece + 1) * len(indices) // count
-                    yield PlannedPiece(draw, piece, indices[start:end])
+                draw = Draw(epoch.sample_rate, len(indices), count, position, loader_pass, sizes_vary)
+                for piece, own_indices in enumerate(_even_pieces(indices, count, self.size_multiple or 1)):
+                    yield PlannedPiece(draw, piece, own_indices)
 
         return EpochPlan(pieces(), worker_seed)
 
@@ -198,6 +221,31 @@ class DrawStream:
         """Keep the place in the epoch, but use none of the seeded draws of a ledger's first `steps` steps."""
         self.randomness.skip_steps(steps)
         self.seek(self.position() | {"stream": self.randomness.state_dict()}, self.settings())
+
+
+def largest_piece(max_physical_batch_size: int, pad_to_multiple_of: int | None) -> int:
+    """Return the most records in a piece that stays within `max_physical_batch_size` with its padding."""
+    limit = positive_integer("max_physical_batch_size", max_physical_batch_size)
+    if pad_to_multiple_of is None:
+        return limit
+    if pad_to_multiple_of > limit:
+        raise InvalidArgumentError(
+            f"pad_to_multiple_of={pad_to_multiple_of} makes every batch larger than max_physical_batch_size={limit}. "
+            f"Pad to a multiple of at most {limit}, or raise max_physical_batch_size."
+        )
+    return limit - limit % pad_to_multiple_of
+
+
+def _even_pieces(indices: list[int], count: int, block_size: int) -> Iterator[list[int]]:
+    """Yield `indices` in `count` pieces. They are cut between blocks of `block_size`, so only the last needs padding.
+
+    The pieces are even, because a mean over a few records overflows in fp16 where one over many does not.
+    """
+    blocks = math.ceil(len(indices) / block_size)
+    for piece in range(count):
+        first_block = piece * blocks // count
+        end_block = (piece + 1) * blocks // count
+        yield indices[first_block * block_size : end_block * block_size]
 
 
 def _random_seed(randomness: Randomness) -> int:

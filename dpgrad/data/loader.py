@@ -13,6 +13,7 @@ from dpgrad.data.bulk_fetch import in_bulk
 from dpgrad.data.collation import PROBE_SIZES, BatchLayout
 from dpgrad.data.draw_stream import DrawStream
 from dpgrad.data.draws import Piece
+from dpgrad.data.filler import filled
 from dpgrad.data.loader_pass import LoaderPass
 from dpgrad.data.repeats import REPEATED
 from dpgrad.distributed.ranks import ALONE, Ranks
@@ -177,7 +178,12 @@ class DPDataLoader(DataLoader[Any]):
                     "A checkpoint was loaded during this pass over the loader, which could now repeat draws that "
                     "it has spent. Load it first, or start a new pass."
                 )
-            collated, batch, opaque = progress.layout.tagged(collated, len(piece.indices))
+            size = len(piece.indices)
+            padding = 0
+            if self._stream.size_multiple is not None:
+                collated, size, padding = filled(progress.layout, collated, size, self._stream.size_multiple)
+            collated, batch, opaque = progress.layout.tagged(collated, size)
+            batch.padding = padding
             batch.piece = Piece(piece.draw, piece.number, opaque)
             progress.note_yield(batch)
             # Numbers that the loop has read from earlier batches say nothing about this one.

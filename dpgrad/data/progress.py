@@ -53,12 +53,14 @@ class Progress:
     def __init__(self) -> None:
         #: Where the collate function puts the records. The first pass finds that out.
         self.layout: BatchLayout | None = None
-        #: Where its steps are charged, if an engine made the loader. The engine also sets `ranks` and `has_repeats`.
+        #: Where its steps are charged, if an engine made the loader. The engine also sets the next three.
         self.account: Account | None = None
         #: The processes that share out its records.
         self.ranks: Ranks = ALONE
         #: Whether the dataset holds a row more than once.
         self.has_repeats = False
+        #: Whether the loader fills its batches up with padding.
+        self.pads = False
         #: How often a checkpoint has moved the position.
         self.seeks = 0
         #: Where the next epoch starts, after a checkpoint.

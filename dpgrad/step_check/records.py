@@ -47,6 +47,8 @@ class Records:
         self.batch_size: int = loader.batch_size or loader.batch_sampler.batch_size  # type: ignore[union-attr]
         #: The most records that the loader ever yields at once, if it splits its draws.
         self.max_piece_size = stream_of(loader).max_piece_size if isinstance(loader, DPDataLoader) else None
+        #: Whether the loader fills its batches up with padding.
+        self.pads = isinstance(loader, DPDataLoader) and stream_of(loader).progress.pads
 
         surveyed = self._survey(pool)
         #: The rows that stand out, each with a description such as "the longest record".

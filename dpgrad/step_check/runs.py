@@ -15,6 +15,7 @@ from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.repeatable import SameChance, cuda_devices
 from dpgrad.capture.wrapping import wrapped_as
 from dpgrad.data.bulk_fetch import Unchecked
+from dpgrad.data.filler import UNTRACED_PADDING
 from dpgrad.data.loader import DPDataLoader
 from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.sample_grads import SampleGrads, record_chunks, widen
@@ -253,6 +254,8 @@ class Runner:
                 raise DpgradError(DIFFERENT_BATCHES.format(batch.size, pending.batch.size))
             captured[parameter] = grads_and_factor
             batch = pending.batch
+        if self._records.pads and batch is not None and batch.anonymous:
+            raise DpgradError(UNTRACED_PADDING)
         return captured, None if batch is None else batch.size
 
     def _plain_gradients(

@@ -78,6 +78,11 @@ class Batch:
         return None if self.piece is None else self.piece.draw
 
     @property
+    def records(self) -> int:
+        """The number of real records: `size` without the padding."""
+        return self.size - self.padding
+
+    @property
     def anonymous(self) -> bool:
         """Whether nothing but its size says which records it holds."""
         return self.piece is None and self.part_of is None
@@ -95,7 +100,9 @@ class Batch:
     def part(self, positions: range) -> Batch:
         """Return the batch of the records at `positions`: the same object whenever it is asked for."""
         if positions not in self._parts:
-            self._parts[positions] = Batch(len(positions), part_of=(self, positions))
+            # Positions in a view only rise, so whatever padding the part has is at its end too.
+            padding = sum(position >= self.records for position in positions) if self.padding else 0
+            self._parts[positions] = Batch(len(positions), part_of=(self, positions), padding=padding)
         return self._parts[positions]
 
     def join(self, other: Batch) -> Batch | None:

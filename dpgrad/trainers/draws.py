@@ -18,10 +18,23 @@ class PhysicalBatch(NamedTuple):
 
     #: The collated records.
     value: Any
-    #: How many records there are.
+    #: How many records there are, without the padding.
     size: int
+    #: How many rows of padding follow them.
+    padding: int
     #: Whether it is the draw's last piece.
     last: bool
+
+    @classmethod
+    def of(cls, value: Any, batch: Batch) -> "PhysicalBatch":
+        """Return the piece that the loader has yielded as `value`, with tags that refer to `batch`."""
+        return cls(value, batch.records, batch.padding, batch.piece.last)
+
+    def without_padding(self, total: Tensor) -> Tensor:
+        """Return the records' share of a `total` over all rows. It is exact for a count, and else an estimate."""
+        if not self.padding:
+            return total
+        return total * self.size / (self.size + self.padding)
 
 
 def untraced_copy(value: Tensor) -> Tensor:
@@ -87,10 +100,10 @@ class Draws:
                 "A training step was given a batch that dpgrad did not just draw. Let the trainer's own loop fetch "
                 "the batches, and take one step on each."
             )
-        yield PhysicalBatch(first, self._batch.size, self._batch.piece.last)
+        yield PhysicalBatch.of(first, self._batch)
         while not self._batch.piece.last:
             value = prepare(self._fetch())
-            yield PhysicalBatch(value, self._batch.size, self._batch.piece.last)
+            yield PhysicalBatch.of(value, self._batch)
 
     def check_stepped(self) -> None:
         """Raise unless a step on the latest draw has been charged to the ledger."""

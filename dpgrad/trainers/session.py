@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 from dpgrad._base.checks import finite_number, positive_integer
 from dpgrad.accountants.checks import check_delta
 from dpgrad.accountants.migrations import Migration, upgrade
+from dpgrad.capture.compiled.options import parse_compile
 from dpgrad.capture.parameters import Conventions
+from dpgrad.data.draw_stream import largest_piece
 from dpgrad.data.loader import stream_of
 from dpgrad.distributed.ranks import Ranks
 from dpgrad.engine import PrivacyEngine
@@ -42,6 +44,9 @@ class Settings:
     loss_reduction: str
     clipping: str | AdaptiveClipping
     noise_generator: torch.Generator | None
+    # A pickle of dpgrad 0.1 lacks these two, and gets the defaults.
+    compile: bool | Mapping[str, Any] = False
+    pad_to_multiple_of: int | None = None
 
     def __post_init__(self) -> None:
         check_delta(self.delta)
@@ -51,9 +56,12 @@ class Settings:
             finite_number("noise_multiplier", self.noise_multiplier, zero=True)
         else:
             finite_number("target_epsilon", self.target_epsilon)
+        if self.pad_to_multiple_of is not None:
+            positive_integer("pad_to_multiple_of", self.pad_to_multiple_of)
+        # These raise for bad values now, and not only when training begins.
         if self.max_physical_batch_size is not None:
-            positive_integer("max_physical_batch_size", self.max_physical_batch_size)
-        # These two raise for bad values now, and not only when training begins.
+            largest_piece(self.max_physical_batch_size, self.pad_to_multiple_of)
+        parse_compile(self.compile)
         ClipRule.parse(self.clipping, self.max_grad_norm)
         Conventions(self.batch_first, self.loss_reduction)
 
@@ -129,6 +137,8 @@ class TrainerSession:
             clipping=settings.clipping,
             noise_generator=settings.noise_generator,
             max_physical_batch_size=settings.max_physical_batch_size,
+            compile=settings.compile,
+            pad_to_multiple_of=settings.pad_to_multiple_of,
         )
         #: C as the settings give it, before adaptive clipping or a hook changes it.
         self._first_norm = float(self.optimizer.max_grad_norm)

@@ -66,6 +66,7 @@ class LedgerKeeper:
         progress.account = account
         progress.ranks = stream.ranks
         progress.has_repeats = stream.has_repeats()
+        progress.pads = stream.size_multiple not in (None, 1)
         _engine_loaders[progress] = None
         if progress.has_repeats:
             progress.note_broken(REPEATED)

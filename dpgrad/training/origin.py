@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from dpgrad.data.draws import Draw, Piece
+from dpgrad.data.filler import UNTRACED_PADDING
 from dpgrad.data.progress import Progress
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.tags import Batch
@@ -25,6 +26,8 @@ class Origin(NamedTuple):
     merged: bool
     #: A keeper of each engine that must be charged, first the one whose loader drew the records.
     payers: list[LedgerKeeper]
+    #: How many of the gradients' last rows are padding. A slice of a drawn batch may have some too.
+    padding: int
 
     @property
     def piece(self) -> Piece | None:
@@ -33,11 +36,6 @@ class Origin(NamedTuple):
     @property
     def draw(self) -> Draw | None:
         return None if self.piece is None else self.piece.draw
-
-    @property
-    def padding(self) -> int:
-        """How many of the batch's last rows are padding."""
-        return 0 if self.batch is None else self.batch.padding
 
     @property
     def ends_step(self) -> bool:
@@ -73,6 +71,10 @@ def identify(seen: Batch | None, home: LedgerKeeper | None, since: int) -> Origi
     `home` is the keeper of the engine that the optimizer belongs to, and `since` is when the optimizer was created.
     """
     matched = seen is None or seen.anonymous
+    # Rows that lost their tags may have been put in any order, so their size does not say which are padding.
+    has_untraced_rows = seen is not None and seen.anonymous and seen.size > 0
+    if has_untraced_rows and home is not None and home.progress.pads:
+        raise DpgradError(UNTRACED_PADDING)
     batch = _match(None if seen is None else seen.size, home, since) if matched else seen
     whole = batch
     while whole is not None and whole.part_of is not None:
@@ -82,10 +84,13 @@ def identify(seen: Batch | None, home: LedgerKeeper | None, since: int) -> Origi
         if whole is not batch:
             whole.piece.draw.excused = True  # A step on a slice is reported as that, and not as a skipped draw.
         drawer = keeper_of(_drawer(whole))
+    if has_untraced_rows and drawer is not None and drawer.progress.pads:
+        raise DpgradError(UNTRACED_PADDING)
     payers = _payers(home, drawer)
+    padding = 0 if seen is None else seen.padding
     if batch is not None and batch.piece is not None:
-        return Origin(batch, matched, merged=False, payers=payers)
-    return Origin(None, matched, merged=seen is not None and seen.merged, payers=payers)
+        return Origin(batch, matched, merged=False, payers=payers, padding=padding)
+    return Origin(None, matched, merged=seen is not None and seen.merged, payers=payers, padding=padding)
 
 
 def _payers(home: LedgerKeeper | None, drawer: LedgerKeeper | None) -> list[LedgerKeeper]:

@@ -1,5 +1,6 @@
 """DP-SGD in Lightning's `Trainer`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ except ModuleNotFoundError as error:
     raise missing_extra_error("lightning", error) from error
 
 from dpgrad.trainers.lightning.checks import check_settings, watched_metrics
+from dpgrad.trainers.lightning.compiled import give_back_compiler, take_compiler
 from dpgrad.trainers.lightning.logs import DrawResults
 from dpgrad.trainers.lightning.steps import DrawOptimization, OptimizerView
 
@@ -80,6 +82,10 @@ class PrivacyCallback(Callback):
         loss_reduction: Whether the loss is the "mean" or the "sum" of the records' terms.
         clipping: "flat", "per_layer", "per_group", "automatic", "adaptive" or an `AdaptiveClipping`.
         noise_generator: Makes noise and draws repeatable, for whoever knows its seed. By default the OS seeds them.
+        compile: True, or a dict of `torch.compile`'s keywords, compiles the model's private passes. So does
+            passing `fit` a compiled module.
+        pad_to_multiple_of: Fills each piece up to a multiple of this many rows, with copies of its last record. They
+            count for nothing in the step, but a logged loss includes them.
 
     Attributes:
         engine: As above. Ask it for `get_epsilon` or `report`.
@@ -88,6 +94,9 @@ class PrivacyCallback(Callback):
         InvalidArgumentError: An argument is out of range, or not exactly one of `noise_multiplier` and
             `target_epsilon` is given.
     """
+
+    #: During `fit`, what the user had compiled the module with, if anything.
+    _compiler: Any = None
 
     def __init__(
         self,
@@ -102,6 +111,8 @@ class PrivacyCallback(Callback):
         loss_reduction: str = "mean",
         clipping: str | AdaptiveClipping = "flat",
         noise_generator: torch.Generator | None = None,
+        compile: bool | Mapping[str, Any] = False,
+        pad_to_multiple_of: int | None = None,
     ) -> None:
         self._settings = Settings(
             delta=delta,
@@ -113,6 +124,8 @@ class PrivacyCallback(Callback):
             loss_reduction=loss_reduction,
             clipping=clipping,
             noise_generator=noise_generator,
+            compile=compile,
+            pad_to_multiple_of=pad_to_multiple_of,
         )
         self.engine = engine_or_default(engine)
         #: The session of the latest `fit`. It is kept afterwards, so that a later checkpoint still has the ledger.
@@ -165,7 +178,9 @@ class PrivacyCallback(Callback):
                 "limit_train_batches above 0."
             )
         assert trainer.model is not None
-        self._run = TrainerSession(self.engine, self._settings, trainer.model, optimizer, draws, self._resumed)
+        self._compiler = take_compiler(pl_module)
+        model = trainer.model if self._compiler is None else self._compiler(trainer.model)
+        self._run = TrainerSession(self.engine, self._settings, model, optimizer, draws, self._resumed)
         _install_private_steps(trainer, pl_module, self._run)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -208,9 +223,12 @@ class PrivacyCallback(Callback):
                 )
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Detach the module."""
+        """Detach the module, and compile it again if it came compiled."""
         if self._run is not None:
             self._run.finish()
+        if self._compiler is not None:
+            give_back_compiler(pl_module, self._compiler)
+            self._compiler = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Detach the module if `fit` has failed."""

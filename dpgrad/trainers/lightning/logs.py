@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dpgrad.distributed.ranks import Ranks
 from dpgrad.errors import DpgradError
-from dpgrad.trainers.draws import untraced_copy
+from dpgrad.trainers.draws import PhysicalBatch, untraced_copy
 
 #: The metrics that do not depend on the records, so that anything may read them.
 _PUBLIC_METRICS = ("epoch", "step", "global_step", "epsilon")
@@ -56,6 +56,18 @@ def _reduction_name(reduce_fx: Any) -> str:
     return str(name).lower()
 
 
+def _piece_value(piece: PhysicalBatch, value: Tensor, options: dict[str, Any]) -> PieceValue:
+    """Return a `value` that `piece` has logged with `options`. Padding counts neither in a sum nor as records."""
+    if _reduction_name(options["reduce_fx"]) == "sum":
+        value = piece.without_padding(value)
+    given_size = options["batch_size"]
+    if not given_size:
+        return PieceValue(value, piece.size)
+    if piece.padding:
+        given_size = max(given_size * piece.size // (piece.size + piece.padding), 1)
+    return PieceValue(value, given_size)
+
+
 class DrawResults(_ResultCollection):
     """Logs one value for each draw, however many pieces it had, and keeps training metrics from steering training.
 
@@ -70,21 +82,20 @@ class DrawResults(_ResultCollection):
         self._module = module
         self._watched = watched
         self._ranks = ranks
-        #: The number of records in the piece that is running, if one is.
-        self.piece_size: int | None = None
+        #: The piece that is running, if one is.
+        self.piece: PhysicalBatch | None = None
         self._held: _HeldLogs = {}
 
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:  # type: ignore[override]
         """Take a value that the hook `fx` has logged. Hold a number from a piece back until `end_draw`."""
         self._refuse_if_watched(fx, name)
-        if self.piece_size is None:
+        if self.piece is None:
             if name == "epsilon":  # It is the same on all ranks already.
                 options = options | _NO_SYNC
             super().log(fx, name, value, **options)
         elif isinstance(value, Tensor):
             held = self._held.setdefault((fx, name), _HeldLog([], options))
-            size = options["batch_size"] or self.piece_size
-            held.values.append(PieceValue(untraced_copy(value), size))
+            held.values.append(_piece_value(self.piece, untraced_copy(value), options))
         else:  # It is a `Metric` object, which has its own way to synchronise.
             if not self._is_live(fx, name):
                 self._held[fx, name] = _HeldLog([], options)  # So that `end_draw` tells the other ranks of it.
@@ -92,12 +103,12 @@ class DrawResults(_ResultCollection):
 
     def end_draw(self) -> None:
         """Log one value for each name that the draw's pieces have logged."""
-        draw_was_empty = self.piece_size is None
+        draw_was_empty = self.piece is None
         if draw_was_empty:
             self._forget_step_values()
         held = self._held
         self._held = {}
-        self.piece_size = None
+        self.piece = None
         to_log = held | self._from_all_ranks(held)
         for (fx, name), (values, options) in to_log.items():
             if values:

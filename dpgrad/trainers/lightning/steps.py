@@ -9,7 +9,7 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
 
 from dpgrad.errors import DpgradError
-from dpgrad.trainers.draws import untraced_copy
+from dpgrad.trainers.draws import PhysicalBatch, untraced_copy
 from dpgrad.trainers.lightning.logs import DrawResults, PieceValue, joined
 from dpgrad.trainers.session import TrainerSession
 
@@ -49,11 +49,14 @@ class DrawOptimization(_AutomaticOptimization):
         losses = []
         first_result = None
         for piece in session.draws.pieces(kwargs["batch"], prepare=self._transferred):
-            result = self._run_piece(kwargs, piece.value, piece.size)
+            result = self._run_piece(kwargs, piece)
             assert result.closure_loss is not None
             if first_result is None:
                 first_result = result
-            losses.append(PieceValue(untraced_copy(result.closure_loss), piece.size))
+            loss = untraced_copy(result.closure_loss)
+            if session.settings.loss_reduction == "sum":
+                loss = piece.without_padding(loss)
+            losses.append(PieceValue(loss, piece.size))
             if not piece.last:
                 self.trainer.strategy.backward(result.closure_loss, session.optimizer)
                 session.step_within_draw()
@@ -64,13 +67,14 @@ class DrawOptimization(_AutomaticOptimization):
         result.loss = joined(losses, session.settings.loss_reduction)
         return result
 
-    def _run_piece(self, kwargs: OrderedDict[str, Any], batch: Any, size: int) -> ClosureResult:
+    def _run_piece(self, kwargs: OrderedDict[str, Any], piece: PhysicalBatch) -> ClosureResult:
         """Return the result of the module's `training_step` on one piece, or a loss of 0 if the piece is empty."""
-        if size == 0:  # Few training steps are written for no records, and the optimizer adds its noise regardless.
+        # Few training steps are written for no records, and the optimizer adds its noise regardless.
+        if piece.size == 0:
             return ClosureResult(torch.zeros((), device=self.trainer.strategy.root_device, requires_grad=True))
-        self._results.piece_size = size
+        self._results.piece = piece
         penalty_before = self._session.pending_penalty()
-        result = super()._training_step(OrderedDict(kwargs, batch=batch))
+        result = super()._training_step(OrderedDict(kwargs, batch=piece.value))
         if result.closure_loss is None:
             raise DpgradError(
                 "training_step returned None, so one record could drop the gradients of the others. Return a loss "

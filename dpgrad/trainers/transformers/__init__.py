@@ -1,7 +1,7 @@
 """DP-SGD in Hugging Face's `Trainer`."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -135,6 +135,10 @@ class PrivateTrainer(Trainer):
         loss_reduction: Whether the loss is the "mean" or the "sum" of the records' terms.
         clipping: "flat", "per_layer", "per_group", "automatic", "adaptive" or an `AdaptiveClipping`.
         noise_generator: Makes noise and draws repeatable, for whoever knows its seed. By default the OS seeds them.
+        compile: True, or a dict of `torch.compile`'s keywords, compiles the model's private passes. So does
+            `TrainingArguments(torch_compile=True)`.
+        pad_to_multiple_of: Fills each piece up to a multiple of this many rows, with copies of its last record. They
+            count for nothing in the step, but a logged loss includes them.
         **options: `Trainer`'s other keywords, such as `train_dataset`.
 
     Attributes:
@@ -160,6 +164,8 @@ class PrivateTrainer(Trainer):
         loss_reduction: str = "mean",
         clipping: str | AdaptiveClipping = "flat",
         noise_generator: torch.Generator | None = None,
+        compile: bool | Mapping[str, Any] = False,
+        pad_to_multiple_of: int | None = None,
         **options: Any,
     ) -> None:
         if args is not None:
@@ -179,6 +185,8 @@ class PrivateTrainer(Trainer):
             loss_reduction=loss_reduction,
             clipping=clipping,
             noise_generator=noise_generator,
+            compile=compile,
+            pad_to_multiple_of=pad_to_multiple_of,
         )
         self.engine = engine_or_default(engine)
         # These two exist only during `train`.
@@ -285,7 +293,7 @@ class PrivateTrainer(Trainer):
             loss = super().training_step(model, piece.value, None)
             if piece.size:
                 piece_loss = untraced_copy(loss).float()
-                summed_losses.append(piece_loss * piece.size if is_mean else piece_loss)
+                summed_losses.append(piece_loss * piece.size if is_mean else piece.without_padding(piece_loss))
                 records += piece.size
             if not piece.last:
                 session.step_within_draw()
