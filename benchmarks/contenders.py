@@ -1,6 +1,6 @@
 """The implementations of a training step that the benchmarks compare, behind one interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.func import functional_call, grad, vmap
 from torch.utils.data import DataLoader, TensorDataset
 
-import dpgrad
+from benchmarks.draws import NOISE_MULTIPLIER, batches_with_records, make_seeded_private
 from benchmarks.workloads import Workload
 
 BASELINE = "non-private"
-NOISE_MULTIPLIER = 1.0
 
 
 class Contender:
@@ -29,13 +28,15 @@ class Contender:
         self.parameters = {name: p for name, p in work.model.named_parameters() if p.requires_grad}
         # A rate of zero does the same arithmetic, and keeps every contender at the same weights.
         self.optimizer: Any = torch.optim.SGD(self.parameters.values(), lr=0.0)
+        self.batches: Iterator[Any] = work.batches()
 
     def set_noise(self, multiplier: float) -> None:
         self.optimizer.noise_multiplier = multiplier
 
     def fetch(self) -> tuple[Tensor, Tensor]:
         """Return the next batch. This is not timed."""
-        return self.work.inputs, self.work.targets
+        inputs, targets = next(self.batches)
+        return inputs, targets
 
     def step(self, inputs: Tensor, targets: Tensor) -> None:
         """Update the weights, leaving in `p.grad` the gradient that was applied."""
@@ -45,27 +46,21 @@ class Contender:
     def clear(self) -> None:
         self.optimizer.zero_grad(set_to_none=True)
 
-    def _make_private(self, engine: Any, **options: Any) -> tuple[Any, ...]:
-        # The dataset is exactly one batch, so q = 1 and every draw is the same batch.
-        dataset = TensorDataset(self.work.inputs, self.work.targets)
-        return engine.make_private(
-            module=self.model,
-            optimizer=self.optimizer,
-            data_loader=DataLoader(dataset, batch_size=len(dataset)),
-            noise_multiplier=NOISE_MULTIPLIER,
-            max_grad_norm=self.bound,
-            **options,
-        )
+
+class NonPrivate(Contender):
+    def __init__(self, work: Workload, bound: float) -> None:
+        super().__init__(work, bound)
+        if work.backend is not None:
+            self.model = torch.compile(self.model, backend=work.backend)
 
 
 class Dpgrad(Contender):
     def __init__(self, work: Workload, bound: float) -> None:
         super().__init__(work, bound)
-        self.model, self.optimizer, self.loader = self._make_private(dpgrad.PrivacyEngine())
-
-    def fetch(self) -> tuple[Tensor, Tensor]:
-        ((inputs, targets),) = self.loader
-        return inputs, targets
+        self.model, self.optimizer, loader = make_seeded_private(
+            self.model, self.optimizer, work.dataset(), work.batch_size, bound, work.backend
+        )
+        self.batches = batches_with_records(loader, self.optimizer)
 
 
 class Opacus(Contender):
@@ -80,8 +75,15 @@ class Opacus(Contender):
             # Opacus refuses nn.LSTM, and offers a layer of its own with the same weights.
             work.model = ModuleValidator.fix(work.model).to(work.inputs.device)
         super().__init__(work, bound)
-        self.model, self.optimizer, *self.other_results = self._make_private(
-            PrivacyEngine(accountant="rdp"), grad_sample_mode=self.mode, criterion=_RecordLosses(work.loss)
+        self.model, self.optimizer, *self.other_results = PrivacyEngine(accountant="rdp").make_private(
+            module=self.model,
+            optimizer=self.optimizer,
+            # This only tells Opacus the expected batch size. The batches come from `fetch`.
+            data_loader=DataLoader(TensorDataset(work.inputs, work.targets), batch_size=work.batch_size),
+            noise_multiplier=NOISE_MULTIPLIER,
+            max_grad_norm=bound,
+            grad_sample_mode=self.mode,
+            criterion=_RecordLosses(work.loss),
         )
 
 
@@ -125,7 +127,8 @@ class Vmap(Contender):
         factors = (self.bound / norms).clamp(max=1)
         for name, p in self.parameters.items():
             total = torch.tensordot(factors, grads.pop(name), dims=1)
-            p.grad = total.add_(torch.randn_like(total), alpha=self.noise_multiplier * self.bound).div_(len(inputs))
+            total.add_(torch.randn_like(total), alpha=self.noise_multiplier * self.bound)
+            p.grad = total.div_(self.work.batch_size)
         self.optimizer.step()
 
     def _record_loss(self, weights: dict[str, Tensor], record: Tensor, target: Tensor) -> Tensor:
@@ -133,7 +136,7 @@ class Vmap(Contender):
 
 
 CONTENDERS: dict[str, type[Contender]] = {
-    BASELINE: Contender,
+    BASELINE: NonPrivate,
     "dpgrad": Dpgrad,
     "opacus-hooks": Opacus,
     "opacus-ghost": OpacusGhost,

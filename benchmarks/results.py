@@ -32,6 +32,17 @@ Row = dict[str, Result]  # by contender
 Results = dict[str, Row]  # by workload
 
 
+def describe_failure(failure: Exception) -> tuple[str, str]:
+    """Return the status and the detail for a contender that has raised `failure`."""
+    status = "fails"
+    if isinstance(failure, ModuleNotFoundError):
+        status = "not installed"
+    elif isinstance(failure, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(failure):
+        status = "does not fit"
+    one_line = " ".join(str(failure).split())
+    return status, f"{type(failure).__name__}: {one_line[:160]}"
+
+
 def hardware(device: str) -> str:
     """Describe the processor and the version of torch in one line."""
     if device == "cuda":
@@ -112,16 +123,22 @@ def _table(
 
     names = _private_names(results)
     header = ["workload", BASELINE, *names]
-    lines = [header, ["---"] * len(header)]
+    lines = []
     for workload, row in results.items():
         lines.append([workload, absolute(row[BASELINE]), *(cell(row, name) for name in names)])
     core = [workload for workload in results if workload in CORE]
     if core:
         columns = [[ratio(results[workload], name) for workload in core] for name in names]
         means = [f"{geometric_mean(column):.2f}" if all(column) else "" for column in columns]
-        # The core workloads come first, after the header's two lines.
-        lines.insert(2 + len(core), ["**geometric mean of the above**", "", *means])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        # The core workloads come first.
+        lines.insert(len(core), ["**geometric mean of the above**", "", *means])
+    return table_of(header, lines)
+
+
+def table_of(header: list[str], lines: list[list[str]]) -> str:
+    """Return a Markdown table with these cells."""
+    rule = ["---"] * len(header)
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, rule, *lines])
 
 
 def _chart(results: Results, machine: str, path: Path) -> None:

@@ -1,4 +1,10 @@
-"""Time and peak memory of a private training step beside its peers, as multiples of the non-private step."""
+"""Time and peak memory of a private training step beside its peers, as multiples of the non-private step.
+
+python -m benchmarks.step                       # eager steps
+python -m benchmarks.step --compile inductor    # dpgrad's compiled step over the compiled non-private step
+
+All contenders are timed on the same Poisson draws. Memory is measured on a batch of the expected size.
+"""
 
 import argparse
 import copy
@@ -15,11 +21,13 @@ import torch
 from benchmarks import memory
 from benchmarks.contenders import BASELINE, CONTENDERS, Contender
 from benchmarks.reference import TOLERANCE, Reference, one_record_reference
-from benchmarks.results import Result, Results, Row, hardware, markdown, save
-from benchmarks.workloads import RESIZABLE, WORKLOADS, Workload, load_workload
+from benchmarks.results import Result, Results, Row, describe_failure, hardware, markdown, save
+from benchmarks.workloads import COMPILED, RESIZABLE, WORKLOADS, Workload, load_workload
 
 _ALWAYS_TIMED = (BASELINE, "dpgrad")
 _FEWEST_ROUNDS = 2
+# torch compiles again when it meets a second batch size. These steps give it room for that.
+_COMPILING_STEPS = 4
 
 
 def prepare(name: str, work: Workload, reference: Reference) -> tuple[Result, Contender | None]:
@@ -31,13 +39,17 @@ def prepare(name: str, work: Workload, reference: Reference) -> tuple[Result, Co
         return Result("does not fit", f"needs about {needed_mib / 1024:.1f} GiB"), None
     try:
         contender = CONTENDERS[name](copy.deepcopy(work), reference.bound)
+        error = None
         if name == BASELINE:
             time_step(contender)
-            return Result(), contender
-        error = reference.error(contender)
+        else:
+            error = reference.error(contender)
+        if work.backend is not None:
+            for _ in range(_COMPILING_STEPS):
+                time_step(contender)
     except Exception as failure:  # whatever a contender raises is a finding
-        return _failed(failure), None
-    if error > TOLERANCE:
+        return Result(*describe_failure(failure)), None
+    if error is not None and error > TOLERANCE:
         return Result("wrong", f"a parameter's clipped sum is {error:.1%} off", error), None
     return Result(error=error), contender
 
@@ -74,7 +86,7 @@ def interleave(contenders: dict[str, Contender], row: Row, rounds: int, peer_sec
             except Exception as failure:
                 if name == BASELINE:
                     raise
-                row[name] = _failed(failure)
+                row[name] = Result(*describe_failure(failure))
     for result in row.values():
         result.ratios = [ours / base for ours, base in zip(result.seconds, row[BASELINE].seconds, strict=False)]
 
@@ -82,6 +94,10 @@ def interleave(contenders: dict[str, Contender], row: Row, rounds: int, peer_sec
 def run_workload(workload: str, args: argparse.Namespace) -> Row:
     """Check and time each contender on one workload, and then measure its memory."""
     work = load_workload(workload, args.device, args.batch_scale, args.size_scale)
+    work.poisson = not args.fixed_batch
+    work.backend = args.compile
+    if args.compile:
+        torch.compiler.reset()  # Workloads share code, and torch limits how often a function is compiled.
     reference = one_record_reference(work)
     row: Row = {}
     contenders: dict[str, Contender] = {}
@@ -108,20 +124,12 @@ def run_workload(workload: str, args: argparse.Namespace) -> Row:
     return row
 
 
-def _failed(failure: Exception) -> Result:
-    status = "fails"
-    if isinstance(failure, ModuleNotFoundError):
-        status = "not installed"
-    elif isinstance(failure, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(failure):
-        status = "does not fit"
-    one_line = " ".join(str(failure).split())
-    return Result(status, f"{type(failure).__name__}: {one_line[:160]}")
-
-
 def _parse(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.step", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME", help="%(choices)s")
+    add("--workloads", nargs="+", choices=WORKLOADS, metavar="NAME", help="%(choices)s")
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="NAME", help="%(choices)s")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--rounds", type=int, default=5, help="timed steps for each contender (default: %(default)s)")
@@ -133,11 +141,22 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     )
     add("--batch-scale", type=float, default=1.0, help="multiply every batch size by this")
     add("--size-scale", type=float, default=1.0, help="multiply each record's length, area or volume by this")
+    add("--fixed-batch", action="store_true", help="step on one batch again and again, and not on Poisson draws")
+    add(
+        "--compile",
+        metavar="BACKEND",
+        help=f"compile, and time dpgrad alone (default workloads: {', '.join(COMPILED)})",
+    )
     add("--skip-memory", action="store_true", help="measure time only")
     add("--output", type=Path, default=Path("results"), help="folder for step.json, .md and .png (default: results)")
     args = parser.parse_args(argv)
     if args.rounds < 1 or not all(0 < scale < math.inf for scale in (args.batch_scale, args.size_scale)):
         parser.error("--rounds, --batch-scale and --size-scale must be positive")
+    if args.workloads is None:
+        args.workloads = list(COMPILED if args.compile else WORKLOADS)
+    if args.compile:
+        args.contenders = list(_ALWAYS_TIMED)
+        args.skip_memory = True  # The compiler's own memory would be counted.
     if args.size_scale != 1:
         args.workloads = [name for name in args.workloads if name in RESIZABLE]
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -149,7 +168,10 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> None:
     args = _parse(argv)
-    setup = vars(args) | {"output": str(args.output), "hardware": hardware(args.device)}
+    machine = hardware(args.device)
+    if args.compile:
+        machine += f", both steps compiled with {args.compile}"
+    setup = vars(args) | {"output": str(args.output), "hardware": machine}
     results: Results = {}
     selected = [name for name in WORKLOADS if name in args.workloads]
     for workload in selected:

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -22,8 +23,10 @@ def prepare(name, work):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("poisson", [False, True])
 @pytest.mark.parametrize("name", [name for name in CONTENDERS if name != BASELINE])
-def test_contenders_pass_the_check_and_are_then_timed_with_noise(name, work):
+def test_contenders_pass_the_check_and_are_then_timed_with_noise(name, poisson, work):
+    work.poisson = poisson
     if name.startswith("opacus"):
         pytest.importorskip("opacus")
     result, contender = prepare(name, work)
@@ -47,6 +50,20 @@ def test_a_contender_that_spoils_one_small_parameter_is_marked_and_not_timed(mon
     monkeypatch.setitem(CONTENDERS, "spoiled", Spoiled)
     result, contender = prepare("spoiled", work)
     assert (result.status, contender) == (status, None)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_all_contenders_get_the_same_poisson_draws_and_no_empty_one(work):
+    work = Workload(work.model, work.inputs[:2], work.targets[:2], poisson=True)
+    ordinary, private = (CONTENDERS[name](copy.deepcopy(work), 1.0) for name in (BASELINE, "dpgrad"))
+    sizes = set()
+    for _ in range(30):  # That is more than an epoch.
+        inputs, targets = private.fetch()
+        private.step(inputs, targets)
+        private.clear()
+        assert inputs.tolist() == ordinary.fetch()[0].tolist()
+        sizes.add(len(inputs))
+    assert len(sizes) > 2 and 0 not in sizes
 
 
 def test_dense_gradients_that_would_not_fit_are_not_attempted(monkeypatch, work):
