@@ -8,16 +8,15 @@ the output gradient (M values) with the input (N values), at each of the record'
 import torch
 from torch import Tensor
 
-from dpgrad.grad_samplers.contraction import contract
-from dpgrad.grad_samplers.precision import full_precision
+from dpgrad.grad_samplers.precision import full_precision_products
 from dpgrad.grad_samplers.sample_grads import (
     DenseGrads,
     FactoredGrads,
     MovedGrads,
     SampleGrads,
+    are_all_weighted,
     drop_unweighted,
     new_matrix,
-    per_row,
     record_chunks,
     row_squared_norms,
     wide_type,
@@ -37,8 +36,11 @@ def _gram_norms(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """
     terms = left.shape[1]
     block = min(max(terms // 2, _MIN_GRAM_BLOCK), _MAX_GRAM_BLOCK)
-    total, trace = left.new_zeros(2, len(left))
-    with full_precision(left.device):
+    with full_precision_products(left):
+        if terms <= block:
+            products = torch.bmm(left, left.mT).mul_(torch.bmm(right, right.mT))
+            return products.sum((1, 2)), products.diagonal(0, 1, 2).sum(1)
+        total, trace = left.new_zeros(2, left.shape[0])
         for start in range(0, terms, block):
             rows = slice(start, start + block)
             columns = slice(start, None)
@@ -50,14 +52,46 @@ def _gram_norms(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     return total, trace
 
 
+def _outer_sums(left: Tensor, right: Tensor) -> Tensor:
+    """Return the dense [B, M, N] gradients of two factors."""
+    with full_precision_products(left):
+        return torch.bmm(left.mT, right)
+
+
+def _dense_norms(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """Return what `_gram_norms` does, from the dense gradients."""
+    term_norms = left.norm(dim=2) * right.norm(dim=2)
+    return row_squared_norms(_outer_sums(left, right)), term_norms.square().sum(1)
+
+
+def _widened(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """Return two factors in one dtype, which is float32 or wider."""
+    if left.dtype is right.dtype is torch.float32:
+        return left, right
+    common_dtype = torch.promote_types(left.dtype, right.dtype)
+    dtype = torch.promote_types(common_dtype, torch.float32)
+    return left.to(dtype), right.to(dtype)
+
+
+def weighted_factors(left: Tensor, right: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return factors of each record's gradient times its weight. A record of weight 0 has zeros in both."""
+    if not are_all_weighted(weights):
+        left = drop_unweighted(left, weights)
+        right = drop_unweighted(right, weights)
+    if weights.dtype is not left.dtype:
+        weights = weights.to(left.dtype)
+    # Scaling either factor scales the gradient, so scale the smaller.
+    scale = weights.view(-1, 1, 1)
+    if left.shape[2] < right.shape[2]:
+        return left * scale, right
+    return left, right * scale
+
+
 class OuterGrads(FactoredGrads):
     """Record b's [M, N] gradient is the sum over t of the outer product of `left[b, t]` and `right[b, t]`."""
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
-        common_dtype = torch.promote_types(left.dtype, right.dtype)
-        dtype = torch.promote_types(common_dtype, torch.float32)
-        self.left = left.to(dtype)
-        self.right = right.to(dtype)
+        self.left, self.right = _widened(left, right)
 
     def estimate(self) -> tuple[Tensor, Tensor]:
         records, terms, m = self.left.shape
@@ -65,47 +99,44 @@ class OuterGrads(FactoredGrads):
         if terms == 1:
             # The norm of one outer product is the product of its vectors' norms, and nothing can cancel.
             squared = row_squared_norms(self.left) * row_squared_norms(self.right)
-            return squared, squared.clone()
+            return squared, squared
 
-        squared, magnitude = self.left.new_zeros(2, records)
         # For one record, half of each Gram matrix takes T²(M + N) / 2 multiply-adds, and the gradient takes T M N.
         if terms * (m + n) < 2 * m * n:
-            gram_elements = 2 * terms * min(terms, _MAX_GRAM_BLOCK)
-            for chunk in record_chunks(records, gram_elements):
-                squared[chunk], magnitude[chunk] = _gram_norms(self.left[chunk], self.right[chunk])
+            norms_of = _gram_norms
+            chunks = record_chunks(records, 2 * terms * min(terms, _MAX_GRAM_BLOCK))
         else:
-            for chunk in record_chunks(records, m * n):
-                squared[chunk] = row_squared_norms(self.materialize(chunk))
-                term_norms = self.left[chunk].norm(dim=2) * self.right[chunk].norm(dim=2)
-                magnitude[chunk] = term_norms.square().sum(1)
+            norms_of = _dense_norms
+            chunks = record_chunks(records, m * n)
+        if len(chunks) == 1:
+            return norms_of(self.left, self.right)
+        squared, magnitude = self.left.new_zeros(2, records)
+        for chunk in chunks:
+            squared[chunk], magnitude[chunk] = norms_of(self.left[chunk], self.right[chunk])
         return squared, magnitude
 
     def contract(self, weights: Tensor) -> Tensor:
-        left = drop_unweighted(self.left, weights)
-        right = drop_unweighted(self.right, weights)
+        left, right = weighted_factors(self.left, self.right, weights)
         m, n = left.shape[2], right.shape[2]
-        # Scaling either factor scales the gradient, so scale the smaller.
-        scale = per_row(weights.to(left.dtype), left)
-        if m < n:
-            left = left * scale
-        else:
-            right = right * scale
         # The sum runs over B and T alike. Factors that are stored as [T, B, ...] flatten without a copy in that order.
         if left.stride(0) < left.stride(1):
             left = left.transpose(0, 1)
             right = right.transpose(0, 1)
-        with full_precision(left.device):
+        with full_precision_products(left):
             return torch.mm(left.flatten(0, 1).T, right.flatten(0, 1), out=new_matrix(left, m, n))
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
-        with full_precision(self.left.device):
-            return contract("btm,btn->bmn", self.left[records], self.right[records])
+        return _outer_sums(self.left[records], self.right[records])
 
 
 def as_terms(tensor: Tensor) -> Tensor:
     """Return [B, ..., N] `tensor` as [B, T, N], with all the axes in between flattened into T."""
-    terms = tensor.shape[1:-1].numel()
-    return tensor.reshape(len(tensor), terms, tensor.shape[-1])
+    if tensor.ndim == 3:
+        return tensor
+    if tensor.ndim == 2:
+        return tensor.unsqueeze(1)
+    shape = tensor.shape
+    return tensor.reshape(shape[0], shape[1:-1].numel(), shape[-1])
 
 
 def matrix_grads(left: Tensor, right: Tensor, *, factored: bool = False) -> SampleGrads:
@@ -124,19 +155,22 @@ def matrix_grads(left: Tensor, right: Tensor, *, factored: bool = False) -> Samp
         # With this many terms the norms of factors are slow, so a dense gradient may take twice their memory.
         largest_dense_size *= 2
     if m * n <= largest_dense_size:
-        return DenseGrads(grads.materialize())
+        return DenseGrads(_outer_sums(grads.left, grads.right))
     return grads
 
 
 def summed_to(grads: Tensor, shape: torch.Size) -> DenseGrads:
     """Return the per-record gradients of a tensor of `shape`, given the [B, ...] `grads` of its broadcast form."""
-    record_shape = grads.shape[1:]
+    sizes = grads.shape
+    if len(shape) == 1 and 2 <= len(sizes) <= 3 and sizes[-1] == shape[0]:  # A bias or a gain, which most are.
+        return DenseGrads(grads if len(sizes) == 2 else grads.sum(1, dtype=wide_type(grads)))
+    record_shape = sizes[1:]
     added_axes = len(record_shape) - len(shape)
     aligned_shape = (1,) * added_axes + tuple(shape)
     broadcast_axes = [axis + 1 for axis, size in enumerate(aligned_shape) if size != record_shape[axis]]
     if broadcast_axes:  # with no axes, `sum` would add up everything
         grads = grads.sum(broadcast_axes, dtype=wide_type(grads))
-    return DenseGrads(grads.reshape(len(grads), *shape))
+    return DenseGrads(grads.reshape(sizes[0], *shape))
 
 
 def transposed(grads: SampleGrads) -> SampleGrads:

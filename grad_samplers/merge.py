@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dpgrad.grad_samplers.embedding import LookupGrads
 from dpgrad.grad_samplers.linear import OuterGrads
-from dpgrad.grad_samplers.precision import full_precision
+from dpgrad.grad_samplers.precision import full_precision_products
 from dpgrad.grad_samplers.sample_grads import ChunkedGrads, DenseGrads, FactoredGrads, SampleGrads, record_chunks
 
 
@@ -45,7 +45,7 @@ class TiedGrads(FactoredGrads):
         for chunk in record_chunks(records, 2 * lookups * terms):
             ids_for_each_term = ids[chunk, None].expand(-1, terms, -1)
             left_at_ids = left[chunk].gather(2, ids_for_each_term)  # [n, T, S], for the chunk's n records
-            with full_precision(right.device):
+            with full_precision_products(right):
                 inner_products[chunk] = (left_at_ids * (right[chunk] @ rows[chunk].to(right.dtype).mT)).sum((1, 2))
         return inner_products
 

@@ -1,29 +1,52 @@
 """Suspend reduced precision, so that a gradient's norm and its share of the sum are rounded alike."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
+
+_BACKENDS: Any = torch.backends  # torch declares no types for some of these settings
+_REDUCED = ("tf32", "bf16")
+_CUDA_PRODUCTS = _BACKENDS.cuda.matmul
+_CUDA_CONVOLUTIONS = _BACKENDS.cudnn.conv
+_CPU_PRODUCTS = _BACKENDS.mkldnn.matmul
+_CPU_CONVOLUTIONS = _BACKENDS.mkldnn.conv
+_NO_CHANGE = nullcontext()
 
 
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Turn off autocast, and TF32 and bf16 products, on `device` inside the block.
+def full_precision(device: torch.device) -> AbstractContextManager[None]:
+    """Return a block in which autocast, and TF32 and bf16 products and convolutions, are off on `device`.
 
     Under them, the norm and the sum would round differently, and a clipped record could add more than the bound.
     """
-    backends: Any = torch.backends  # torch declares no types for some of these settings
-    if device.type == "cuda":
-        settings = (backends.cuda.matmul, backends.cudnn.conv)
-    else:
-        settings = (backends.mkldnn.matmul, backends.mkldnn.conv)
-    reduced = [(setting, setting.fp32_precision) for setting in settings if setting.fp32_precision in ("tf32", "bf16")]
+    device_type = device.type
+    if device_type == "cuda":
+        return _suspending(device_type, _CUDA_PRODUCTS, _CUDA_CONVOLUTIONS)
+    return _suspending(device_type, _CPU_PRODUCTS, _CPU_CONVOLUTIONS)
+
+
+def full_precision_products(operand: Tensor) -> AbstractContextManager[None]:
+    """Return `full_precision` on the device of `operand`, for a block that has no convolution.
+
+    It is entered for every layer, so it does nothing in the usual case, where nothing is reduced.
+    """
+    device_type = "cpu" if operand.is_cpu else operand.device.type
+    setting = _CUDA_PRODUCTS if device_type == "cuda" else _CPU_PRODUCTS
+    if setting.fp32_precision in _REDUCED or torch.is_autocast_enabled(device_type):
+        return _suspending(device_type, setting)
+    return _NO_CHANGE
+
+
+@contextmanager
+def _suspending(device_type: str, *settings: Any) -> Iterator[None]:
+    reduced = [(setting, setting.fp32_precision) for setting in settings if setting.fp32_precision in _REDUCED]
     try:
         for setting, _ in reduced:
             setting.fp32_precision = "ieee"
-        if torch.is_autocast_enabled(device.type):
-            with torch.autocast(device.type, enabled=False):
+        if torch.is_autocast_enabled(device_type):
+            with torch.autocast(device_type, enabled=False):
                 yield
         else:
             yield

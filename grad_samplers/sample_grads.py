@@ -5,15 +5,15 @@ parameter's. They are *factored* when only the smaller tensors that they are com
 input and output gradient. To *materialise* them is to compute the dense form.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dpgrad.grad_samplers.precision import full_precision
+from dpgrad.grad_samplers.precision import full_precision_products
 
 # A squared norm that was computed from factors is trusted if it is at least this share of the sum of its terms'
 # squared norms. Below that, the terms have nearly cancelled, and rounding errors can dominate what is left.
@@ -55,14 +55,20 @@ def _memory_order(rows: Tensor) -> list[int]:
 
 def row_squared_norms(rows: Tensor) -> Tensor:
     """Return the [B] squared norms of [B, ...] `rows`, summed in blocks so that long rows lose no accuracy."""
-    length = rows.shape[1:].numel()
-    flat = rows.permute(0, *_memory_order(rows)).reshape(len(rows), length)
-    end_of_blocks = length - length % _NORM_BLOCK
-    remainder = flat[:, end_of_blocks:]
-    squared = torch.linalg.vector_norm(remainder, dim=1).square()
-    if end_of_blocks:
-        blocks = flat[:, :end_of_blocks].unflatten(1, (-1, _NORM_BLOCK))
-        squared += torch.linalg.vector_norm(blocks, dim=2).square().sum(1)
+    if rows.ndim != 2:
+        in_memory_order = rows if rows.is_contiguous() else rows.permute(0, *_memory_order(rows))
+        rows = in_memory_order.flatten(1) if rows.ndim > 1 else rows[:, None]
+    records, length = rows.shape
+    if length <= _NORM_BLOCK:
+        norms = torch.linalg.vector_norm(rows, dim=1)
+        return norms * norms
+    block_count, leftover = divmod(length, _NORM_BLOCK)
+    blocks, remainder = rows.split_with_sizes((length - leftover, leftover), 1)
+    block_norms = torch.linalg.vector_norm(blocks.view(records, block_count, _NORM_BLOCK), dim=2)
+    squared = (block_norms * block_norms).sum(1)
+    if leftover:
+        remainder_norms = torch.linalg.vector_norm(remainder, dim=1)
+        squared.addcmul_(remainder_norms, remainder_norms)
     return squared
 
 
@@ -72,13 +78,18 @@ def per_row(values: Tensor, rows: Tensor) -> Tensor:
     return values.view(-1, *ones)
 
 
+def are_all_weighted(weights: Tensor) -> bool:
+    """Return whether it is known, at no cost, that none of `weights` is 0."""
+    # Reading the weights is free on the CPU. On any other device it would wait for all the work that is queued there.
+    return weights.is_cpu and bool(weights.all())
+
+
 def drop_unweighted(rows: Tensor, weights: Tensor) -> Tensor:
     """Return [B, ...] `rows` with zeros for each record whose weight in [B] `weights` is 0.
 
     Multiplying by the weight is not enough: such a record may hold inf or NaN, and 0 times either is NaN.
     """
-    # Reading the weights is free on the CPU. On any other device it would wait for all the work that is queued there.
-    if weights.device.type == "cpu" and bool(weights.all()):
+    if are_all_weighted(weights):
         return rows
     return torch.where(per_row(weights != 0, rows), rows, 0)
 
@@ -117,18 +128,23 @@ class DenseGrads(SampleGrads):
     """Gradients held as one [B, *shape] tensor."""
 
     def __init__(self, grads: Tensor) -> None:
-        self.grads = widen(grads)
+        self.grads = grads if grads.dtype is torch.float32 else widen(grads)
 
     def squared_norms(self) -> Tensor:
         return row_squared_norms(self.grads)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         grads = drop_unweighted(self.grads, weights)
+        if weights.dtype is not grads.dtype:
+            weights = weights.to(grads.dtype)
+        if grads.ndim == 2:
+            with full_precision_products(grads):
+                return weights @ grads
         order = _memory_order(grads)
         in_memory_order = grads.permute(0, *order)
         permuted_shape = in_memory_order.shape[1:]
-        with full_precision(grads.device):
-            total = weights.to(grads.dtype) @ in_memory_order.reshape(len(grads), permuted_shape.numel())
+        with full_precision_products(grads):
+            total = weights @ in_memory_order.reshape(grads.shape[0], permuted_shape.numel())
         inverse_order = [order.index(axis) for axis in range(1, grads.ndim)]
         return total.view(permuted_shape).permute(inverse_order)
 
@@ -161,6 +177,9 @@ class FactoredGrads(SampleGrads):
     the sum are taken from the dense gradient. Subclasses supply the two computations, and this class does the check.
     """
 
+    #: The [B] squared norms, and the records whose norms had to be taken from their dense gradients.
+    _checked: tuple[Tensor, list[int]] | None = None
+
     @abstractmethod
     def estimate(self) -> tuple[Tensor, Tensor]:
         """Return the [B] squared norms as computed from the factors, and the [B] magnitudes.
@@ -173,23 +192,25 @@ class FactoredGrads(SampleGrads):
     def contract(self, weights: Tensor) -> Tensor:
         """Return `weighted_sum(weights)` as computed from the factors, with no check for cancellation."""
 
-    @cached_property
-    def _checked_norms(self) -> tuple[Tensor, list[int]]:
-        """The [B] squared norms, and the records whose norms had to be taken from their dense gradients."""
-        squared, magnitude = self.estimate()
-        trusted = (squared >= _CANCELLATION * magnitude) & squared.isfinite()
-        dense_records = (~trusted).nonzero().flatten().tolist()
+    def _accept(self, squared: Tensor, dense_records: list[int]) -> None:
+        """Keep the estimated norms `squared`, but take those of `dense_records` from their dense gradients."""
         for record in dense_records:
             only_record = slice(record, record + 1)
             squared[record] = row_squared_norms(self.materialize(only_record))[0]
-        return squared, dense_records
+        self._checked = squared, dense_records
+
+    def _checked_norms(self) -> tuple[Tensor, list[int]]:
+        if self._checked is None:
+            check_cancellation([self])
+        assert self._checked is not None
+        return self._checked
 
     def squared_norms(self) -> Tensor:
-        squared, _ = self._checked_norms
+        squared, _ = self._checked_norms()
         return squared
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        _, dense_records = self._checked_norms
+        _, dense_records = self._checked_norms()
         if not dense_records:
             return self.contract(weights)
         factored_weights = weights.clone()
@@ -199,6 +220,28 @@ class FactoredGrads(SampleGrads):
             only_record = slice(record, record + 1)
             total += DenseGrads(self.materialize(only_record)).weighted_sum(weights[only_record])
         return total
+
+
+def check_cancellation(all_grads: Iterable[SampleGrads]) -> None:
+    """Compute and check the norms of those of `all_grads` that are factored, which otherwise each do that alone.
+
+    The host has to read the check's result, and so to wait for the device. Here it waits once for all of them.
+    """
+    alike: dict[object, list[tuple[FactoredGrads, Tensor, Tensor]]] = {}
+    for grads in all_grads:
+        if isinstance(grads, FactoredGrads) and grads._checked is None:
+            squared, magnitude = grads.estimate()
+            alike.setdefault((squared.shape, squared.dtype, squared.device), []).append((grads, squared, magnitude))
+    for estimates in alike.values():
+        factored, squares, magnitudes = zip(*estimates, strict=True)
+        squared = torch.stack(squares)
+        # NaN fails both comparisons.
+        trusted = (squared >= torch.stack(magnitudes).mul_(_CANCELLATION)) & (squared < math.inf)
+        dense_records: list[list[int]] = [[] for _ in factored]
+        for place, record in trusted.logical_not_().nonzero().tolist():
+            dense_records[place].append(record)
+        for grads, own_squared, records in zip(factored, squares, dense_records, strict=True):
+            grads._accept(own_squared, records)
 
 
 class ChunkedGrads(SampleGrads):

@@ -4,12 +4,12 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import ClassVar, NoReturn
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from dpgrad.capture.pending import PendingGrad
+from dpgrad.capture.pending import PendingGrad, Zeros
 from dpgrad.capture.reduction import ReductionCheck
 from dpgrad.capture.user_hooks import defer_hooks, restore_hooks
 from dpgrad.errors import DpgradError, InvalidArgumentError
@@ -55,39 +55,56 @@ class Conventions:
         return batch.size if self.loss_reduction == "mean" else 1
 
 
-#: By the `id` of the parameter, and of each tensor that stands in for it.
-_tracked_parameters: "weakref.WeakValueDictionary[int, TrackedParameter]" = weakref.WeakValueDictionary()
+#: By the `id` of the parameter, and of each tensor that stands in for it. It is read for most torch calls, so it is a
+#: plain dict, where a miss is several times cheaper than in a `WeakValueDictionary`.
+_tracked_parameters: "dict[int, weakref.ref[TrackedParameter]]" = {}
+
+
+def _register(tensor: Tensor, tracked: "TrackedParameter") -> None:
+    """Have `find_tracked(tensor)` return `tracked`, for as long as that lives."""
+    key = id(tensor)
+    registry = _tracked_parameters  # The module's globals may be gone when the interpreter calls `forget` on exit.
+
+    def forget(reference: object) -> None:
+        if registry.get(key) is reference:
+            del registry[key]
+
+    registry[key] = weakref.ref(tracked, forget)
 
 
 def find_tracked(tensor: Tensor | None) -> "TrackedParameter | None":
     """Return the `TrackedParameter` of a wrapped model's parameter, and None for any other tensor."""
-    return _tracked_parameters.get(id(tensor))
+    reference = _tracked_parameters.get(id(tensor))
+    return None if reference is None else reference()
+
+
+def _tracked_in(models: Collection[Conventions]) -> list["TrackedParameter"]:
+    """Return the parameters of `models`. One that has stand-ins comes several times."""
+    everything = [reference() for reference in _tracked_parameters.copy().values()]
+    return [tracked for tracked in everything if tracked is not None and tracked.conventions in models]
 
 
 def is_any_tracked() -> bool:
     """Return whether any model in this process is wrapped."""
-    return len(_tracked_parameters) > 0
+    return any(reference() is not None for reference in _tracked_parameters.copy().values())
 
 
-def unclaimed_parameters(beside: Sequence["TrackedParameter"]) -> list["TrackedParameter"]:
-    """Return the parameters that no private optimizer takes gradients from, in the same models as `beside`."""
-    models = {tracked.conventions for tracked in beside}
-    return [
-        tracked
-        for tracked in set(_tracked_parameters.values())
-        if tracked.conventions in models and tracked.claim() is None
-    ]
+def unclaimed_parameters(models: Collection[Conventions]) -> list["TrackedParameter"]:
+    """Return the parameters of `models` that no private optimizer takes gradients from."""
+    return [tracked for tracked in _tracked_in(models) if tracked.claim() is None]
 
 
 def discard_gradients(models: Collection[Conventions]) -> None:
     """Drop whatever has been captured for the models that have these conventions."""
-    for tracked in set(_tracked_parameters.values()):
-        if tracked.conventions in models:
-            tracked.discard()
+    for tracked in _tracked_in(models):
+        tracked.discard()
 
 
 class TrackedParameter:
     """One parameter of a wrapped model. It lives as long as the wrapping does."""
+
+    #: Called with a model and a placeholder of one of its parameters, when that gets its first gradients.
+    observer: ClassVar[Callable[[Conventions, PendingGrad], None] | None] = None
 
     def __init__(self, parameter: Tensor, name: str, conventions: Conventions) -> None:
         self.parameter = parameter
@@ -105,12 +122,13 @@ class TrackedParameter:
         self._leaves: dict[int, Tensor] = {}
         #: The hook that refuses each leaf's ordinary gradients, by the same `id`.
         self._guards: dict[int, RemovableHandle] = {}
+        self._zeros = Zeros()
         self.stand_in(parameter)
 
     def stand_in(self, leaf: Tensor) -> None:
         """Treat the gradients of `leaf` as the parameter's own."""
         self._leaves[id(leaf)] = leaf
-        _tracked_parameters[id(leaf)] = self
+        _register(leaf, self)
         self.guard()
 
     def guard(self) -> None:
@@ -164,9 +182,11 @@ class TrackedParameter:
         if self.diverted is not None:
             self.diverted.append(grads)
             return
-        pending = PendingGrad.on(self.parameter)
+        pending = PendingGrad.on(self.parameter, self._zeros)
         if not self.conventions.exposed:
             self._join_batch(pending, batch)
+            if not pending.parts and TrackedParameter.observer is not None:
+                TrackedParameter.observer(self.conventions, pending)
             pending.collect(grads, inputs)
             return
 
@@ -194,20 +214,23 @@ class TrackedParameter:
 
     def take(self, pending: PendingGrad) -> tuple[SampleGrads, int] | None:
         """Return the merged gradients in `pending` and their `Conventions.factor`, or None if there are none."""
-        if pending.batch is None or not pending.batch.size:
+        batch = pending.batch
+        if batch is None or not batch.size:
             return None
         if self.conventions.exposed:
             grad_sample = getattr(self.parameter, "grad_sample", None)
             if grad_sample is None:
                 return None
             return DenseGrads(grad_sample), 1  # `deliver` has applied the factor already.
-        grads = merge(pending.parts, pending.batch.size, self.parameter.numel())
-        return grads, self.conventions.factor(pending.batch)
+        parts = pending.parts
+        grads = parts[0] if len(parts) == 1 else merge(parts, batch.size, self.parameter.numel())
+        return grads, self.conventions.factor(batch)
 
     def discard(self) -> None:
         """Drop whatever has been captured."""
-        if isinstance(self.parameter.grad, PendingGrad):
-            self.parameter.grad.clear()
+        grad = self.parameter.grad
+        if isinstance(grad, PendingGrad):
+            grad.clear()
             self.parameter.grad = None
         if self.conventions.exposed:
             vars(self.parameter)["grad_sample"] = None
@@ -237,11 +260,13 @@ def set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
     """Treat `parameters` as unwrapped inside the block."""
     tracked_parameters = []
     for parameter in parameters:
-        tracked = _tracked_parameters.pop(id(parameter), None)
+        tracked = find_tracked(parameter)
         if tracked is not None:
+            del _tracked_parameters[id(parameter)]
             tracked_parameters.append(tracked)
     try:
         with diverting(tracked_parameters):
             yield
     finally:
-        _tracked_parameters.update({id(tracked.parameter): tracked for tracked in tracked_parameters})
+        for tracked in tracked_parameters:
+            _register(tracked.parameter, tracked)

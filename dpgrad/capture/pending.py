@@ -1,8 +1,7 @@
 """What stands in `p.grad` between the backward pass and the step."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from dpgrad._base.torch_private import (
     UNSCALE_GRADS,
     disable_subclass_torch_function,
     disable_torch_function,
+    make_subclass,
     version_of,
 )
 from dpgrad.capture.updates import COPYING_OR_SHOWING, Placeholder, call_reading
@@ -27,72 +27,84 @@ SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__set__")
 
 
+class Zeros:
+    """Keeps one parameter's zeros from step to step, because an alias of them is cheaper than new ones."""
+
+    def __init__(self) -> None:
+        self._kept: Tensor | None = None
+        self._kind: tuple[object, ...] = ()
+
+    def like(self, parameter: Tensor) -> Tensor:
+        """Return zeros that take no memory, with the parameter's shape, dtype and device."""
+        zeros = self._kept
+        kind = (parameter.shape, parameter.dtype, parameter.device)
+        # A write through a view of an earlier placeholder shows in the version.
+        if zeros is not None and kind == self._kind and version_of(zeros) == 0:
+            return zeros
+        self._kept = None
+        self._kind = kind
+        zeros = torch.zeros((), dtype=parameter.dtype, device=parameter.device).expand(parameter.shape)
+        if not zeros.is_inference():  # Such a tensor has no version.
+            self._kept = zeros
+        return zeros
+
+
 class PendingGrad(Placeholder):
     """Zeros that take no memory, with a parameter's per-record gradients attached as an attribute.
 
     Whatever clears `p.grad` therefore clears those gradients, and no other optimizer finds anything to apply.
     """
 
-    #: Called with each placeholder when it gets its first gradients.
-    observer: ClassVar[Callable[["PendingGrad"], None] | None] = None
-
     #: The per-record gradients from each use of the parameter. Consecutive dense ones are added up at once.
     parts: list[SampleGrads]
-    #: Why the gradients must not be used.
-    fault: str | None
-    #: What the report must say if they are used.
-    remark: str | None
-    #: The factor that a GradScaler has asked to apply.
-    unscale: Tensor | None
-    #: A GradScaler's flag for an overflow, after which it lowers its scale.
-    overflow: Tensor | None
     #: The tensors that `parts` will read in the step, each with its version at the time of the backward pass.
     _watched: list[tuple[Tensor, int]]
+    #: Why the gradients must not be used.
+    fault: str | None = None
+    #: What the report must say if they are used.
+    remark: str | None = None
+    #: The factor that a GradScaler has asked to apply.
+    unscale: Tensor | None = None
+    #: A GradScaler's flag for an overflow, after which it lowers its scale.
+    overflow: Tensor | None = None
 
     @classmethod
-    def on(cls, parameter: Tensor) -> "PendingGrad":
-        """Return the parameter's pending gradient, putting a new one in place if it has none."""
+    def on(cls, parameter: Tensor, zeros: "Zeros | None" = None) -> "PendingGrad":
+        """Return the parameter's pending gradient. If it has none, put one in place that is an alias of `zeros`."""
         grad = parameter.grad
-        if not isinstance(grad, cls):
-            with disable_torch_function():
-                grad = torch.zeros((), dtype=parameter.dtype, device=parameter.device).expand(parameter.shape)
-                grad.__class__ = cls
-                assert isinstance(grad, cls)
-                grad.clear()
-                grad.parameter = weakref.ref(parameter)
-                parameter.grad = grad
-        return grad
+        if isinstance(grad, cls):
+            return grad
+        with disable_torch_function():
+            pending: PendingGrad = make_subclass(cls, (zeros or Zeros()).like(parameter))
+            pending.parameter = weakref.ref(parameter)
+            pending.parts = []
+            pending._watched = []
+            parameter.grad = pending
+        return pending
 
     def clear(self) -> None:
-        """Forget everything that was captured."""
-        self.parts = []
-        self._watched = []
-        self.batch = None
-        self.fault = None
-        self.remark = None
-        self.unscale = None
-        self.overflow = None
-        self.on_read = None
-        self.update_reported = False
+        """Forget everything that was captured. The other attributes go back to the class's defaults."""
+        self.__dict__ = {"parameter": self.parameter, "parts": [], "_watched": []}
 
     def collect(self, grads: SampleGrads, inputs: list[Tensor]) -> None:
         """Add one use's gradients, which are computed from `inputs` only in the step unless they are dense."""
-        if not self.parts and PendingGrad.observer is not None:
-            PendingGrad.observer(self)
-        if not isinstance(grads, DenseGrads):
-            self._watched += [(tensor, version_of(tensor)) for tensor in inputs]
-        elif self.parts and isinstance(self.parts[-1], DenseGrads):
-            earlier = self.parts.pop()
+        parts = self.parts
+        if type(grads) is not DenseGrads:
+            for tensor in inputs:
+                self._watched.append((tensor, version_of(tensor)))
+        elif parts and type(parts[-1]) is DenseGrads:
+            earlier = parts.pop()
             grads = DenseGrads(earlier.materialize() + grads.grads)
-        self.parts.append(grads)
+        parts.append(grads)
 
     def problem(self, name: str) -> str | None:
         """Return why the gradients of the parameter `name` must not be stepped on."""
-        if any(version_of(tensor) != version for tensor, version in self._watched):
-            return (
-                f"An input of {name} was changed in place between backward() and step(), and its gradients are "
-                "computed from it in the step. Change a copy instead."
-            )
+        for tensor, version in self._watched:
+            if version_of(tensor) != version:
+                return (
+                    f"An input of {name} was changed in place between backward() and step(), and its gradients are "
+                    "computed from it in the step. Change a copy instead."
+                )
         return self.fault
 
     @classmethod

@@ -31,11 +31,11 @@ class Placeholder(Tensor):
     #: The parameter whose `.grad` it is.
     parameter: "weakref.ref[Tensor]"
     #: The batch whose gradients it stands for, if a backward pass has left any.
-    batch: Batch | None
+    batch: Batch | None = None
     #: Called when its elements are read, and not only its norm.
-    on_read: Callable[[], None] | None
+    on_read: Callable[[], None] | None = None
     #: Whether the user has been told already that an update finds nothing in it.
-    update_reported: bool
+    update_reported: bool = False
 
 
 class _FromPlaceholder(Tensor):

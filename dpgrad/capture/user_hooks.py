@@ -38,8 +38,11 @@ def defer_hooks(parameter: Tensor) -> None:
 
 def run_deferred(parameter: Tensor, grad: Tensor) -> Tensor:
     """Return `grad` as the deferred hooks change it."""
-    for entry in list(_hooks(parameter).values()):  # A copy, since a hook may remove itself.
-        if isinstance(entry, _Deferred):
+    hooks = backward_hooks_of(parameter)
+    if not hooks:
+        return grad
+    for entry in list(hooks.values()):  # A copy, since a hook may remove itself.
+        if type(entry) is _Deferred:
             changed = entry.hook(grad)
             if changed is not None:
                 grad = changed

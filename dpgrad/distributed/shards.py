@@ -5,6 +5,7 @@ arranges the ranks: the last axis of the mesh runs over the shards. Under hybrid
 *replicas*, which hold the same shard. Unless it says otherwise, each function here also takes ordinary tensors.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,11 @@ class ShardLayout(NamedTuple):
 def is_sharded(tensor: Any) -> bool:
     """Return whether `tensor` is a DTensor, without the slow import of that class."""
     return isinstance(tensor, Tensor) and hasattr(type(tensor), "device_mesh")
+
+
+def is_any_sharded(tensors: Iterable[Tensor]) -> bool:
+    """Return whether any of `tensors` is a DTensor. They have few classes between them, so each is looked at once."""
+    return any(hasattr(kind, "device_mesh") for kind in set(map(type, tensors)))
 
 
 def layout_of(tensor: Any) -> ShardLayout | None:

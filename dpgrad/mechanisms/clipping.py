@@ -4,8 +4,9 @@ In shapes, B is the number of records, and G the number of groups of parameters 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from dpgrad._base.checks import finite_number
 from dpgrad.distributed.buckets import scatter
-from dpgrad.distributed.shards import is_sharded
+from dpgrad.distributed.shards import is_any_sharded
 from dpgrad.errors import InvalidArgumentError
-from dpgrad.mechanisms.packing import Packs, ScaledGrads, pack
+from dpgrad.grad_samplers.sample_grads import check_cancellation
+from dpgrad.mechanisms.packing import Pack, ScaledGrads, pack
 
 _NAMES = ("flat", "per_layer", "per_group", "automatic", "adaptive")
 # Keeps automatic clipping from blowing up a gradient that is nearly zero (Bu et al., 2023).
@@ -129,14 +131,15 @@ class ClipRule:
         return [ClipGroup(group, share) for group, share in zip(groups, self.shares, strict=True)]
 
 
-def clip_factors(norms: Tensor, bounds: Tensor, automatic: bool) -> Tensor:
-    """Return [G, B] factors that scale gradients with [G, B] `norms` to within [G, 1] `bounds`.
+def clip_factors(norms: Tensor, finite: Tensor, bounds: Sequence[float], automatic: bool) -> Tensor:
+    """Return [G, B] factors that scale gradients with [G, B] `norms` to within their groups' `bounds`.
 
-    A record with any norm that is not finite gets 0.
+    [B] `finite` says which records have only finite norms. The others get 0.
     """
-    bounds = bounds * (1 - _MARGIN_ULPS * torch.finfo(norms.dtype).eps)
-    factors = bounds / (norms + _STABILITY) if automatic else (bounds / norms).clamp(max=1)
-    return torch.where(norms.isfinite().all(0), factors, 0)
+    margin = 1 - _MARGIN_ULPS * torch.finfo(norms.dtype).eps
+    limits = norms.new_tensor([[bound * margin] for bound in bounds])
+    factors = limits / (norms + _STABILITY) if automatic else (limits / norms).clamp_(max=1)
+    return torch.where(finite, factors, 0.0)
 
 
 @dataclass(eq=False)
@@ -156,7 +159,7 @@ class ClippedSum:
     def sensitivity(self) -> float:
         return self.bound / self.divisor
 
-    @property
+    @cached_property
     def parameters(self) -> list[Tensor]:
         return [p for group in self.groups for p in group.parameters]
 
@@ -166,22 +169,39 @@ class ClippedSum:
         The last `padding` rows of `grads` are no records: they are in neither the sum, the counts nor the result.
         `grads` is emptied on the way, so that its memory is freed as the sums take theirs.
         """
-        packs = [pack(group.parameters, grads) for group in self.groups]
-        norms = _without_padding(_norms(packs), padding) if any(packs) else None
-        sums = self._clipped_sums(packs, norms, padding)
         # No rank has room for the whole sum of a sharded model, so it is split between them at once.
-        is_model_sharded = any(map(is_sharded, self.parameters))
-        for p, total in scatter(sums) if is_model_sharded else sums:
-            if total is not None:
-                self.sums[p] = self.sums[p].add_(total) if p in self.sums else total
-        if norms is None:
-            return None
-        finite = norms.isfinite().all(0)
-        dropped = (~finite).sum()
-        centred_count = (norms[0] <= self.bound).sum() - len(finite) / 2
-        counts = torch.stack([dropped, centred_count])
-        self.counts = counts if self.counts is None else self.counts + counts
+        is_model_sharded = is_any_sharded(self.parameters)
+        with_gradients = set(grads) if is_model_sharded else set()
+        packs = [pack(group.parameters, grads) for group in self.groups]
+        finite = None
+        sums: Iterator[tuple[Tensor, Tensor]] = iter(())
+        if any(packs):
+            norms = _without_padding(_norms(packs), padding)
+            finite = norms.amax(0) < math.inf  # The maximum is NaN if any norm is.
+            self._count(norms, finite)
+            sums = _weighted_sums(packs, self._weights(norms, finite, padding))
+        if is_model_sharded:
+            sums = scatter(_in_order(self.parameters, sums, with_gradients))
+        self._accumulate(sums)
         return finite
+
+    def _weights(self, norms: Tensor, finite: Tensor, padding: int) -> Tensor:
+        """Return the weight of each row in each group. A row of weight 0 adds nothing, even if it is not finite."""
+        bounds = [self.bound * group.share for group in self.groups]
+        weights = clip_factors(norms, finite, bounds, automatic=self.rule.name == "automatic").div_(self.divisor)
+        return torch.nn.functional.pad(weights, (0, padding)) if padding else weights
+
+    def _count(self, norms: Tensor, finite: Tensor) -> None:
+        counts = torch.stack([~finite, norms[0] <= self.bound]).sum(1, dtype=norms.dtype)
+        counts[1].sub_(finite.shape[0] / 2)
+        self.counts = counts if self.counts is None else self.counts + counts
+
+    def _accumulate(self, sums: Iterable[tuple[Tensor, Tensor]]) -> None:
+        if not self.sums:
+            self.sums.update(sums)
+            return
+        for p, total in sums:
+            self.sums[p] = self.sums[p].add_(total) if p in self.sums else total
 
     def take_counts(self, like: Tensor) -> Tensor:
         """Return `counts` with the type and device of `like`, and forget them."""
@@ -189,24 +209,27 @@ class ClippedSum:
         self.counts = None
         return counts
 
-    def _clipped_sums(
-        self, packs: list[Packs], norms: Tensor | None, padding: int
-    ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Yield every parameter, in order, with its clipped sum, or with None if it has no gradient."""
-        if norms is None:
-            yield from ((p, None) for p in self.parameters)
-            return
-        bounds = norms.new_tensor([[self.bound * group.share] for group in self.groups])
-        factors = clip_factors(norms, bounds, automatic=self.rule.name == "automatic") / self.divisor
-        if padding:  # A row of weight 0 adds nothing, even if it is not finite.
-            factors = torch.nn.functional.pad(factors, (0, padding))
-        for group, group_packs, weights in zip(self.groups, packs, factors, strict=True):
-            # A pack gives the sums of all its parameters when the first one's turn comes.
-            ready: dict[Tensor, Tensor] = {}
-            for p in group.parameters:
-                if p in group_packs:
-                    ready |= group_packs.pop(p).sums(weights)
-                yield p, ready.pop(p, None)
+
+def _weighted_sums(packs: list[list[Pack]], weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the parameters of each group's `packs` with their sums under [G, B] `weights`. Each pack is then freed."""
+    for group_packs, group_weights in zip(packs, weights.unbind(), strict=True):
+        scales = {id(each.scale): each.scale for each in group_packs}
+        scaled_weights = {key: group_weights * scale for key, scale in scales.items()}
+        group_packs.reverse()
+        while group_packs:
+            own_weights = scaled_weights[id(group_packs[-1].scale)]
+            yield from group_packs.pop().sums(own_weights)
+
+
+def _in_order(
+    parameters: list[Tensor], sums: Iterator[tuple[Tensor, Tensor]], with_gradients: set[Tensor]
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Yield each of `parameters` with its sum, or with None if it has no gradient, so that all ranks keep in step."""
+    ready: dict[Tensor, Tensor] = {}
+    for p in parameters:
+        while p in with_gradients and p not in ready:
+            ready.update([next(sums)])
+        yield p, ready.pop(p, None)
 
 
 def _without_padding(norms: Tensor, padding: int) -> Tensor:
@@ -217,14 +240,29 @@ def _without_padding(norms: Tensor, padding: int) -> Tensor:
     return norms[:, : rows - padding] if padding else norms
 
 
-def _norms(packs: list[Packs]) -> Tensor:
+def _norms(packs: list[list[Pack]]) -> Tensor:
     """Return the [G, B] norms of each record in each group."""
-    squares = [[each.grads.squared_norms() * each.scale**2 for each in group.values()] for group in packs]
+    check_cancellation([each.grads for group in packs for each in group])
+    squares = [_squares_by_scale(group) for group in packs]
     # `clip_factors` sizes its margin by the norms' type, so that must be the least precise one in use.
-    narrowest = min((square for group in squares for square in group), key=Tensor.element_size)
+    narrowest = min([square for group in squares for square in group], key=Tensor.element_size)
     totals = []
     for group in squares:
         terms = [square.to(narrowest) for square in group] or [torch.zeros_like(narrowest)]
-        # A squared norm that was computed from factors can round below zero.
-        totals.append(torch.stack(terms).clamp_(min=0).sum(0))
+        totals.append(_total(terms))
     return torch.stack(totals).sqrt_()
+
+
+def _squares_by_scale(packs: list[Pack]) -> list[Tensor]:
+    """Return [B] squared norms that add up to those of `packs`, with their scales applied. Usually there is one."""
+    alike: dict[object, tuple[Any, list[Tensor]]] = {}
+    for each in packs:
+        squared = each.grads.squared_norms()
+        _, squares = alike.setdefault((id(each.scale), squared.dtype, squared.device), (each.scale, []))
+        squares.append(squared)
+    # A squared norm that was computed from factors can round below zero.
+    return [torch.stack(squares).clamp_(min=0).sum(0).mul_(scale**2) for scale, squares in alike.values()]
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    return terms[0] if len(terms) == 1 else torch.stack(terms).sum(0)

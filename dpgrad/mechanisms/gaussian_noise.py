@@ -48,8 +48,11 @@ def add_fast_noise(tensors: list[Tensor], std: float, random_bytes: RandomBytes)
         jobs = iter([(chunk, random_bytes(_SEED_BYTES)) for chunk in chunks])
         # This thread works too. Another one pays off only if each has two chunks or more.
         helpers = min(torch.get_num_threads(), len(chunks) // 2) - 1
+        if helpers < 1:
+            _fill(jobs, std)
+            return
         # A pool that outlived the call would be dead in a forked child.
-        with ThreadPoolExecutor(max(helpers, 1)) as pool:
+        with ThreadPoolExecutor(helpers) as pool:
             started = [pool.submit(_fill, jobs, std) for _ in range(helpers)]
             _fill(jobs, std)
             for helper in started:
@@ -58,13 +61,15 @@ def add_fast_noise(tensors: list[Tensor], std: float, random_bytes: RandomBytes)
 
 def _fill(jobs: Iterator[tuple[Chunk, bytes]], std: float) -> None:
     """Add noise to chunks until `jobs`, which the threads share, runs out."""
-    radius, angle = np.empty((2, _CHUNK // 2), np.float32)
+    buffers = np.empty((2, 0), np.float32)
     for chunk, seed in jobs:
         generator = np.random.Generator(np.random.SFC64(int.from_bytes(seed, "little")))
         count = sum(view.size for view in chunk)
         if chunk[0].dtype == np.float32:
             pairs = (count + 1) // 2
-            _add_to_chunk(chunk, _box_muller(generator, std, radius[:pairs], angle[:pairs]))
+            if pairs > buffers.shape[1]:
+                buffers = np.empty((2, pairs), np.float32)
+            _add_to_chunk(chunk, _box_muller(generator, std, buffers[0, :pairs], buffers[1, :pairs]))
         else:
             _add_to_chunk(chunk, generator.normal(0.0, std, count))
 

@@ -1,15 +1,21 @@
-"""Laying small per-record gradients side by side, so that a model's biases and gains take one norm and one sum."""
+"""Joining the small per-record gradients of many parameters, so that they take one norm and one sum.
 
+Dense ones, such as those of biases and gains, are laid side by side. Factored ones of one shape are stacked.
+"""
+
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dpgrad.distributed.shards import is_sharded
+from dpgrad.grad_samplers.linear import OuterGrads
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
+from dpgrad.grad_samplers.stacked import StackedGrads
 
-# Copying this many values costs about as much as the calls that it saves.
-_SMALL = 1 << 16
+#: Copying this many values costs about as much as the calls that it saves.
+SMALL = 1 << 16
 
 #: Each parameter's per-record gradients, with the factor that undoes the loss's mean and any loss scaling.
 ScaledGrads = dict[Tensor, tuple[SampleGrads, Any]]
@@ -22,38 +28,77 @@ class Pack(NamedTuple):
     grads: SampleGrads
     scale: Any
 
-    def sums(self, weights: Tensor) -> dict[Tensor, Tensor]:
-        """Return each parameter's sum of its records' gradients times `weights`."""
+    def sums(self, scaled_weights: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+        """Return each parameter with its weighted sum. `scaled_weights` are the records' weights times `scale`.
+
+        The sums of one pack may share their memory.
+        """
         first = self.parameters[0]
-        weights = weights * self.scale
-        total = self.grads.weighted_sum(weights if is_sharded(first) else weights.to(first.device))
+        if scaled_weights.device != first.device and not is_sharded(first):
+            scaled_weights = scaled_weights.to(first.device)
+        total = self.grads.weighted_sum(scaled_weights)
         if len(self.parameters) == 1:
-            return {first: total}
-        flat_sums = total.split([p.numel() for p in self.parameters])
-        return {p: flat.view(p.shape).clone() for p, flat in zip(self.parameters, flat_sums, strict=True)}
+            return [(first, total)]
+        totals = total.unbind() if type(self.grads) is StackedGrads else split_like(total, self.parameters)
+        return zip(self.parameters, totals, strict=True)
 
 
-#: Packs, each under its first parameter.
-Packs = dict[Tensor, Pack]
+def split_like(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Cut `flat` into consecutive views with the shapes of `parameters`."""
+    pieces = flat.split_with_sizes([p.numel() for p in parameters])
+    return [piece if p.ndim == 1 else piece.view(p.shape) for p, piece in zip(parameters, pieces, strict=True)]
 
 
-def pack(parameters: list[Tensor], grads: ScaledGrads) -> Packs:
-    """Take the gradients of `parameters` out of `grads`, and join the small dense ones that are alike."""
-    packs: Packs = {}
-    small: dict[Any, list[tuple[Tensor, DenseGrads, Any]]] = {}
+def pack(parameters: list[Tensor], grads: ScaledGrads) -> list[Pack]:
+    """Take the gradients of `parameters` out of `grads`, and join the small ones that are alike.
+
+    The packs are in the order of their first parameters.
+    """
+    alike: dict[object, tuple[list[Tensor], list[Any], Any]] = {}
     for p in parameters:
-        if p not in grads:
+        entry = grads.pop(p, None)
+        if entry is None:
             continue
-        sample, scale = grads.pop(p)
-        if isinstance(sample, DenseGrads) and sample.grads.numel() <= _SMALL:
-            kind = (sample.grads.dtype, sample.grads.device, id(scale))
-            small.setdefault(kind, []).append((p, sample, scale))
-        else:
-            packs[p] = Pack([p], sample, scale)
-    for alike in small.values():
-        first, joined, scale = alike[0]
-        if len(alike) > 1:
-            records = joined.grads.shape[0]
-            joined = DenseGrads(torch.cat([sample.grads.reshape(records, p.numel()) for p, sample, _ in alike], 1))
-        packs[first] = Pack([p for p, _, _ in alike], joined, scale)
-    return packs
+        sample, scale = entry
+        kind = (_kind_of(sample) or id(p), id(scale))
+        found = alike.get(kind)
+        if found is None:
+            found = alike[kind] = ([], [], scale)
+        found[0].append(p)
+        found[1].append(sample)
+    return [Pack(members, _joined(samples), scale) for members, samples, scale in alike.values()]
+
+
+def _kind_of(sample: SampleGrads) -> tuple[object, ...] | None:
+    """Return what other gradients must have in common with `sample` to be joined with it, or None if none may be."""
+    if type(sample) is DenseGrads:
+        rows = sample.grads
+        return (rows.dtype, rows.device) if rows.numel() <= SMALL else None
+    if type(sample) is OuterGrads:
+        records, terms, m = sample.left.shape
+        n = sample.right.shape[2]
+        # The sum counts too, because it is copied out of the stack before it gets its noise.
+        if records * terms * (m + n) <= SMALL and m * n <= SMALL:
+            return (sample.left.dtype, sample.left.device, terms, m, n)
+    return None
+
+
+def _joined(samples: list[Any]) -> SampleGrads:
+    """Return `samples`, which are of one kind, as the gradients of one tensor. The list is emptied to free them."""
+    joined: SampleGrads
+    if len(samples) == 1:
+        joined = samples[0]
+    elif type(samples[0]) is OuterGrads:
+        joined = StackedGrads(samples)
+    else:
+        joined = DenseGrads(torch.cat([_as_matrix(sample.grads) for sample in samples], 1))
+    samples.clear()
+    return joined
+
+
+def _as_matrix(rows: Tensor) -> Tensor:
+    """Return [B, ...] `rows` as [B, n]."""
+    axes = rows.ndim
+    if axes == 2:
+        return rows
+    return rows.flatten(1) if axes > 2 else rows.unsqueeze(1)

@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 from torch import Tensor, nn
 
+from dpgrad._base.torch_private import buffers_of, submodules_of
 from dpgrad.distributed.shards import is_sharded
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.scope import current, where
@@ -46,6 +47,28 @@ def refuse_write_to_state(tensor: Tensor) -> None:
 def refuse_private_state(parameters: Collection[Tensor]) -> None:
     """Raise if a buffer of a model that has any of `parameters` has been replaced by values of the records."""
     for model in list(guarded):
-        for name, buffer in _with_storage(model.named_buffers()):
-            if is_private(tag_of(buffer)) and any(parameter in parameters for parameter in model.parameters()):
+        if not any(map(_is_private_state, _buffers_in(model))):
+            continue
+        if set(parameters).isdisjoint(model.parameters()):
+            continue
+        for name, buffer in model.named_buffers():
+            if _is_private_state(buffer):
                 raise state_error(name, "The training loop")
+
+
+def _is_private_state(buffer: Tensor | None) -> bool:
+    return buffer is not None and not buffer.is_sparse and not is_sharded(buffer) and is_private(tag_of(buffer))
+
+
+def _buffers_in(model: nn.Module) -> list[Tensor | None]:
+    """Return the buffers of `model`. It runs in every step, where `model.buffers()` would build each module's name."""
+    buffers: list[Tensor | None] = []
+    modules = [model]
+    seen = {id(model)}
+    for module in modules:  # The list grows on the way.
+        buffers += buffers_of(module).values()
+        for _, child in submodules_of(module).items():  # A scripted module's children have no `values()`.
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return buffers

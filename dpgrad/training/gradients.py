@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -64,17 +63,19 @@ class Gradients:
 
     def take(self, trainable: list[Tensor], unscale: Tensor | int) -> ScaledGrads:
         """Take the gradients off their parameters, which must be `trainable`. `unscale` undoes a GradScaler's scale."""
-        expected = set(trainable)
+        expected = set(map(id, trainable))
         # Gradients are packed together only if they share one object as their scale.
-        scale_for = cache(lambda factor: factor * unscale)
+        scales: dict[int, Tensor | int] = {}
         grads: ScaledGrads = {}
         for tracked, pending in self.pending.items():
-            if tracked.parameter not in expected:
+            if id(tracked.parameter) not in expected:
                 raise DpgradError(f"{tracked.name} was frozen or unfrozen within a step. Do that between steps.")
             taken = tracked.take(pending)
             if taken is not None:
                 sample_grads, factor = taken
-                grads[tracked.parameter] = sample_grads, scale_for(factor)
+                if factor not in scales:
+                    scales[factor] = factor * unscale
+                grads[tracked.parameter] = sample_grads, scales[factor]
             tracked.discard()
         return grads
 
@@ -83,25 +84,26 @@ class ClaimedParameters:
     """A private optimizer's parameters as they are now. Looking at them claims their gradients for that optimizer."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        #: None for a parameter that is in no private model.
-        self._all = {p: find_tracked(p) for group in optimizer.param_groups for p in group["params"]}
-        self._tracked = [tracked for tracked in self._all.values() if tracked is not None]
+        self._all = [p for group in optimizer.param_groups for p in group["params"]]
+        #: For each of those, its `TrackedParameter`, or None if it is in no private model.
+        self._found = list(map(find_tracked, self._all))
+        self._tracked = [tracked for tracked in self._found if tracked is not None]
         claim = weakref.ref(optimizer)
         for tracked in self._tracked:
             tracked.claim = claim
         #: The private models that the parameters are in. A model is known by its `Conventions`.
-        self.models: list[Conventions] = list(dict.fromkeys(tracked.conventions for tracked in self._tracked))
+        self.models: list[Conventions] = list({tracked.conventions: None for tracked in self._tracked})
 
-    def collect(self, applied: Mapping[Tensor, "weakref.ref[Tensor]"]) -> Gradients:
+    def collect(self, applied: Mapping[int, "weakref.ref[Tensor]"]) -> Gradients:
         """Return the gradients for a step, or raise if any cannot be attributed to the records of one batch.
 
-        `applied` has the noisy gradients of the last step, which may still be in `p.grad`.
+        `applied` has the noisy gradients of the last step, which may still be in `p.grad`, by the `id` of `p`.
         """
         differentiated = got_gradients(self.models)
         note_step(self.models)
         pending: dict[TrackedParameter, PendingGrad] = {}
         batch = None
-        for p, tracked in self._all.items():
+        for p, tracked in zip(self._all, self._found, strict=True):
             grad = p.grad
             if tracked is None:
                 if p.requires_grad or grad is not None:
@@ -112,8 +114,9 @@ class ClaimedParameters:
                     raise DpgradError(problem)
                 if grad.batch is not None:
                     pending[tracked] = grad
-                    batch = _joined(batch, grad.batch)
-            elif grad is not None and (p not in applied or applied[p]() is not grad):
+                    if grad.batch is not batch:
+                        batch = _joined(batch, grad.batch)
+            elif grad is not None and (id(p) not in applied or applied[id(p)]() is not grad):
                 raise _set_by_hand(tracked.name)
         return Gradients(pending, batch, differentiated)
 
@@ -124,7 +127,7 @@ class ClaimedParameters:
 
     def discard(self) -> None:
         """Drop the per-record gradients, also those of the models' parameters that are in no private optimizer."""
-        for tracked in (*self._tracked, *unclaimed_parameters(self._tracked)):
+        for tracked in (*self._tracked, *unclaimed_parameters(self.models)):
             tracked.discard()
 
 

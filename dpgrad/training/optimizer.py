@@ -18,7 +18,7 @@ from dpgrad.capture.sources import penalty_grads
 from dpgrad.capture.user_hooks import run_deferred
 from dpgrad.data.draw_stream import DrawStream
 from dpgrad.data.draws import Draw
-from dpgrad.distributed.shards import from_shard, shard_of
+from dpgrad.distributed.shards import from_shard, is_any_sharded, shard_of
 from dpgrad.errors import DpgradError, InvalidArgumentError, PrivacyWarning
 from dpgrad.mechanisms.charging import StepFacts
 from dpgrad.mechanisms.clipping import AdaptiveClipping, ClippedSum, ClipRule, adapted_norm
@@ -114,8 +114,8 @@ class DPOptimizer(Optimizer):
         self.released = False
         #: The draw that the running call of `step` works on.
         self._current_draw: Draw | None = None
-        #: The noisy gradient that the last step put in each `p.grad`.
-        self._applied: dict[Tensor, weakref.ref[Tensor]] = {}
+        #: The noisy gradient that the last step put in each `p.grad`, by the `id` of `p`.
+        self._applied: dict[int, weakref.ref[Tensor]] = {}
         watch_other_optimizers()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -178,7 +178,7 @@ class DPOptimizer(Optimizer):
     def _release(self, step: LogicalStep, origin: Origin, scale: LossScale) -> None:
         """The stages that follow a draw's last piece."""
         self._parts.accumulator.unfinished = None
-        refuse_private_state(set(step.core.clipped.parameters))
+        refuse_private_state(step.core.clipped.parameters)
         noise_multiplier = finite_number("optimizer.noise_multiplier", self.noise_multiplier, zero=True)
         self._charge(step, origin, noise_multiplier)
         release = step.core.release(self._parts.link.ranks)
@@ -239,15 +239,19 @@ class DPOptimizer(Optimizer):
 
     def _set_gradients(self, release: Release, penalty: dict[Tensor, Tensor]) -> None:
         """Put the noisy gradients in `p.grad`, in the form that the wrapped optimizer takes."""
+        is_model_sharded = is_any_sharded(release.grads)
+        needs_sparse = isinstance(self.original_optimizer, SparseAdam)
         for p, grad in release.grads.items():
-            if p in penalty:
+            if penalty and p in penalty:
                 grad.add_(penalty[p])
-            grad = from_shard(narrowed(grad, p.dtype), p)
+            grad = narrowed(grad, p.dtype)
+            if is_model_sharded:
+                grad = from_shard(grad, p)
             grad = run_deferred(p, grad)
-            if isinstance(self.original_optimizer, SparseAdam):
+            if needs_sparse:
                 grad = grad.to_sparse(1)
             p.grad = grad
-            self._applied[p] = weakref.ref(grad)
+            self._applied[id(p)] = weakref.ref(grad)
 
     def _adapt(self, release: Release, step: LogicalStep, scale: LossScale, noise_multiplier: float) -> None:
         """Let the loss scale and an adaptive C follow the step's noisy counts."""

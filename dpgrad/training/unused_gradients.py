@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
-from dpgrad.capture.parameters import Conventions, find_tracked
+from dpgrad.capture.parameters import Conventions, TrackedParameter
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.data.progress import Progress
 from dpgrad.tracing.tags import Batch
@@ -74,15 +74,9 @@ class _Watch:
 _watches: WeakKeyDictionary[Conventions, _Watch] = WeakKeyDictionary()
 
 
-def _observe(grad: PendingGrad) -> None:
+def _observe(model: Conventions, grad: PendingGrad) -> None:
     """Tell the watch on a parameter's model of its per-record gradients, and of any later read of their placeholder."""
-    parameter = grad.parameter()
-    if parameter is None:
-        return
-    tracked = find_tracked(parameter)
-    if tracked is None:
-        return
-    watch = _watches.get(tracked.conventions)
+    watch = _watches.get(model)
     if watch is not None and grad.batch is not None:
         grad.on_read = watch.note_read
         watch.note_gradients(grad.batch)
@@ -91,7 +85,7 @@ def _observe(grad: PendingGrad) -> None:
 def watch_for_steps(model: Conventions, progress: Progress) -> None:
     """Report to `progress` from now on if the model's gradients keep going unused."""
     _watches[model] = _Watch(progress)
-    PendingGrad.observer = _observe
+    TrackedParameter.observer = _observe
 
 
 def report_unused(progress: Progress) -> None:
