@@ -158,6 +158,20 @@ def narrow_gathered_parameters_give_the_sum_to_their_precision(wrap, folder):
 
 
 @scenario()
+def padding_counts_for_nothing_on_any_rank(wrap, folder):
+    model, batch = problem()
+    bound, expected = reference(model, batch)
+    padded = Run(wrap(model), batch, max_grad_norm=bound, max_physical_batch_size=5, pad_to_multiple_of=4)
+    assert_same(padded.train(1).grads(), expected)
+
+    # Small draws, of which some ranks get no record.
+    noisy = {"batch_size": 3, "seed": 0, "noise_multiplier": 0.5, "clipping": "adaptive", "max_physical_batch_size": 2}
+    unpadded, padded = [Run(wrap(problem()[0]), batch, pad_to_multiple_of=each, **noisy).train(4) for each in (None, 2)]
+    assert_same(padded.grads(), unpadded.grads())
+    assert padded.optimizer.max_grad_norm == pytest.approx(unpadded.optimizer.max_grad_norm)
+
+
+@scenario()
 def each_record_has_one_rank_and_every_rank_takes_every_step(wrap, folder):
     model, batch = problem()
     plain, drawn, sizes = copy.deepcopy(model), [], []

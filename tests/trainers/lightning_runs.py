@@ -80,7 +80,8 @@ def trainer_for(callback, *callbacks, **options):
 
 
 def fit(*callbacks, module=None, data=None, private=None, ckpt_path=None, val=None, **options):
-    callback, module = PrivacyCallback(**privacy(**private or {})), module or Classifier()
+    callback = PrivacyCallback(**privacy(**private or {}))
+    module = Classifier() if module is None else module
     trainer = trainer_for(callback, *callbacks, **options)
     trainer.fit(module, loader() if data is None else data, val, ckpt_path=ckpt_path)
     return module, callback.engine, trainer

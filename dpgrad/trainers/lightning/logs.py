@@ -58,14 +58,13 @@ def _reduction_name(reduce_fx: Any) -> str:
 
 def _piece_value(piece: PhysicalBatch, value: Tensor, options: dict[str, Any]) -> PieceValue:
     """Return a `value` that `piece` has logged with `options`. Padding counts neither in a sum nor as records."""
+    given_size = options["batch_size"]
+    covers_all_rows = not given_size or given_size == piece.size + piece.padding
+    if not covers_all_rows:  # The module has a count of its own, and may have left the padding out itself.
+        return PieceValue(value, given_size)
     if _reduction_name(options["reduce_fx"]) == "sum":
         value = piece.without_padding(value)
-    given_size = options["batch_size"]
-    if not given_size:
-        return PieceValue(value, piece.size)
-    if piece.padding:
-        given_size = max(given_size * piece.size // (piece.size + piece.padding), 1)
-    return PieceValue(value, given_size)
+    return PieceValue(value, piece.size)
 
 
 class DrawResults(_ResultCollection):
