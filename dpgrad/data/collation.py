@@ -170,8 +170,10 @@ class BatchLayout:
                 changes[key] = resized
         return replaced(value, changes)
 
-    def tagged(self, value: Any, drawn: int) -> tuple[Any, Batch, bool]:
+    def tagged(self, value: Any, drawn: int, padding: int = 0) -> tuple[Any, Batch, bool]:
         """Tag a collated batch of `drawn` records. If there are none, `value` holds two copies of one, to be cut out.
+
+        The last `padding` of those records are copies that count for nothing.
 
         Returns:
             What the training loop gets, the `Batch` that its tags refer to, and whether any of its values has no tag.
@@ -180,7 +182,7 @@ class BatchLayout:
         with disable_torch_function():
             parts = self.parts(value)
             if drawn:
-                batch = Batch(count_records(parts, drawn))
+                batch = Batch(count_records(parts, drawn), padding=padding)
                 tagger = Tagger(batch, parts, findings)
                 value = self.map(value, tagger.tagged)
             else:

@@ -182,8 +182,7 @@ class DPDataLoader(DataLoader[Any]):
             padding = 0
             if self._stream.size_multiple is not None:
                 collated, size, padding = filled(progress.layout, collated, size, self._stream.size_multiple)
-            collated, batch, opaque = progress.layout.tagged(collated, size)
-            batch.padding = padding
+            collated, batch, opaque = progress.layout.tagged(collated, size, padding)
             batch.piece = Piece(piece.draw, piece.number, opaque)
             progress.note_yield(batch)
             # Numbers that the loop has read from earlier batches say nothing about this one.

@@ -318,6 +318,14 @@ def test_slice_of_padding_alone_adds_nothing(rows):
     assert not any(grad.any() for grad in grads_of(model).values())
 
 
+def test_item_of_padding_in_a_list_of_records_adds_nothing():
+    run = Run(5, 5, collate_fn=list, noise_multiplier=0.0, pad_to_multiple_of=8)
+    x, y = next(iter(run.loader))[-1]
+    with run.reports(NOT_DRAWN):
+        run.train([(x[None], y[None])])
+    assert not any(grad.any() for grad in grads_of(run.model).values())
+
+
 def test_another_engines_optimizer_leaves_the_padding_out():
     data = table(5)
     model = classifier()
