@@ -11,8 +11,20 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import dpgrad
-from tests.oracle import NOT_DRAWN, assert_same, charging, clipped_mean, one_record_grads, privatize, record_norms
+from tests.capture.case_routes import LEAVES_TORCH
+from tests.capture.cases import CASES
+from tests.oracle import (
+    NOT_DRAWN,
+    assert_exact,
+    assert_same,
+    charging,
+    clipped_mean,
+    one_record_grads,
+    privatize,
+    record_norms,
+)
 from tests.runs import Run, as_lists
+from tests.toy_models import randomized
 
 pytestmark = pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
 UNTRACED = "cannot tell which rows are copies"
@@ -71,6 +83,13 @@ def test_each_poisson_step_equals_one_record_autograd(reduction, limit):
             if optimizer.released:
                 assert_sum(model, oracle(plain, data, sorted(set(drawn)))[1], 7 if reduction == "mean" else 1)
                 drawn = []
+
+
+@pytest.mark.parametrize("records", [1, 3])
+@pytest.mark.parametrize("name", CASES)
+def test_each_model_of_the_table_is_exact_with_padding(name, records):
+    build, make_batch = CASES[name]
+    assert_exact(randomized(build()), make_batch(records), unchecked=name in LEAVES_TORCH, pad_to_multiple_of=5)
 
 
 def train(clipping, reduction, batch_size, steps=8, **options):
