@@ -43,6 +43,8 @@ def varies_by_record(tensor: Tensor, rows: Rows) -> bool:
         return False
     if tensor.stride(rows.axis) == 0:  # It is expanded, so all rows are the same memory.
         return False
+    if current.place_questions is not None:
+        current.place_questions.append((tensor, rows))
 
     # The answer "no" is remembered. A mask is often used by every layer, and reading it makes a GPU wait.
     version = None if tensor.is_inference() else version_of(tensor)

@@ -78,6 +78,8 @@ class _Current(threading.local):
     drawn: Batch | None = None
     #: The last few numbers that were read from a whole batch since the last backward pass.
     numbers: Sequence[Read] = ()
+    #: While a graph is being proved for the compiler, each (tensor, rows) that `varies_by_record` has to read.
+    place_questions: list[Any] | None = None
     #: Whether common calls may skip the tracer: see `dpgrad.capture.shortcuts`.
     takes_shortcuts = True
 

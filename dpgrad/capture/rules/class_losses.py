@@ -30,7 +30,7 @@ def class_loss(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tens
     Inside a model, whose code the user cannot change, its mean is taken within each record and then over the
     records. Elsewhere it is left as the user wrote it, and mixes records unless all have the same divisor.
     """
-    arguments = _unreduced_arguments(func, args, kwargs)
+    arguments = unreduced_arguments(func, args, kwargs)
     if arguments is None:
         return func(*args, **kwargs)
     input_rows = tag_of(arguments["input"])
@@ -63,7 +63,7 @@ def class_loss(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tens
     return loss
 
 
-def _unreduced_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def unreduced_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """Return the call's arguments by name, changed to give each token's loss.
 
     Return None unless the call takes a mean and its targets are class indices.
