@@ -85,7 +85,7 @@ class LookupGrads(SampleGrads):
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
         grads = _add_rows(self.ids[records], self.rows[records], self.table_size)
-        return grads.view(len(grads), self.table_size, *self.row_shape)
+        return grads.view(grads.shape[0], self.table_size, *self.row_shape)
 
 
 def _frequencies(ids: Tensor) -> Tensor:

@@ -14,10 +14,10 @@ from dpgrad.grad_samplers.sample_grads import (
     FactoredGrads,
     MovedGrads,
     SampleGrads,
-    are_all_weighted,
     drop_unweighted,
     new_matrix,
     record_chunks,
+    row_norm_products,
     row_squared_norms,
     wide_type,
 )
@@ -74,10 +74,7 @@ def _widened(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def weighted_factors(left: Tensor, right: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Return factors of each record's gradient times its weight. A record of weight 0 has zeros in both."""
-    if not are_all_weighted(weights):
-        left = drop_unweighted(left, weights)
-        right = drop_unweighted(right, weights)
+    """Return factors of each record's gradient times its weight."""
     if weights.dtype is not left.dtype:
         weights = weights.to(left.dtype)
     # Scaling either factor scales the gradient, so scale the smaller.
@@ -98,7 +95,7 @@ class OuterGrads(FactoredGrads):
         n = self.right.shape[2]
         if terms == 1:
             # The norm of one outer product is the product of its vectors' norms, and nothing can cancel.
-            squared = row_squared_norms(self.left) * row_squared_norms(self.right)
+            squared = row_norm_products(self.left, self.right)
             return squared, squared
 
         # For one record, half of each Gram matrix takes T²(M + N) / 2 multiply-adds, and the gradient takes T M N.
@@ -115,7 +112,15 @@ class OuterGrads(FactoredGrads):
             squared[chunk], magnitude[chunk] = norms_of(self.left[chunk], self.right[chunk])
         return squared, magnitude
 
+    def without_unweighted(self, weights: Tensor) -> "OuterGrads":
+        """Return these gradients with zeros in both factors for each record of weight 0."""
+        return OuterGrads(drop_unweighted(self.left, weights), drop_unweighted(self.right, weights))
+
     def contract(self, weights: Tensor) -> Tensor:
+        return self.without_unweighted(weights).contract_finite(weights)
+
+    def contract_finite(self, weights: Tensor) -> Tensor:
+        # An inf or NaN in a factor would be in its record's magnitude too. So a weight of 0 gives zeros.
         left, right = weighted_factors(self.left, self.right, weights)
         m, n = left.shape[2], right.shape[2]
         # The sum runs over B and T alike. Factors that are stored as [T, B, ...] flatten without a copy in that order.

@@ -53,6 +53,10 @@ class TiedGrads(FactoredGrads):
         total = self.outer.contract(weights)
         return self.lookup.add_weighted_sum(total, weights)
 
+    def contract_finite(self, weights: Tensor) -> Tensor:
+        total = self.outer.contract_finite(weights)
+        return self.lookup.add_weighted_sum(total, weights)
+
     def materialize(self, records: slice = slice(None)) -> Tensor:
         return self.outer.materialize(records) + self.lookup.materialize(records)
 

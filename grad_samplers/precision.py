@@ -28,19 +28,21 @@ def full_precision(device: torch.device) -> AbstractContextManager[None]:
 
 
 def full_precision_products(operand: Tensor) -> AbstractContextManager[None]:
-    """Return `full_precision` on the device of `operand`, for a block that has no convolution.
-
-    It is entered for every layer, so it does nothing in the usual case, where nothing is reduced.
-    """
+    """Return `full_precision` on the device of `operand`, for a block that has no convolution."""
     device_type = "cpu" if operand.is_cpu else operand.device.type
-    setting = _CUDA_PRODUCTS if device_type == "cuda" else _CPU_PRODUCTS
-    if setting.fp32_precision in _REDUCED or torch.is_autocast_enabled(device_type):
-        return _suspending(device_type, setting)
-    return _NO_CHANGE
+    return _suspending(device_type, _CUDA_PRODUCTS if device_type == "cuda" else _CPU_PRODUCTS)
+
+
+def _suspending(device_type: str, *settings: Any) -> AbstractContextManager[None]:
+    """Return a block with `settings` and autocast off. Every layer enters one, so it is empty if they are off now."""
+    for setting in settings:
+        if setting.fp32_precision in _REDUCED:
+            return _switched_off(device_type, settings)
+    return _switched_off(device_type, settings) if torch.is_autocast_enabled(device_type) else _NO_CHANGE
 
 
 @contextmanager
-def _suspending(device_type: str, *settings: Any) -> Iterator[None]:
+def _switched_off(device_type: str, settings: tuple[Any, ...]) -> Iterator[None]:
     reduced = [(setting, setting.fp32_precision) for setting in settings if setting.fp32_precision in _REDUCED]
     try:
         for setting, _ in reduced:

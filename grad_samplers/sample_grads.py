@@ -5,7 +5,6 @@ parameter's. They are *factored* when only the smaller tensors that they are com
 input and output gradient. To *materialise* them is to compute the dense form.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
@@ -53,6 +52,14 @@ def _memory_order(rows: Tensor) -> list[int]:
     return sorted(range(1, rows.ndim), key=rows.stride, reverse=True)
 
 
+def row_norm_products(first: Tensor, second: Tensor) -> Tensor:
+    """Return `row_squared_norms(first) * row_squared_norms(second)` for two [B, 1, n] tensors, in fewer calls."""
+    if max(first.shape[2], second.shape[2]) > _NORM_BLOCK:
+        return row_squared_norms(first) * row_squared_norms(second)
+    norms = torch.linalg.vector_norm(first, dim=(1, 2)) * torch.linalg.vector_norm(second, dim=(1, 2))
+    return norms * norms
+
+
 def row_squared_norms(rows: Tensor) -> Tensor:
     """Return the [B] squared norms of [B, ...] `rows`, summed in blocks so that long rows lose no accuracy."""
     if rows.ndim != 2:
@@ -78,18 +85,13 @@ def per_row(values: Tensor, rows: Tensor) -> Tensor:
     return values.view(-1, *ones)
 
 
-def are_all_weighted(weights: Tensor) -> bool:
-    """Return whether it is known, at no cost, that none of `weights` is 0."""
-    # Reading the weights is free on the CPU. On any other device it would wait for all the work that is queued there.
-    return weights.is_cpu and bool(weights.all())
-
-
 def drop_unweighted(rows: Tensor, weights: Tensor) -> Tensor:
     """Return [B, ...] `rows` with zeros for each record whose weight in [B] `weights` is 0.
 
     Multiplying by the weight is not enough: such a record may hold inf or NaN, and 0 times either is NaN.
     """
-    if are_all_weighted(weights):
+    # Reading the weights is free on the CPU. On any other device it would wait for all the work that is queued there.
+    if weights.is_cpu and bool(weights.all()):
         return rows
     return torch.where(per_row(weights != 0, rows), rows, 0)
 
@@ -192,6 +194,10 @@ class FactoredGrads(SampleGrads):
     def contract(self, weights: Tensor) -> Tensor:
         """Return `weighted_sum(weights)` as computed from the factors, with no check for cancellation."""
 
+    def contract_finite(self, weights: Tensor) -> Tensor:
+        """Return `contract(weights)`, given that every magnitude is finite. A subclass may save work then."""
+        return self.contract(weights)
+
     def _accept(self, squared: Tensor, dense_records: list[int]) -> None:
         """Keep the estimated norms `squared`, but take those of `dense_records` from their dense gradients."""
         for record in dense_records:
@@ -212,7 +218,7 @@ class FactoredGrads(SampleGrads):
     def weighted_sum(self, weights: Tensor) -> Tensor:
         _, dense_records = self._checked_norms()
         if not dense_records:
-            return self.contract(weights)
+            return self.contract_finite(weights)
         factored_weights = weights.clone()
         factored_weights[dense_records] = 0
         total = self.contract(factored_weights)
@@ -234,11 +240,11 @@ def check_cancellation(all_grads: Iterable[SampleGrads]) -> None:
             alike.setdefault((squared.shape, squared.dtype, squared.device), []).append((grads, squared, magnitude))
     for estimates in alike.values():
         factored, squares, magnitudes = zip(*estimates, strict=True)
-        squared = torch.stack(squares)
-        # NaN fails both comparisons.
-        trusted = (squared >= torch.stack(magnitudes).mul_(_CANCELLATION)) & (squared < math.inf)
+        surplus = torch.sub(torch.stack(squares), torch.stack(magnitudes), alpha=_CANCELLATION)
+        # This holds where the surplus is negative, infinite or NaN.
+        untrusted = surplus != surplus.clamp(0, torch.finfo(surplus.dtype).max)
         dense_records: list[list[int]] = [[] for _ in factored]
-        for place, record in trusted.logical_not_().nonzero().tolist():
+        for place, record in untrusted.nonzero().tolist():
             dense_records[place].append(record)
         for grads, own_squared, records in zip(factored, squares, dense_records, strict=True):
             grads._accept(own_squared, records)

@@ -34,12 +34,18 @@ class StackedGrads(FactoredGrads):
 
     def contract(self, weights: Tensor) -> Tensor:
         row_weights = torch.cat([weights] * self._layers)
-        left, right = weighted_factors(self._rows.left, self._rows.right, row_weights)
+        return self._sum(self._rows.without_unweighted(row_weights), row_weights)
+
+    def contract_finite(self, weights: Tensor) -> Tensor:
+        return self._sum(self._rows, torch.cat([weights] * self._layers))
+
+    def _sum(self, rows: OuterGrads, row_weights: Tensor) -> Tensor:
+        left, right = weighted_factors(rows.left, rows.right, row_weights)
         _, terms, m = left.shape
         n = right.shape[2]
-        all_terms = self._records * terms
+        count = self._records * terms
         with full_precision_products(left):
-            return torch.bmm(left.view(self._layers, all_terms, m).mT, right.view(self._layers, all_terms, n))
+            return torch.bmm(left.reshape(self._layers, count, m).mT, right.reshape(self._layers, count, n))
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
         by_layer = (self._layers, self._records)

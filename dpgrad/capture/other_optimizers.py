@@ -6,7 +6,7 @@ parameter that has met a private loader's records with gradients on, because the
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -88,7 +88,10 @@ def _watch_again_on_gradient(parameter: Tensor) -> None:
 
 def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Warn if the step that `optimizer` is about to take misses a private gradient or uses one without noise."""
+    has_outsiders = len(_outsiders) > 0
     for p in _parameters(optimizer):
+        if type(p.grad) is Tensor and not has_outsiders:
+            continue  # Nearly every parameter: it has a gradient to apply, and that cannot be one without noise.
         if not p.requires_grad:
             continue
         tracked = find_tracked(p)
@@ -100,9 +103,8 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             return
 
 
-def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    for group in optimizer.param_groups:
-        yield from group["params"]
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 def _report_outsider(parameter: Tensor) -> None:

@@ -46,7 +46,7 @@ class Pack(NamedTuple):
 def split_like(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
     """Cut `flat` into consecutive views with the shapes of `parameters`."""
     pieces = flat.split_with_sizes([p.numel() for p in parameters])
-    return [piece if p.ndim == 1 else piece.view(p.shape) for p, piece in zip(parameters, pieces, strict=True)]
+    return [piece if p.ndim == 1 else piece.view_as(p) for p, piece in zip(parameters, pieces, strict=True)]
 
 
 def pack(parameters: list[Tensor], grads: ScaledGrads) -> list[Pack]:
