@@ -21,6 +21,7 @@ from dpgrad._base.torch_private import (
     enable_torch_function,
 )
 from dpgrad.capture.autograd_graph import Lookup, history, noted_lookup, transposes_leaf
+from dpgrad.capture.normalised_weights import NormalisedWeight, can_pull, find_normalised
 from dpgrad.capture.parameters import TrackedParameter, diverting, find_tracked
 from dpgrad.capture.table_walk import Reached, TableWalk, empty_at
 from dpgrad.errors import InvalidArgumentError
@@ -30,18 +31,27 @@ from dpgrad.grad_samplers.precision import full_precision
 from dpgrad.grad_samplers.sample_grads import (
     ChunkedGrads,
     DenseGrads,
+    FactoredGrads,
     MovedGrads,
     SampleGrads,
     record_chunks,
     wide_type,
     widen,
 )
+from dpgrad.grad_samplers.sketched import SketchedGrads, can_sketch
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch
 
 # How many values of pulled-back gradients, over all records, are held until the step: see `_is_too_large`.
 _DENSE_LIMIT = 1 << 25
 _DENSE_TABLE_LIMIT = 1 << 22
+# From how many such values on a weight is tested for being normalised, and any other weight's gradients are sketched.
+_NORMALISED_LIMIT = 1 << 18
+_SKETCH_LIMIT = 1 << 21
+# Both take some work for each weight, which fewer records would not repay.
+_FEWEST_RECORDS = 8
+#: The start of the key under which `Source._normalised` writes in a node's metadata.
+_NORMALISED = "dpgrad normalised weight"
 
 #: A parameter with per-record gradients of its own. A parameter may have several shares, which add up.
 _Share = tuple[TrackedParameter, SampleGrads]
@@ -96,6 +106,8 @@ class Source:
             grads = _table_grads(self._lookup, grads, batch.size)
             source = self._at(self._lookup.table)
             inputs = []
+        if isinstance(grads, DenseGrads):
+            inputs = []  # Whatever form the shares take, they will not read these.
         for tracked, share in source._shares(grads, batch.size):
             tracked.deliver(batch, share, inputs)
 
@@ -175,29 +187,75 @@ class Source:
         return shares
 
     def _pull_all(self, grads: SampleGrads, records: int) -> list[_Share]:
-        """Pull `grads` back to all parameters with autograd: now, or for a large parameter during the step."""
+        """Pull `grads` back to all parameters."""
         if hasattr(self._edge.node, "variable"):
             return [(tracked, grads) for tracked in self.tracked_parameters]
+        if can_pull(grads, empty_at(self._edge)):
+            normalised = self._normalised(records)
+            if normalised is not None:
+                return list(zip(self.tracked_parameters, normalised.pull_all(grads), strict=True))
+        return self._pull_with_autograd(grads, records)
+
+    def _normalised(self, records: int) -> NormalisedWeight | None:
+        """Return the tensor's backward pass if it is a weight that is normalised row by row, and worth treating so."""
+        weight = empty_at(self._edge)
+        is_worth_it = records >= _FEWEST_RECORDS and records * weight.numel() >= _NORMALISED_LIMIT
+        if not is_worth_it or self.tapped or self.tracked_parameters[0].conventions.sharded:
+            return None
+        # Every use of the tensor has a source of its own, so the result is kept in the graph, where all find it.
+        metadata: Any = self._edge.node.metadata
+        key = (_NORMALISED, self._edge.output_nr, *map(id, self.tracked_parameters))
+        if key not in metadata:
+            pull_back = partial(self._differentiate, self.tracked_parameters)
+            with diverting(self.tracked_parameters):
+                metadata[key] = find_normalised(weight, self.leaves(self.tracked_parameters), pull_back)
+        return metadata[key]
+
+    def _pull_with_autograd(self, grads: SampleGrads, records: int) -> list[_Share]:
+        """Pull each record's gradient back: now, or for a large parameter that cannot be sketched, during the step."""
         parameter_values = sum(tracked.parameter.numel() for tracked in self.tracked_parameters)
         values_per_record = max(parameter_values, empty_at(self._edge).numel())
         shares: list[_Share] = []
-        dense = []
-        for tracked in self.tracked_parameters:
-            if _is_too_large(tracked, self.tracked_parameters, records):
-                pull_chunk = partial(self._pull_chunk, grads, tracked)
+        # Their room is allocated first. A result for each chunk would keep the heap from reusing the chunks' room.
+        pulled_now: dict[TrackedParameter, DenseGrads | SketchedGrads] = {}
+        for tracked, leaf in zip(self.tracked_parameters, self.leaves(self.tracked_parameters), strict=True):
+            pull_chunk = partial(self._pull_chunk, grads, tracked)
+            if isinstance(grads, FactoredGrads) and self._should_sketch(tracked, records):
+                pulled_now[tracked] = SketchedGrads(leaf, records, pull_chunk, partial(self._pull_sum, grads, tracked))
+            elif _is_too_large(tracked, self.tracked_parameters, records):
                 shares.append((tracked, ChunkedGrads(pull_chunk, records, values_per_record)))
             else:
-                dense.append(tracked)
+                pulled_now[tracked] = DenseGrads(leaf.new_empty(records, *leaf.shape, dtype=wide_type(leaf)))
 
-        # These are allocated first. A separate result for each chunk would keep the heap from reusing the chunks' room.
-        buffers = [leaf.new_empty(records, *leaf.shape, dtype=wide_type(leaf)) for leaf in self.leaves(dense)]
-        if dense and records:
+        if pulled_now and records:
             for chunk in record_chunks(records, values_per_record):
-                for buffer, part in zip(buffers, self._pull(grads.materialize(chunk), dense), strict=True):
-                    buffer[chunk] = part
-        for tracked, buffer in zip(dense, buffers, strict=True):
-            shares.append((tracked, DenseGrads(buffer)))
-        return shares
+                parts = self._pull(grads.materialize(chunk), list(pulled_now))
+                for share, part in zip(pulled_now.values(), parts, strict=True):
+                    if isinstance(share, SketchedGrads):
+                        share.measure(chunk, part)
+                    else:
+                        share.grads[chunk] = part
+        return [*shares, *pulled_now.items()]
+
+    def _should_sketch(self, tracked: TrackedParameter, records: int) -> bool:
+        """Return whether a parameter's gradients are better dropped once they are measured: see `SketchedGrads`."""
+        parameter = tracked.parameter
+        is_large = records >= _FEWEST_RECORDS and records * parameter.numel() > _SKETCH_LIMIT
+        if (
+            not is_large
+            or self.tapped
+            or tracked.looked_up
+            or tracked.conventions.sharded
+            or tracked.conventions.exposed
+        ):
+            return False
+        # The sum is pulled back during the step. By then, another optimizer could have changed the graph's weights.
+        has_one_optimizer = all(other.claim() is tracked.claim() for other in self.tracked_parameters)
+        return has_one_optimizer and can_sketch(parameter) and empty_at(self._edge).dtype == parameter.dtype
+
+    def _pull_sum(self, grads: FactoredGrads, tracked: TrackedParameter, weights: Tensor) -> Tensor:
+        """Return one parameter's gradient for the weighted sum of the tensor's `grads`."""
+        return self.pull_back(grads.contract(weights.to(empty_at(self._edge).device)), [tracked])[0]
 
     def _pull_chunk(self, grads: SampleGrads, tracked: TrackedParameter, chunk: slice) -> Tensor:
         """Return one parameter's gradients for the records in `chunk`."""

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dpgrad.grad_samplers.conv.groups import HAS_AVX512, has_onednn, weight_gradient
+from dpgrad.grad_samplers.conv.groups import HAS_AVX512, convolve, has_onednn, weight_gradient
 from dpgrad.grad_samplers.conv.shape import ConvFactors, ConvShape, chunk_elements
 from dpgrad.grad_samplers.conv.unfold import Patches, plan_unfold, unfolded_grads
 from dpgrad.grad_samplers.geometry import Geometry
@@ -158,7 +158,8 @@ class GhostGrads(FactoredGrads):
     def __init__(self, factors: ConvFactors) -> None:
         self.factors = factors
 
-    def estimate(self) -> tuple[Tensor, Tensor]:
+    def estimate(self, filter_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """If `filter_scale` is given, measure the gradients with each filter multiplied by its entry in that."""
         factors, shape = self.factors, self.factors.shape
         device = factors.image.device
         squared = factors.new(factors.records)
@@ -176,6 +177,8 @@ class GhostGrads(FactoredGrads):
                 else:
                     patches.load(image)
                     products = _gram(patches.take(slice(None)), groups=1)  # `take` has separated the groups
+                if filter_scale is not None:
+                    signal = signal * filter_scale.view(-1, *[1] * (signal.ndim - 2))
                 products.mul_(_gram(signal, shape.groups))
                 products = products.unflatten(0, (-1, shape.groups))  # [n, groups, positions, positions]
                 squared[records] = products.sum((1, 2, 3))
@@ -223,6 +226,32 @@ class GhostGrads(FactoredGrads):
             else:
                 image = image * per_row(scale, image)
             yield image.transpose(1, 2).flatten(0, 1), signal.transpose(1, 2).flatten(0, 1)
+
+    def filter_sums_and_products(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the sum of each filter's gradient, and its inner product with the same filter of `weight`.
+
+        `weight` has the values of one gradient. Both results are [B, all filters]. Such a product is the signal times
+        the image convolved with `weight`, summed over the positions.
+        """
+        factors, shape = self.factors, self.factors.shape
+        device = factors.image.device
+        weight = weight.reshape(shape.weight)
+        ones = weight.new_ones(shape.groups, 1, *shape.geometry.kernel)
+        sums, products = factors.new(2, factors.records, shape.groups, shape.filters)
+        # Without oneDNN, torch unfolds a whole chunk at once.
+        values_per_record = shape.factors_size + shape.groups * shape.patch * shape.positions
+        chunk_size = max(1, SUM_BUDGET_FACTOR * chunk_elements(device) // values_per_record)
+        with full_precision(device):
+            for records, image, signal in factors.chunks(chunk_size):
+                image = image.transpose(1, 2).flatten(0, 1)
+                by_filter = (len(signal), shape.rows, shape.groups, -1, shape.geometry.windows)
+                signal = signal.transpose(1, 2).reshape(by_filter)
+                channel_sums = image.unflatten(1, (shape.groups, -1)).sum(2)
+                patch_sums = convolve(channel_sums, ones, shape.geometry, shape.groups).reshape(by_filter)
+                sums[records] = (patch_sums * signal).sum((1, 4))
+                convolved = convolve(image, weight, shape.geometry, shape.groups).reshape(by_filter)
+                products[records] = convolved.mul_(signal).sum((1, 4))
+        return sums.flatten(1), products.flatten(1)
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
         with full_precision(self.factors.image.device):

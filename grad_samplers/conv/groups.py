@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dpgrad.grad_samplers.conv.shape import ConvFactors, ConvShape, chunk_elements
-from dpgrad.grad_samplers.geometry import Geometry
+from dpgrad.grad_samplers.geometry import Geometry, Sizes
 from dpgrad.grad_samplers.windows import pad_image
 
 #: Whether the CPU has AVX-512. With it, oneDNN, torch's library for CPU convolutions, has more and faster kernels for
@@ -23,13 +23,24 @@ def has_onednn(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and bool(torch.backends.mkldnn.is_available())
 
 
+def _with_even_padding(image: Tensor, geometry: Geometry) -> tuple[Tensor, Sizes]:
+    """Return an image, and the padding for torch to put on both sides of it, that give the windows of `geometry`."""
+    if geometry.even:
+        return image, geometry.before
+    return pad_image(image, geometry), (0,) * geometry.ndim
+
+
+def convolve(image: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> Tensor:
+    """Return the [N, all filters, *geometry.output] convolution of [N, C, *spatial] `image` with `weight`."""
+    zeros = (0,) * geometry.ndim
+    image, padding = _with_even_padding(image, geometry)
+    return torch.convolution(image, weight, None, geometry.stride, padding, geometry.dilation, False, zeros, groups)
+
+
 def weight_gradient(image: Tensor, signal: Tensor, geometry: Geometry, groups: int) -> Tensor:
     """Return the ordinary weight gradient, summed over the N rows of `image` and `signal`, each [N, C, *spatial]."""
     zeros = (0,) * geometry.ndim
-    padding = geometry.before
-    if not geometry.even:
-        image = pad_image(image, geometry)
-        padding = zeros
+    image, padding = _with_even_padding(image, geometry)
     # Only the weight's shape is read. Expanding one value to that shape would be worse: torch would copy it in full.
     weight = image.new_empty(signal.shape[1], image.shape[1] // groups, *geometry.kernel)
     _, grad_weight, _ = torch.ops.aten.convolution_backward(
@@ -49,12 +60,13 @@ def weight_gradient(image: Tensor, signal: Tensor, geometry: Geometry, groups: i
 
 
 def records_per_call(shape: ConvShape, budget: int) -> int:
-    """Return how many records go to torch at once: two or more, with up to 16 times `budget` values between them.
+    """Return how many records go to torch at once: two or more, with up to 4 times `budget` values between them.
 
-    The number is limited because torch copies its operands into layouts of its own.
+    The number is limited because torch copies its operands into layouts of its own. Large copies add to the peak
+    memory, and are slow to allocate.
     """
     values_per_record = shape.factors_size + shape.weight_size
-    return max(2, 16 * budget // values_per_record)
+    return max(2, 4 * budget // values_per_record)
 
 
 def grouped_grads(factors: ConvFactors) -> Tensor:

@@ -1,0 +1,162 @@
+"""Recognising a computed weight that is its parameter normalised row by row, however that was written.
+
+`grad_samplers/row_maps.py` says what the backward pass of such a weight looks like. Its few unknown numbers are read
+off from three made-up gradients that autograd pulls back, and a fourth shows whether the weight is of that kind at all.
+No record takes part. Privacy does not rest on the test, since a record's norm and its share of the sum both come from
+the map that was read off.
+
+In shapes, the weight has F rows of N values.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeGuard
+
+import torch
+from torch import Tensor
+
+from dpgrad.grad_samplers.conv.ghost import GhostGrads
+from dpgrad.grad_samplers.linear import OuterGrads
+from dpgrad.grad_samplers.row_maps import RowGrads, RowMap, RowMappedGrads, RowPlanes
+from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
+
+# A shorter row has too little outside its plane to read the scale from.
+_SHORTEST_ROW = 8
+# The map must agree with autograd to this many units in the last place.
+_TOLERANCE_ULPS = 256
+# The fourth gradient is this much larger than the others, so that a hook which clips or normalises gradients shows.
+_LARGE = 2.0**20
+# No row's plane may be stretched by more than this many times the row's scale: see `RowMappedGrads`.
+_MOST_STRETCH = 2
+
+#: Returns each parameter's gradient, given one gradient of the weight. None stands for no gradient.
+PullBack = Callable[[Tensor], Sequence[Tensor | None]]
+
+
+@dataclass(frozen=True)
+class GainMap:
+    """The backward pass to a parameter that has one value for each row, such as a gain."""
+
+    #: [F, 2]: the parameter's gradient for each axis of each row's plane.
+    slopes: Tensor
+    #: The parameter's shape.
+    shape: torch.Size
+
+    def apply(self, coordinates: Tensor) -> Tensor:
+        """Return the parameter's [n, *shape] gradients, given the [n, F, 2] `coordinates` of the weight's."""
+        return (coordinates * self.slopes).sum(2).reshape(len(coordinates), *self.shape)
+
+
+@dataclass(frozen=True)
+class NormalisedWeight:
+    """The backward pass from a computed weight to each of its parameters."""
+
+    planes: RowPlanes
+    #: One for each parameter. Exactly one of them is a `RowMap`.
+    maps: list[RowMap | GainMap]
+
+    def pull_all(self, grads: RowGrads) -> list[SampleGrads]:
+        """Return each parameter's gradients, given the weight's `grads`. Those are kept as they are, and not copied."""
+        coordinates = self.planes.coordinates_of(grads)
+        shares: list[SampleGrads] = []
+        for each in self.maps:
+            if isinstance(each, RowMap):
+                shares.append(RowMappedGrads(grads, coordinates, each))
+            else:
+                shares.append(DenseGrads(each.apply(coordinates)))
+        return shares
+
+
+def can_pull(grads: SampleGrads, weight: Tensor) -> TypeGuard[RowGrads]:
+    """Return whether `NormalisedWeight.pull_all` takes `grads` in this form, for a weight of the type of `weight`."""
+    if isinstance(grads, GhostGrads):
+        return grads.factors.dtype == weight.dtype
+    if isinstance(grads, OuterGrads):
+        return grads.left.dtype == weight.dtype and weight.ndim == 2
+    return isinstance(grads, DenseGrads) and grads.grads.dtype == weight.dtype
+
+
+def find_normalised(weight: Tensor, parameters: Sequence[Tensor], pull_back: PullBack) -> NormalisedWeight | None:
+    """Return the backward pass from a computed weight to its `parameters`, or None unless it is of this kind.
+
+    Only the shape, type and device of `weight` are read.
+    """
+    main = _main_parameter(weight, parameters)
+    if main is None:
+        return None
+    planes = RowPlanes.of(main.detach())
+    rows, width = planes.centred.shape
+    noise = _irregular(rows + width, main.dtype, main.device)
+
+    def pull(probe: Tensor) -> Sequence[Tensor | None]:
+        return pull_back(probe.reshape(weight.shape))
+
+    # Each row of this view starts one value later than the row before, so few random numbers are needed.
+    irregular = noise.as_strided((rows, width), (1, 1))[None].clone(memory_format=torch.contiguous_format)
+    outside = planes.add(irregular, -planes.coordinates(irregular))[0]
+    # Autograd may hand a gradient on as it is, and a hook may write to it. So it gets copies.
+    from_outside = pull(outside.clone())
+    if any(grad is None for grad in from_outside):
+        return None
+    from_axes = [pull(torch.full_like(outside, planes.level)), pull(planes.centred.clone())]
+
+    maps: list[RowMap | GainMap] = []
+    for parameter, of_outside, *of_axes in zip(parameters, from_outside, *from_axes, strict=True):
+        images = torch.stack([grad.to_dense().reshape(rows, -1) for grad in of_axes])
+        if parameter is main:
+            assert of_outside is not None
+            scale = (of_outside.to_dense().reshape(rows, width) * outside).sum(1) / outside.square().sum(1)
+            maps.append(RowMap(planes, scale, planes.coordinates(images).transpose(0, 1), parameter.shape))
+        else:
+            maps.append(GainMap(images[..., 0].T, parameter.shape))
+    found = NormalisedWeight(planes, maps)
+
+    # The test has other values outside the planes, and about as much again inside them. All of it differs by row.
+    test = outside.flip(0, 1)[None]
+    in_planes = torch.stack([noise[:rows], noise[-rows:].flip(0)], 1) * width**0.5
+    test = planes.add(test, in_planes[None]).mul_(_LARGE)
+    return found if _agrees(found, test, pull(test.clone())) else None
+
+
+def _main_parameter(weight: Tensor, parameters: Sequence[Tensor]) -> Tensor | None:
+    """Return the one parameter that has the rows of `weight`, provided that all others have one value for each row."""
+    if weight.ndim < 2 or weight.dtype not in (torch.float32, torch.float64) or not weight.numel():
+        return None
+    if any(parameter.dtype != weight.dtype or parameter.device != weight.device for parameter in parameters):
+        return None
+    rows = len(weight)
+    others = [parameter for parameter in parameters if parameter.numel() != rows]
+    if len(others) != 1 or weight.numel() < rows * _SHORTEST_ROW:
+        return None
+    (main,) = others
+    return main if main.numel() == weight.numel() and len(main) == rows else None
+
+
+def _agrees(found: NormalisedWeight, test: Tensor, expected_grads: Sequence[Tensor | None]) -> bool:
+    """Return whether `found` pulls the [1, F, N] gradient `test` back as autograd did, in every row."""
+    rows = test.shape[1]
+    tolerance = _TOLERANCE_ULPS * torch.finfo(test.dtype).eps * torch.linalg.vector_norm(test[0], dim=1)
+    checks = []
+    coordinates = found.planes.coordinates(test)
+    for each, expected in zip(found.maps, expected_grads, strict=True):
+        if expected is None:
+            return False
+        if isinstance(each, RowMap):
+            grad = each.apply(test, coordinates)
+            size = each.scale.abs()
+            checks.append(torch.linalg.vector_norm(each.in_plane, dim=(1, 2)) <= _MOST_STRETCH * size)
+        else:
+            grad = each.apply(coordinates)
+            size = torch.linalg.vector_norm(each.slopes, dim=1)
+        errors = torch.linalg.vector_norm(grad[0].sub_(expected.to_dense()).reshape(rows, -1), dim=1)
+        checks.append((errors <= tolerance * size) & errors.isfinite())
+    return bool(torch.stack(checks).all())
+
+
+@lru_cache(maxsize=64)
+def _irregular(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return a fixed vector of normal numbers. The caller must not write to it."""
+    # A common seed, such as 0, may have made the weight too. A row of noise would then lie wholly in its plane.
+    generator = torch.Generator("cpu").manual_seed(90_210_731)
+    return torch.randn(length, generator=generator, dtype=dtype, device="cpu").to(device)

@@ -1,0 +1,234 @@
+"""Large computed weights, whose pulled-back gradients are not held for every record."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+from torch.utils.checkpoint import checkpoint
+
+from dpgrad.capture import sources
+from dpgrad.capture.normalised_weights import find_normalised
+from dpgrad.grad_samplers import sample_grads
+from dpgrad.grad_samplers.conv import ROUTES, force_route
+from dpgrad.grad_samplers.linear import OuterGrads
+from dpgrad.grad_samplers.sample_grads import DenseGrads
+from dpgrad.grad_samplers.sketched import SketchedGrads
+from tests.grad_samplers.conv_cases import assert_clipping_holds, assert_near, cases
+from tests.oracle import DEVICE, assert_exact, assert_exact_on_draws, privatize, squared_error
+from tests.routes import watching
+from tests.toy_models import Lambda
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+FILTERS, CHANNELS = 6, 8
+SHAPE = (FILTERS, CHANNELS, 3, 3)
+ROW = (1, 2, 3)
+
+
+@pytest.fixture(autouse=True)
+def every_weight_is_large(monkeypatch):
+    for name in ("_NORMALISED_LIMIT", "_SKETCH_LIMIT", "_FEWEST_RECORDS"):
+        monkeypatch.setattr(sources, name, 0)
+    monkeypatch.setattr(sample_grads, "_CHUNK_ELEMENTS", 1000)
+
+
+def standardised(w):
+    axes = tuple(range(1, w.ndim))
+    return (w - w.mean(axes, keepdim=True)) / (w.var(axes, keepdim=True) + 1e-5).sqrt()
+
+
+def by_var_mean(m):
+    variance, mean = torch.var_mean(m.w, ROW, correction=0, keepdim=True)
+    return (m.w - mean) * (72 * variance).clamp(min=1e-4).rsqrt() * m.gain
+
+
+def by_batch_norm(w, gain=None):
+    return F.batch_norm(w.reshape(1, FILTERS, -1), None, None, gain, training=True, momentum=0.0).reshape_as(w)
+
+
+def hooked(weight, hook):
+    if weight.requires_grad:
+        weight.register_hook(hook)
+    return weight
+
+
+NORMALISED = {
+    "mean and var": lambda m: standardised(m.w),
+    "std": lambda m: (m.w - m.w.mean(ROW, keepdim=True)) / (m.w.flatten(1).std(1).view(-1, 1, 1, 1) + 1e-5),
+    "var_mean and a gain": by_var_mean,
+    "batch norm": lambda m: by_batch_norm(m.w),
+    "batch norm with a gain": lambda m: by_batch_norm(m.w, (m.gain * 0.2).view(-1)),
+    "layer norm with a gain": lambda m: F.layer_norm(m.w, SHAPE[1:]) * m.gain,
+    "weight norm": lambda m: m.gain * F.normalize(m.w.flatten(1)).view(SHAPE),
+    "gains of zero": lambda m: standardised(m.w) * (m.gain * (torch.arange(FILTERS) % 2).view(-1, 1, 1, 1)),
+    "a constant factor": lambda m: m.w * 0.3,
+    "a shift": lambda m: standardised(m.w) + m.gain,
+    "a linear hook": lambda m: hooked(standardised(m.w), lambda grad: grad * 2),
+}
+OTHERS = {
+    "standardised as a whole": lambda m: (m.w - m.w.mean()) / m.w.std(),
+    "normalised as a whole": lambda m: m.w / m.w.norm(),
+    "standardised by channel": lambda m: standardised(m.w.transpose(0, 1)).transpose(0, 1),
+    "centred by tap": lambda m: m.w - m.w.mean(1, keepdim=True),
+    "by the largest value": lambda m: m.w / m.w.abs().amax(ROW, keepdim=True),
+    "masked": lambda m: standardised(m.w) * (torch.arange(432).view(SHAPE) != 100),
+    "filters swapped": lambda m: standardised(m.w).roll(1, 0),
+    "gains swapped": lambda m: standardised(m.w) * m.gain.roll(1, 0),
+    "squashed": lambda m: m.w.tanh() * m.gain,
+    "a hook that clips": lambda m: hooked(standardised(m.w), lambda grad: grad.clamp(-1e3, 1e3)),
+}
+
+
+def convolution(weight_of, dtype=torch.float64):
+    model = Lambda(lambda m, x: F.conv2d(x, weight_of(m), padding=1).tanh(), w=SHAPE, gain=(FILTERS, 1, 1, 1))
+    return model.to(dtype), [torch.randn(5, CHANNELS, 3, 4, dtype=dtype) / 8]
+
+
+def form_of(model, batch, name):
+    """Return the form in which a step finds a parameter's gradients, and whether autograd pulled the records' back."""
+    model, optimizer, loader = privatize(model, batch)
+    with watching() as routes:
+        for drawn in loader:
+            squared_error(model, *drawn).backward()
+            optimizer.step()
+    parameter = model.get_parameter(name)
+    return routes.forms[parameter], "derived" in routes.taken[parameter]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("route", ["ghost", "split"])
+@pytest.mark.parametrize("name", NORMALISED)
+def test_a_normalised_weight_is_exact_without_autograd_on_each_record(name, route, dtype):
+    model, batch = convolution(NORMALISED[name], dtype)
+    with force_route(route):
+        assert_exact(model, batch)
+        assert form_of(model, batch, "w") == ("RowMappedGrads", False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("name", OTHERS)
+def test_any_other_weight_is_exact_and_summed_in_one_pull_back(name, dtype, monkeypatch):
+    monkeypatch.delattr(SketchedGrads, "_sum_by_records")
+    model, batch = convolution(OTHERS[name], dtype)
+    with force_route("ghost"):
+        assert_exact(model, batch)
+        assert form_of(model, batch, "w") == ("SketchedGrads", True)
+
+
+class Standardise(nn.Module):
+    def forward(self, weight):
+        return standardised(weight)
+
+
+@pytest.mark.parametrize("terms", [(), (3,)])
+@pytest.mark.parametrize(
+    ("reparametrize", "name", "form"),
+    [
+        (parametrizations.weight_norm, "original1", "RowMappedGrads"),
+        (lambda a: parametrize.register_parametrization(a, "weight", Standardise()), "original", "RowMappedGrads"),
+        (lambda a: parametrizations.spectral_norm(a).eval(), "original", "SketchedGrads"),
+    ],
+)
+def test_a_parametrized_linear_layer_stays_in_factors(reparametrize, name, form, terms):
+    model, dataset = reparametrize(nn.Linear(64, 20).double()), [torch.randn(12, *terms, 64).double()]
+    assert_exact_on_draws(model, dataset)
+    assert form_of(model, dataset, f"parametrizations.weight.{name}")[0] == form
+
+
+@pytest.mark.parametrize("weight_of", [NORMALISED["var_mean and a gain"], OTHERS["squashed"]])
+@pytest.mark.parametrize("use", ["twice", "beside the parameter", "in a checkpoint"])
+def test_a_large_computed_weight_is_exact_however_it_is_used(use, weight_of):
+    def forward(m, x):
+        if use == "in a checkpoint":
+            return checkpoint(lambda x: F.conv2d(x, weight_of(m)).tanh(), x, use_reentrant=False)
+        weight = weight_of(m)
+        return F.conv2d(x, weight).tanh() + F.conv2d(x.sin(), weight if use == "twice" else m.w)
+
+    model, batch = convolution(weight_of)
+    model.function = forward
+    with force_route("ghost"):
+        assert_exact(model, batch)
+
+
+def test_a_backward_that_is_not_linear_still_acts_on_each_record_alone():
+    def weight_of(m):
+        return hooked(standardised(m.w), lambda grad: grad.clamp(min=0))
+
+    model, batch = convolution(weight_of)
+    with force_route("ghost"):
+        assert_exact(model, batch)
+
+
+def normalised_backward(weight):
+    computed = standardised(weight)
+    return find_normalised(computed, [weight], lambda grad: torch.autograd.grad(computed, weight, grad, True)), computed
+
+
+@settings(max_examples=100)
+@given(case=cases(channels=(8, 9, 30)), route=st.sampled_from(ROUTES))
+def test_a_normalised_convolution_of_any_geometry_matches_autograd(case, route):
+    weight = torch.randn(case.weight, dtype=torch.float64, device=DEVICE, requires_grad=True)
+    normalised, computed = normalised_backward(weight)
+    tensors = case.tensors(torch.float64)
+    with torch.no_grad():
+        (grads,) = normalised.pull_all(case.grads(*tensors, route))
+    unpulled = case.autograd(*tensors).to(DEVICE)
+    (expected,) = torch.autograd.grad(computed, weight, unpulled, is_grads_batched=True)
+    weights = torch.linspace(0.3, 1, case.records, dtype=torch.float64, device=DEVICE)
+    assert_near(grads.squared_norms(), expected.flatten(1).square().sum(1), 1e-9)
+    assert_near(grads.weighted_sum(weights), torch.tensordot(weights, expected, 1), 1e-9)
+    assert_near(grads.materialize(slice(1, 3)), expected[1:3], 1e-9)
+
+
+def pulled_back(kind, weight, factors):
+    """Return the gradients of a matrix `weight` that is standardised, in the form `kind`."""
+    normalised, computed = normalised_backward(weight)
+    if kind == "row map":
+        return normalised.pull_all(factors)[0]
+    if kind == "dense row map":
+        return normalised.pull_all(DenseGrads(factors.materialize()))[0]
+
+    def pull(grads):
+        return torch.autograd.grad(computed, weight, grads, True, is_grads_batched=True)[0]
+
+    records = len(factors.left)
+    grads = SketchedGrads(
+        weight.detach(),
+        records,
+        lambda chunk: pull(factors.materialize(chunk)),
+        lambda weights: pull(factors.contract(weights)[None])[0],
+    )
+    grads.measure(slice(0, records), grads.materialize())
+    return grads
+
+
+@pytest.mark.parametrize("kind", ["row map", "dense row map", "sketch"])
+@pytest.mark.parametrize("gap", [1e-1, 1e-3, 1e-5, 1e-7])
+@pytest.mark.parametrize("along", ["ones", "the row"])
+def test_a_gradient_that_normalising_nearly_cancels_is_still_clipped(kind, gap, along):
+    weight = torch.randn(10, 64, requires_grad=True)
+    left, right = torch.zeros(3, 1, 10), torch.randn(3, 1, 64)
+    left[..., 0] = 1e8 * torch.rand(3, 1).add(1)
+    right[1] = gap * right[1] + (1 if along == "ones" else weight.detach()[0])
+    assert_clipping_holds(pulled_back(kind, weight, OuterGrads(left, right)))
+
+
+@pytest.mark.parametrize("kind", ["row map", "dense row map", "sketch"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_record_that_is_not_finite_is_dropped(kind, value):
+    weight = torch.randn(10, 64, requires_grad=True)
+    left, right = torch.randn(3, 2, 10), torch.randn(3, 2, 64)
+    expected = pulled_back(kind, weight, OuterGrads(left[::2], right[::2])).materialize().sum(0)
+    right[1] = value
+    grads = pulled_back(kind, weight, OuterGrads(left, right))
+    assert grads.squared_norms().isfinite().tolist() == [True, False, True]
+    assert_near(grads.weighted_sum(torch.tensor([1.0, 0, 1])), expected, 1e-4)
+
+
+def test_a_gradient_that_grows_after_it_was_measured_adds_no_more_than_its_norm():
+    measured = torch.randn(3, 4, 64)
+    grads = SketchedGrads(measured[0], 3, lambda chunk: 5 * measured[chunk], lambda weights: 5 * measured.sum(0))
+    grads.measure(slice(0, 3), measured)
+    assert_clipping_holds(grads)
