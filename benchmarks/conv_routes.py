@@ -18,7 +18,7 @@ from scipy.optimize import nnls
 
 from benchmarks.conv_layers import Layer, draw_layers
 from dpgrad.grad_samplers.conv import ROUTES
-from dpgrad.grad_samplers.conv.cost import CPU_PRICES, cheapest_route, cpu_work
+from dpgrad.grad_samplers.conv.cost import CPU_PRICES, cheapest_route, cpu_work, typical_records
 from dpgrad.grad_samplers.conv.ghost import plan_gram
 from dpgrad.grad_samplers.conv.unfold import can_split
 
@@ -40,7 +40,7 @@ def contenders(layer: Layer) -> list[str]:
 
 
 def chosen_route(layer: Layer) -> str:
-    return cheapest_route(ROUTES, layer.shape, layer.records, torch.float32, "cpu")
+    return cheapest_route(ROUTES, layer.shape, typical_records(layer.records), torch.float32, "cpu")
 
 
 def time_layer(layer: Layer, repeats: int, clock: Callable[[], float]) -> Times:

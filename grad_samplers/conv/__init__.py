@@ -12,11 +12,12 @@ from torch import Tensor
 
 from dpgrad.errors import InvalidArgumentError
 from dpgrad.grad_samplers import backend
-from dpgrad.grad_samplers.conv.cost import cheapest_route
+from dpgrad.grad_samplers.conv.cost import cheapest_route, typical_records
 from dpgrad.grad_samplers.conv.ghost import GhostGrads
 from dpgrad.grad_samplers.conv.groups import grouped_grads
 from dpgrad.grad_samplers.conv.kernels import checked_kernel_grads, kernel_grads
-from dpgrad.grad_samplers.conv.shape import ConvFactors, conv_shape
+from dpgrad.grad_samplers.conv.shape import ConvFactors, ConvShape, conv_shape, result_type
+from dpgrad.grad_samplers.conv.small import small_layer
 from dpgrad.grad_samplers.conv.unfold import unfolded_grads
 from dpgrad.grad_samplers.geometry import Padding, PerAxis
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
@@ -54,71 +55,72 @@ def conv_weight_grads(
     groups: int,
     transposed: bool,
     route: str | None = None,
+    spare_memory: bool = False,
 ) -> SampleGrads:
     """Return each record's gradient of the weight, for a call with these arguments to one of torch's convolutions.
 
     `inputs` is [N, C_in, *input size] and `grad_output` is [N, C_out, *output size]. Each of the `records` records
     owns N / records adjacent rows of both. The result may keep both tensors, and writes to neither. Unless a `route`
-    is given or forced, the cheapest is used.
+    is given or forced, the cheapest is used. `spare_memory` makes memory count for more in that choice.
     """
-    rows = _rows_per_record(inputs, grad_output, records)
+    input_shape, output_shape = inputs.shape, grad_output.shape
+    rows = _rows_per_record(input_shape[0], output_shape[0], records)
     if inputs.is_complex():
         raise InvalidArgumentError("Complex convolutions are not supported. Write one as real convolutions.")
-    shape = conv_shape(
-        tuple(inputs.shape[1:]),
-        tuple(grad_output.shape[1:]),
-        tuple(weight_shape),
-        rows,
-        _hashable(stride),
-        _hashable(padding),
-        _hashable(dilation),
-        groups,
-        transposed,
-    )
-    if transposed:
-        factors = ConvFactors(image=grad_output.detach(), signal=inputs.detach(), shape=shape)
-    else:
-        factors = ConvFactors(image=inputs.detach(), signal=grad_output.detach(), shape=shape)
-    if inputs.numel() == 0 or grad_output.numel() == 0:
-        return DenseGrads(factors.new(records, *shape.weight).zero_())
+    layer = (input_shape[1:], output_shape[1:], weight_shape, rows, stride, padding, dilation, groups, transposed)
+    try:
+        shape = conv_shape(*layer)
+    except TypeError:  # Some argument is a list. Modules pass tuples, so that is not looked for beforehand.
+        shape = conv_shape(*_hashable(layer))
+    image, signal = (grad_output, inputs) if transposed else (inputs, grad_output)
+    if image.requires_grad or signal.requires_grad:
+        image, signal = image.detach(), signal.detach()
+    if 0 in input_shape or 0 in output_shape:
+        return DenseGrads(ConvFactors(image, signal, shape).new(records, *shape.weight).zero_())
 
     route = route or _forced_route
     if route:
-        return _take_route(route, factors)
-    return _take_cheapest(factors)
+        return _take_route(route, image, signal, shape)
+    return _take_cheapest(image, signal, shape, records, spare_memory)
 
 
-def _rows_per_record(inputs: Tensor, grad_output: Tensor, records: int) -> int:
+def _rows_per_record(input_rows: int, output_rows: int, records: int) -> int:
     """Return how many rows each record owns. Raise unless both tensors can be shared equally among the records."""
-    rows = len(inputs) // records if records > 0 else 0
+    rows = input_rows // records if records > 0 else 0
     all_rows = rows * records
-    if records < 0 or len(inputs) != all_rows or len(grad_output) != all_rows:
+    if records < 0 or input_rows != all_rows or output_rows != all_rows:
         raise InvalidArgumentError(
-            f"A convolution's input has {len(inputs)} rows and its output gradient {len(grad_output)}, which cannot "
+            f"A convolution's input has {input_rows} rows and its output gradient {output_rows}, which cannot "
             f"be shared equally among {records} records. Give every record the same number of rows."
         )
     return rows
 
 
-def _take_cheapest(factors: ConvFactors) -> SampleGrads:
+def _take_cheapest(image: Tensor, signal: Tensor, shape: ConvShape, records: int, spare_memory: bool) -> SampleGrads:
     """Return the gradients by the cheapest of the routes that the selected backend allows."""
-
-    def cheapest(routes: tuple[str, ...]) -> str:
-        return cheapest_route(routes, factors.shape, factors.records, factors.dtype, factors.image.device.type)
-
+    device = "cpu" if image.is_cpu else image.device.type
+    call = (shape, typical_records(records), result_type(image, signal), device, spare_memory)
     selected = backend.selected_backend()
     if selected == "triton":
-        return _take_route(cheapest(KERNEL_ROUTES), factors)
-    if selected == "auto" and backend.probation.admits(factors.image, factors.signal):
-        route = cheapest(ROUTES + KERNEL_ROUTES)
+        return _take_route(cheapest_route(KERNEL_ROUTES, *call), image, signal, shape)
+    if selected == "auto" and backend.probation.admits(image, signal):
+        route = cheapest_route(ROUTES + KERNEL_ROUTES, *call)
         if route in KERNEL_ROUTES:
-            grads = checked_kernel_grads(route, factors)
+            grads = checked_kernel_grads(route, ConvFactors(image.detach(), signal.detach(), shape))
             if grads is not None:
                 return grads
-    return _take_route(cheapest(ROUTES), factors)
+    return _take_route(cheapest_route(ROUTES, *call), image, signal, shape)
 
 
-def _take_route(route: str, factors: ConvFactors) -> SampleGrads:
+def _take_route(route: str, image: Tensor, signal: Tensor, shape: ConvShape) -> SampleGrads:
+    if route == "unfold":
+        small = small_layer(shape, image.device)
+        if image.shape[0] <= small.most_records:
+            dtype = result_type(image, signal)
+            if image.dtype is not dtype or signal.dtype is not dtype:
+                image, signal = image.to(dtype), signal.to(dtype)
+            return DenseGrads(small.grads(image, signal))
+    factors = ConvFactors(image.detach(), signal.detach(), shape)
     if route == "unfold":
         return DenseGrads(unfolded_grads(factors))
     if route == "split":

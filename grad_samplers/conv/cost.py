@@ -23,41 +23,41 @@ from dpgrad.grad_samplers.kernels import tiling
 # line says what one unit is. `python -m benchmarks.conv_routes --fit` prints the prices for the CPU that it runs on.
 _PRICES = {
     # Unfolding.
-    "read": (0.741, 0.361),  # a value of the image or the signal
-    "pad": (0.331, 0.139),  # a value of the image that is copied into the padded buffer
-    "copy": (0.159, 0.0563),  # a value of a patch that is copied, with a stride of 1 along the last axis
-    "strided copy": (0.928, 0.572),  # the same, with a larger stride
-    "run": (5.17, 2.79),  # a run of such values along the last axis
-    "lookup": (0.984, 0.482),  # a value of a patch that is gathered through an index
-    "shift": (0.5, 0.0992),  # a value of a shifted copy of the signal
-    "product": (0.0288, 0.0148),  # a multiply-add
-    "lone product": (0.0, 0.282),  # an operand's value in a call with one matrix, which threads cannot share well
-    "matrix": (24.9, 13.1),  # a matrix in a batched product
-    "call": (21400.0, 17300.0),  # a call into torch
+    "read": (0.124, 0.361),  # a value of the image or the signal
+    "pad": (0.39, 0.139),  # a value of the image that is copied into the padded buffer
+    "copy": (0.043, 0.0563),  # a value of a patch that is copied, with a stride of 1 along the last axis
+    "strided copy": (0.309, 0.572),  # the same, with a larger stride
+    "run": (1.9, 2.79),  # a run of such values along the last axis
+    "lookup": (0.435, 0.482),  # a value of a patch that is gathered through an index
+    "shift": (0.129, 0.0992),  # a value of a shifted copy of the signal
+    "product": (0.0145, 0.0148),  # a multiply-add
+    "lone product": (0.317, 0.282),  # an operand's value in a call with one matrix, which threads cannot share well
+    "matrix": (15.8, 13.1),  # a matrix in a batched product
+    "call": (20200.0, 17300.0),  # a call into torch
     # Dense gradients.
-    "gradient": (1.19, 0.633),  # a value, which is written once and read twice
-    "fresh gradient": (0.271, 0.0768),  # the extra for a value that needs new pages of memory
+    "gradient": (0.444, 0.633),  # a value, which is written once and read twice
+    "fresh gradient": (0.116, 0.0768),  # the extra for a value that needs new pages of memory
     # torch's weight gradient, by oneDNN's special kernels.
-    "convolution": (605000.0, 325000.0),  # a call, whichever kernel it uses
-    "reorder": (0.569, 0.363),  # a value of the image or the signal that is copied into oneDNN's layout
-    "weight reorder": (1.39, 0.643),  # a value of the result that is copied out of it
-    "blocked product": (0.0329, 0.0171),  # a multiply-add in the kernel for blocks of 8 channels
+    "convolution": (370000.0, 325000.0),  # a call, whichever kernel it uses
+    "reorder": (0.246, 0.363),  # a value of the image or the signal that is copied into oneDNN's layout
+    "weight reorder": (0.363, 0.643),  # a value of the result that is copied out of it
+    "blocked product": (0.0141, 0.0171),  # a multiply-add in the kernel for blocks of 8 channels
     "wide product": (0.0, 0.0101),  # a multiply-add in the kernel for blocks of 16, which needs AVX-512
     "wide row": (0.0, 0.0336),  # a row of those multiply-adds along the last axis of the output
-    "depthwise product": (0.0782, 0.0236),  # a multiply-add in the depthwise kernel
+    "depthwise product": (0.013, 0.0236),  # a multiply-add in the depthwise kernel
     # torch's weight gradient, where oneDNN unfolds.
-    "plain product": (0.0238, 0.0121),  # a multiply-add
-    "plain read": (0.715, 0.379),  # a value of the image or the signal
-    "plain copy": (1.0, 0.556),  # a value of a patch that is copied, with a stride of 1 along the last axis
-    "plain strided copy": (1.18, 0.639),  # the same, with a larger stride
-    "plain volume copy": (0.266, 0.0),  # the extra for either copy in 3D
-    "plain matrix": (72.9, 0.0),  # a matrix product, of which there is one for each group of each row
+    "plain product": (0.0121, 0.0121),  # a multiply-add
+    "plain read": (0.192, 0.379),  # a value of the image or the signal
+    "plain copy": (0.465, 0.556),  # a value of a patch that is copied, with a stride of 1 along the last axis
+    "plain strided copy": (0.56, 0.639),  # the same, with a larger stride
+    "plain volume copy": (0.0797, 0.0),  # the extra for either copy in 3D
+    "plain matrix": (87.5, 0.0),  # a matrix product, of which there is one for each group of each row
     # The ghost route.
-    "gram operand": (2.89, 1.07),  # a value of the image or the signal
-    "gram product": (0.0236, 0.0125),  # a multiply-add for either Gram matrix
-    "gram pointwise": (0.31, 0.104),  # a value that is copied or added for the patches' Gram matrix
-    "gram term": (0.518, 0.0987),  # an entry of the elementwise product of the two Gram matrices
-    "weight pass": (4.02, 0.197),  # a value of the weighted sum, where that is taken by unfolding
+    "gram operand": (1.11, 1.07),  # a value of the image or the signal
+    "gram product": (0.00902, 0.0125),  # a multiply-add for either Gram matrix
+    "gram pointwise": (0.109, 0.104),  # a value that is copied or added for the patches' Gram matrix
+    "gram term": (0.0969, 0.0987),  # an entry of the elementwise product of the two Gram matrices
+    "weight pass": (0.872, 0.197),  # a value of the weighted sum, where that is taken by unfolding
 }
 #: The prices on this CPU.
 CPU_PRICES = {kind: with_avx512 if HAS_AVX512 else without for kind, (without, with_avx512) in _PRICES.items()}
@@ -77,10 +77,23 @@ _GPU_BASE_LAUNCHES = 4
 _CPU_HOLDING = 0.5
 _GPU_HOLDING = 4 * _GPU_ELEMENT
 _FACTORED_ROUTES = ("ghost", "triton_fused")
+# A computed weight also holds its autograd graph, and what is needed to pull its gradients back. To make room for
+# that, its charge is this many times as high.
+_SPARING = 20
+
+
+def typical_records(records: int) -> int:
+    """Round a batch's size up to one of 6, 8, 12, 16, 24, 32, 48, ..., so that Poisson draws share a few choices."""
+    if records <= 4:
+        return records
+    step = 1 << (records.bit_length() - 2)
+    return ceil_div(records, step) * step
 
 
 @lru_cache(maxsize=4096)
-def cheapest_route(routes: tuple[str, ...], shape: ConvShape, records: int, dtype: torch.dtype, device: str) -> str:
+def cheapest_route(
+    routes: tuple[str, ...], shape: ConvShape, records: int, dtype: torch.dtype, device: str, spare_memory: bool = False
+) -> str:
     """Return the one of `routes` with the least cost for a batch of `records` records on the type of `device`."""
     # The kernels take CPU tensors only in Triton's interpreter. That imitates a GPU, so it gets a GPU's costs.
     on_cpu = device == "cpu" and "triton" not in routes
@@ -90,6 +103,8 @@ def cheapest_route(routes: tuple[str, ...], shape: ConvShape, records: int, dtyp
 
     extra_values = records * max(0, shape.weight_size - shape.factors_size)
     memory_charge = (_CPU_HOLDING if on_cpu else _GPU_HOLDING) * extra_values
+    if spare_memory:
+        memory_charge *= _SPARING
 
     def cost(route: str) -> float:
         time = cpu_time(route, shape, records, dtype) if on_cpu else gpu_time(route, shape, records)

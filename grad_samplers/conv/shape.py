@@ -16,7 +16,7 @@ window of one row, and a *patch* is the values that one filter reads there. `geo
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -42,6 +42,14 @@ class ConvShape:
     filters: int
     #: The rows of each record.
     rows: int
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Every call looks its plans up by this shape, so the fields are hashed only once."""
+        return hash((self.geometry, self.groups, self.channels, self.filters, self.rows))
 
     @property
     def weight(self) -> Sizes:
@@ -111,8 +119,8 @@ class ConvFactors:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype that results are computed in: float64 if either factor has it, and otherwise float32."""
-        return torch.float64 if torch.float64 in (self.image.dtype, self.signal.dtype) else torch.float32
+        """The dtype that results are computed in."""
+        return result_type(self.image, self.signal)
 
     def new(self, *shape: int) -> Tensor:
         """Return an uninitialised tensor of `self.dtype` on the factors' device."""
@@ -145,6 +153,11 @@ class ConvFactors:
             yield records, image[records].to(dtype), signal[records].to(dtype)
 
 
+def result_type(image: Tensor, signal: Tensor) -> torch.dtype:
+    """Return float64 if either factor has it, and otherwise float32."""
+    return torch.float64 if image.dtype is torch.float64 or signal.dtype is torch.float64 else torch.float32
+
+
 def chunk_elements(device: torch.device) -> int:
     """Return how many values a route's buffers should hold on `device`."""
     return CHUNK_ELEMENTS["cpu" if device.type == "cpu" else "gpu"]
@@ -166,6 +179,7 @@ def conv_shape(
 
     `inputs` and `outputs` are the shapes of one row, [channels, *spatial], and `weight` is the shape of the weight.
     """
+    inputs, outputs, weight = tuple(inputs), tuple(outputs), tuple(weight)  # A torch.Size reads badly in a message.
     _check_axes(inputs, outputs, weight)
     _check_channels(inputs[0], outputs[0], weight, groups, transposed)
     input_size, output_size, kernel = inputs[1:], outputs[1:], weight[2:]

@@ -117,7 +117,7 @@ class Patches:
         # Entry 0 of the last axis stays zero, and every tap that falls in the padding reads it.
         self.source = factors.new(records, channels, 1 + rows * geometry.pixels).zero_()
         self.inside = self.source[..., 1:].view(records, channels, rows, *geometry.image)
-        self.index = _window_index(geometry, rows, factors.image.device)
+        self.index = window_index(geometry, rows, factors.image.device)
 
     def _prepare_strided_view(self, factors: ConvFactors, records: int, channels: int) -> None:
         """Make `source` a padded image, and `windows` its view as [n, channels, *kernel, rows, *output]."""
@@ -230,7 +230,7 @@ def _shift_signal(signal: Tensor, geometry: Geometry, slab: slice) -> Tensor:
 
 
 @lru_cache(maxsize=64)
-def _window_index(geometry: Geometry, rows: int, device: torch.device) -> Tensor:
+def window_index(geometry: Geometry, rows: int, device: torch.device) -> Tensor:
     """Return, as a flat [taps * rows * windows] index, which pixel each tap reads in each window of each row.
 
     The pixels of all rows are numbered from 1, and 0 means padding. The index is an image of those numbers, unfolded.

@@ -196,3 +196,28 @@ def test_bad_arguments_are_named(change, message):
     valid = {"weight_shape": (6, 4, 3, 3), "records": 2, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
     with pytest.raises(DpgradError, match=message):
         conv_weight_grads(torch.ones(2, 4, 5, 5), torch.ones(2, 6, 3, 3), **{**valid, "transposed": False, **change})
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        (Case((5, 5), (1, 1), 16, 4), ["bmm"]),
+        (Case((5, 5), (1, 1), 16, 4, stride=2), ["clone", "bmm"]),
+        (Case((5, 5), (3, 3), 4, 4, padding=1), ["constant_pad_nd", "gather", "bmm"]),
+        (Case((20, 20), (3, 3), 4, 4, padding=1), ["constant_pad_nd", "clone", "bmm"]),
+    ],
+)
+def test_a_small_layer_takes_one_product_and_at_most_two_copies(case, expected):
+    tensors, operators = case.tensors(), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            name = func.overloadpacket.__name__
+            if not func.is_view and name not in ("new_empty", "_unsafe_view"):
+                operators.append(name)
+            return func(*args, **(kwargs or {}))
+
+    case.grads(*tensors, "unfold")  # The first call makes the index.
+    with Watch():
+        case.grads(*tensors, "unfold")
+    assert operators == expected

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,7 +8,7 @@ from dpgrad.grad_samplers.conv import KERNEL_ROUTES, ROUTES
 from dpgrad.grad_samplers.conv.cost import CPU_PRICES, cheapest_route, cpu_work, gpu_time
 from dpgrad.grad_samplers.conv.shape import ConvShape
 from dpgrad.grad_samplers.geometry import Geometry
-from tests.grad_samplers.conv_cases import geometries
+from tests.grad_samplers.conv_cases import Case, geometries
 
 
 def layer(channels, size, groups=1):
@@ -43,3 +45,21 @@ def test_all_work_has_a_price(geometry):
     shape = ConvShape(geometry, 2, 8, 8, 2)
     assert all(set(cpu_work(route, shape, 5, torch.float32)) <= set(CPU_PRICES) for route in ROUTES)
     assert all(gpu_time(route, shape, 5) > 0 for route in ROUTES + KERNEL_ROUTES)
+
+
+def test_poisson_draws_share_a_few_choices_of_route():
+    case = Case((3,), (1,), c_in=5, c_out=7)
+    before = cheapest_route.cache_info().misses
+    for records in range(200, 320):
+        drawn = replace(case, records=records)
+        drawn.grads(*drawn.tensors(), None)
+    assert cheapest_route.cache_info().misses - before <= 4  # That allows for a second choice without the kernels.
+
+
+def test_sparing_memory_keeps_factors_that_are_much_smaller_than_the_gradients():
+    def route(shape, spare_memory):
+        return cheapest_route(ROUTES, shape, 32, torch.float32, "cpu", spare_memory)
+
+    assert route(layer(128, (16, 16)), spare_memory=False) != "ghost"
+    assert route(layer(128, (16, 16)), spare_memory=True) == "ghost"
+    assert route(layer(64, (32, 32)), spare_memory=True) != "ghost"
