@@ -72,7 +72,7 @@ def merged(*summands: Terms) -> Terms:
     return tuple(by_identity.values())[-_MOST_KEPT:]
 
 
-def _multiplied(first: Terms, second: Terms) -> Terms:
+def multiplied(first: Terms, second: Terms) -> Terms:
     """Return the terms of a product of two sums: each term of the first times each term of the second."""
     if first is _UNSCALED:
         return second
@@ -93,9 +93,9 @@ def _terms_of_product(call: Operation, inputs: list[Input], constants: list[Cons
     terms = _UNSCALED
     for given in inputs:
         if given.name != divisor_name:
-            terms = _multiplied(terms, terms_of(given.tensor))
+            terms = multiplied(terms, terms_of(given.tensor))
         elif isinstance(given.tag, Pooled):  # A count to which every record adds the same.
-            terms = _multiplied(terms, MEAN)
+            terms = multiplied(terms, MEAN)
 
     factors = []
     for name, value in call.values.items():
@@ -108,7 +108,7 @@ def _terms_of_product(call: Operation, inputs: list[Input], constants: list[Cons
     if not factors:
         return terms
     scale = Term(factors=tuple(factors))
-    return _multiplied(terms, (scale,))
+    return multiplied(terms, (scale,))
 
 
 def terms_after(call: Operation, inputs: list[Input], constants: list[Constant], tag: Tag) -> Terms:
@@ -126,5 +126,5 @@ def terms_after(call: Operation, inputs: list[Input], constants: list[Constant],
         terms = merged(*(terms_of(given.tensor) for given in summands))
     is_mean = is_total and (name == "mean" or loss_reduction(call) == AVERAGED)
     if is_mean and isinstance(inputs[0].tag, Rows):
-        return _multiplied(terms, MEAN)
+        return multiplied(terms, MEAN)
     return terms

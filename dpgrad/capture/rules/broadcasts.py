@@ -48,6 +48,11 @@ def is_broadcasting(func: Any) -> bool:
     return _name(func) in _BROADCASTING
 
 
+def fixed_axes_of(name: str) -> int | None:
+    """Return how many last axes the call `name` does not broadcast over, or None if it does not broadcast at all."""
+    return None if name in _JOINING else _BROADCASTING.get(name)
+
+
 def is_expanding(func: Any) -> bool:
     """Return whether `func` makes copies of a tensor along new or stretched axes."""
     return _name(func) in _EXPANDING
