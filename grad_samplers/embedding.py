@@ -35,8 +35,8 @@ def _number_distinct(ids: Tensor) -> Tensor:
 def _add_rows(index: Tensor, rows: Tensor, count: int) -> Tensor:
     """Return [B, count, D] zeros to which each `rows[b, t]` has been added, at row `index[b, t]` of record b."""
     records, _, width = rows.shape
-    record_starts = count * torch.arange(records, device=index.device)[:, None]
-    flat_index = index + record_starts
+    record_numbers = torch.arange(records, device=index.device).unsqueeze(1)
+    flat_index = torch.add(index, record_numbers, alpha=count)
     sums = rows.new_zeros(records * count, width)
     sums.index_add_(0, flat_index.flatten(), rows.flatten(0, 1))
     return sums.view(records, count, width)

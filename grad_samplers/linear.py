@@ -54,6 +54,8 @@ def _gram_norms(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 
 def _outer_sums(left: Tensor, right: Tensor) -> Tensor:
     """Return the dense [B, M, N] gradients of two factors."""
+    if left.shape[1] == 1:  # There is nothing to add up, and `bmm` is several times slower.
+        return left.mT * right
     with full_precision_products(left):
         return torch.bmm(left.mT, right)
 
@@ -131,6 +133,8 @@ class OuterGrads(FactoredGrads):
             return torch.mm(left.flatten(0, 1).T, right.flatten(0, 1), out=new_matrix(left, m, n))
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
+        if records == slice(None):
+            return _outer_sums(self.left, self.right)
         return _outer_sums(self.left[records], self.right[records])
 
 

@@ -38,10 +38,8 @@ def defer_hooks(parameter: Tensor) -> None:
 
 def run_deferred(parameter: Tensor, grad: Tensor) -> Tensor:
     """Return `grad` as the deferred hooks change it."""
-    hooks = backward_hooks_of(parameter)
-    if not hooks:
-        return grad
-    for entry in list(hooks.values()):  # A copy, since a hook may remove itself.
+    hooks = backward_hooks_of(parameter) or {}
+    for entry in [*hooks.values()]:  # A copy, since a hook may remove itself.
         if type(entry) is _Deferred:
             changed = entry.hook(grad)
             if changed is not None:

@@ -1,6 +1,7 @@
 """Joining the small per-record gradients of many parameters, so that they take one norm and one sum.
 
-Dense ones, such as those of biases and gains, are laid side by side. Factored ones of one shape are stacked.
+Dense ones, such as those of biases and gains, are laid side by side. Factored ones of one shape are stacked. A tiny
+table or a tiny head is made dense first, which takes fewer calls than its factors would.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,12 +11,16 @@ import torch
 from torch import Tensor
 
 from dpgrad.distributed.shards import is_sharded
+from dpgrad.grad_samplers.embedding import LookupGrads
 from dpgrad.grad_samplers.linear import OuterGrads
+from dpgrad.grad_samplers.merge import TiedGrads
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
 from dpgrad.grad_samplers.stacked import StackedGrads
 
 #: Copying this many values costs about as much as the calls that it saves.
 SMALL = 1 << 16
+# The same, for values that must also be computed.
+_TINY = 1 << 15
 
 #: Each parameter's per-record gradients, with the factor that undoes the loss's mean and any loss scaling.
 ScaledGrads = dict[Tensor, tuple[SampleGrads, Any]]
@@ -60,6 +65,8 @@ def pack(parameters: list[Tensor], grads: ScaledGrads) -> list[Pack]:
         if entry is None:
             continue
         sample, scale = entry
+        if type(sample) is not DenseGrads and _is_cheaper_dense(sample, p):
+            sample = DenseGrads(sample.materialize())
         kind = (_kind_of(sample) or id(p), id(scale))
         found = alike.get(kind)
         if found is None:
@@ -67,6 +74,15 @@ def pack(parameters: list[Tensor], grads: ScaledGrads) -> list[Pack]:
         found[0].append(p)
         found[1].append(sample)
     return [Pack(members, _joined(samples), scale) for members, samples, scale in alike.values()]
+
+
+def _is_cheaper_dense(sample: SampleGrads, parameter: Tensor) -> bool:
+    """Return whether `sample` is a tiny table's gradients, or a tiny matrix's with one term for each record."""
+    if type(sample) is OuterGrads:
+        records, terms, _ = sample.left.shape
+        return terms == 1 and records * parameter.numel() <= _TINY
+    lookup = sample.lookup if type(sample) is TiedGrads else sample
+    return type(lookup) is LookupGrads and lookup.ids.shape[0] * parameter.numel() <= _TINY
 
 
 def _kind_of(sample: SampleGrads) -> tuple[object, ...] | None:

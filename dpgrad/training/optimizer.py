@@ -241,17 +241,19 @@ class DPOptimizer(Optimizer):
         """Put the noisy gradients in `p.grad`, in the form that the wrapped optimizer takes."""
         is_model_sharded = is_any_sharded(release.grads)
         needs_sparse = isinstance(self.original_optimizer, SparseAdam)
+        applied = self._applied
         for p, grad in release.grads.items():
             if penalty and p in penalty:
                 grad.add_(penalty[p])
-            grad = narrowed(grad, p.dtype)
+            if grad.dtype is not p.dtype:
+                grad = narrowed(grad, p.dtype)
             if is_model_sharded:
                 grad = from_shard(grad, p)
             grad = run_deferred(p, grad)
             if needs_sparse:
                 grad = grad.to_sparse(1)
             p.grad = grad
-            self._applied[id(p)] = weakref.ref(grad)
+            applied[id(p)] = weakref.ref(grad)
 
     def _adapt(self, release: Release, step: LogicalStep, scale: LossScale, noise_multiplier: float) -> None:
         """Let the loss scale and an adaptive C follow the step's noisy counts."""

@@ -29,6 +29,10 @@ def outer(terms, m, n, dtype=torch.float64):
     return OuterGrads(torch.randn(RECORDS, terms, m, dtype=dtype), torch.randn(RECORDS, terms, n, dtype=dtype))
 
 
+def lookups(table_size, dtype=torch.float64):
+    return LookupGrads(torch.randint(7, (RECORDS, 4)), torch.randn(RECORDS, 4, 3, dtype=dtype), table_size)
+
+
 def cancel(grads, record):
     """Make the first two terms of `record` huge and opposite."""
     grads.left[record, 0] *= 1e3
@@ -49,8 +53,8 @@ def mixture(dtypes):
         others[0].left[NOT_A_NUMBER] = torch.nan
         dense = [DenseGrads(torch.randn(RECORDS, *shape, dtype=dtype)) for shape in [(), (4,), (2, 3), (0,), (1500,)]]
         transposed = DenseGrads(torch.randn(RECORDS, 3, 2, dtype=dtype).mT)
-        lookup = LookupGrads(torch.randint(7, (RECORDS, 4)), torch.randn(RECORDS, 4, 3, dtype=dtype), 7)
-        samples += [*stacked, *others, *dense, transposed, TiedGrads(lookup, outer(2, 7, 3, dtype))]
+        tables = [lookups(7, dtype), TiedGrads(lookups(7, dtype), outer(2, 7, 3, dtype))]
+        samples += [*stacked, *others, *dense, transposed, *tables]
     return {nn.Parameter(torch.zeros_like(sample.materialize()[0])): sample for sample in samples}
 
 
@@ -84,15 +88,17 @@ def by_definition(samples, clipped, scales):
 def test_packed_sums_equal_those_taken_one_by_one_and_the_definition(clipping, scales, dtypes, monkeypatch):
     samples = mixture(dtypes)
     packed = clip(samples, clipping, 300.0, scales)
+    monkeypatch.setattr(packing, "_TINY", -1)
+    stacked = clip(mixture(dtypes), clipping, 300.0, scales)
     monkeypatch.setattr(packing, "SMALL", -1)
-    one_by_one = mixture(dtypes)
-    alone = clip(one_by_one, clipping, 300.0, scales)
+    alone = clip(mixture(dtypes), clipping, 300.0, scales)
 
     tolerance = 1e-10 if dtypes == [torch.float64] else 2e-3  # The cancelling terms are thousands.
     expected = by_definition(samples, packed, scales)
-    for found in ([packed.sums[p] for p in samples], [alone.sums[p] for p in one_by_one]):
+    for clipped in (packed, stacked, alone):
+        found = [clipped.sums[p] for p in clipped.parameters]
         torch.testing.assert_close(found, expected, check_dtype=False, atol=tolerance, rtol=tolerance / 100)
-    assert packed.counts.tolist() == alone.counts.tolist()
+        assert clipped.counts.tolist() == alone.counts.tolist()
     assert packed.counts[0] == 2
 
 
@@ -103,6 +109,11 @@ def test_only_small_factors_of_one_shape_and_dtype_are_stacked():
     packs = packing.pack(list(grads), grads)
     assert [type(each.grads) for each in packs] == [StackedGrads] + [OuterGrads] * 7
     assert len(packs[0].parameters) == 2
+
+
+def test_only_a_tiny_table_is_made_dense():
+    grads = {nn.Parameter(torch.zeros(size, 3)): (lookups(size), 1) for size in (7, 5000)}
+    assert [type(each.grads) for each in packing.pack(list(grads), grads)] == [DenseGrads, LookupGrads]
 
 
 @pytest.mark.parametrize("others", [0.0, 1e-3, 1.0, 1e3, 1e6])
