@@ -20,7 +20,7 @@ from dpgrad.grad_samplers.stacked import StackedGrads
 #: Copying this many values costs about as much as the calls that it saves.
 SMALL = 1 << 16
 # The same, for values that must also be computed.
-_TINY = 1 << 15
+_TINY = 1 << 14
 
 #: Each parameter's per-record gradients, with the factor that undoes the loss's mean and any loss scaling.
 ScaledGrads = dict[Tensor, tuple[SampleGrads, Any]]
@@ -49,9 +49,12 @@ class Pack(NamedTuple):
 
 
 def split_like(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Cut `flat` into consecutive views with the shapes of `parameters`."""
-    pieces = flat.split_with_sizes([p.numel() for p in parameters])
-    return [piece if p.ndim == 1 else piece.view_as(p) for p, piece in zip(parameters, pieces, strict=True)]
+    """Cut `flat`, which must not be used again, into consecutive tensors with the shapes of `parameters`.
+
+    They share its memory, but autograd does not take them for views. A view in `p.grad` would refuse `detach_()`.
+    """
+    pieces = flat.unsafe_split_with_sizes([p.numel() for p in parameters])
+    return [piece if p.ndim == 1 else piece.resize_as_(p) for p, piece in zip(parameters, pieces, strict=True)]
 
 
 def pack(parameters: list[Tensor], grads: ScaledGrads) -> list[Pack]:
@@ -95,7 +98,7 @@ def _kind_of(sample: SampleGrads) -> tuple[object, ...] | None:
         n = sample.right.shape[2]
         # The sum counts too, because it is copied out of the stack before it gets its noise.
         if records * terms * (m + n) <= SMALL and m * n <= SMALL:
-            return (sample.left.dtype, sample.left.device, terms, m, n)
+            return (sample.left.dtype, sample.left.device, records, terms, m, n)
     return None
 
 

@@ -144,6 +144,16 @@ def test_model_of_like_blocks_is_exact(shape):
     assert_exact(blocks(3).double(), [torch.randn(shape, dtype=torch.float64)])
 
 
+def test_gradients_that_share_memory_act_as_separate_tensors():
+    model, optimizer, loader = privatize(blocks(2), [torch.randn(5, 3, 12)], noise=1.0)
+    for batch in loader:
+        squared_error(model, *batch).backward()
+        optimizer.step()
+    for p in model.parameters():
+        assert p.grad.all()  # Clearing the earlier ones has left it alone.
+        p.grad.add_(p, alpha=0.1).detach_().zero_()
+
+
 class Calls(TorchFunctionMode):
     """Counts the torch functions that are called, by name."""
 
@@ -168,7 +178,7 @@ def calls_in_step(depth):
 
 def test_a_deeper_model_takes_no_more_arithmetic_in_its_step():
     torch.manual_seed(0)
-    only_layout = {"__get__", "__set__", "__hash__", "numel", "is_contiguous", "flatten", "view_as"}
+    only_layout = {"__get__", "__set__", "__hash__", "numel", "is_contiguous", "flatten", "resize_as_"}
     shallow = calls_in_step(2)
     assert shallow["bmm"] > 0
     assert (calls_in_step(6) - shallow).keys() <= only_layout
