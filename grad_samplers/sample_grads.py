@@ -96,6 +96,11 @@ def drop_unweighted(rows: Tensor, weights: Tensor) -> Tensor:
     return torch.where(per_row(weights != 0, rows), rows, 0)
 
 
+def largest_temporary() -> int:
+    """Return how many values a tensor may have that exists only to save calls, such as a chunk of records."""
+    return _CHUNK_ELEMENTS
+
+
 def record_chunks(records: int, elements: int) -> list[slice]:
     """Split a batch of `records` records into chunks of bounded size, given that each takes `elements` values.
 

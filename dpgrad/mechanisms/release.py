@@ -8,7 +8,7 @@ from torch import Tensor
 from dpgrad.distributed.buckets import add_up
 from dpgrad.distributed.ranks import Ranks
 from dpgrad.distributed.shards import is_any_sharded, is_sharded, layout_of, local
-from dpgrad.grad_samplers.sample_grads import wide_type
+from dpgrad.grad_samplers.sample_grads import largest_temporary, wide_type
 from dpgrad.mechanisms.clipping import ClippedSum
 from dpgrad.mechanisms.noise import Noise
 from dpgrad.mechanisms.packing import SMALL, split_like
@@ -65,12 +65,16 @@ def _runs(parameters: list[Tensor]) -> list[list[Tensor]]:
     is_model_sharded = is_any_sharded(parameters)
     runs: list[list[Tensor]] = []
     last_kind = None
+    room = 0  # The sums and their buffer exist side by side for a moment, so its size is limited.
     for p in parameters:
-        stands_alone = (is_model_sharded and is_sharded(p)) or p.numel() > SMALL or not p.is_contiguous()
+        size = p.numel()
+        stands_alone = (is_model_sharded and is_sharded(p)) or size > SMALL or not p.is_contiguous()
         kind = None if stands_alone else (p.dtype, p.device)
-        if kind is None or kind != last_kind:
+        if kind is None or kind != last_kind or size > room:
             runs.append([])
+            room = largest_temporary()
         runs[-1].append(p)
+        room -= size
         last_kind = kind
     return runs
 
