@@ -25,15 +25,15 @@ from dpgrad.tracing.tracer import untraced
 Rule = Callable[..., Iterable[SampleGrads]]
 
 
-def _is_wanted(accumulator: Any, source: Source) -> bool:
+def is_wanted_now(accumulator: Any, tracked: TrackedParameter) -> bool:
     """Return whether this backward pass is for the parameter behind `accumulator`, and not only for an input."""
-    if source.tracked_parameters[0].diverted is not None:
+    if tracked.diverted is not None:
         return True
     try:
         return bool(will_execute_node(accumulator))
     except RuntimeError:  # torch raises this for a leaf that `autograd.grad` was asked for.
         raise DpgradError(
-            f"torch.autograd.grad() was asked for {source.name}, whose gradient is only released with noise. "
+            f"torch.autograd.grad() was asked for {tracked.name}, whose gradient is only released with noise. "
             "Call loss.backward() and optimizer.step(), then read p.grad."
         ) from None
 
@@ -48,7 +48,7 @@ def _wanted_sources(ctx: Any) -> list[bool]:
         # There is no early exit: each parameter takes one edge, and the check on any of them may raise.
         for _ in source.tracked_parameters:
             accumulator, _ = next(parameter_edges)
-            if _is_wanted(accumulator, source):
+            if is_wanted_now(accumulator, source.tracked_parameters[0]):
                 is_source_wanted = True
         wanted.append(is_source_wanted)
     return wanted
