@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from dpgrad._base import torch_private as private
 from dpgrad.capture.table_rules import TABLE_RULES
@@ -624,6 +625,119 @@ def test_a_bound_backend_gets_its_mode():
 
     assert private.bound_backend(backend, "fast", None, None)("graph", []) == ("graph", [], "fast")
     assert private.bound_backend("inductor", "max-autotune", None, None).config["max_autotune"]
+
+
+def graphs_of(function, *inputs):
+    """Return each (graph, example inputs, fake mode) that Dynamo hands a backend for one call."""
+    seen = []
+
+    def backend(graph, examples):
+        seen.append((graph, examples, private.active_fake_mode(examples)))
+        return graph
+
+    torch.compiler.reset()
+    torch.compile(function, backend=backend, fullgraph=True)(*inputs)
+    return seen
+
+
+def targets(graph):
+    return [node.target for node in graph.graph.nodes]
+
+
+def test_the_backend_of_a_running_or_a_stored_compile_is_found():
+    seen = []
+
+    @private.never_compile
+    def look():
+        seen.append(private.dynamo_callback())
+
+    def backend(graph, inputs):
+        return graph
+
+    look()
+    compiled = torch.compile(look, backend=backend, dynamic=True)
+    compiled()
+    outside, inside = seen
+    assert outside is None
+    for callback in (inside, private.callback_of(compiled)):
+        assert private.backend_of(callback) == private.bound_backend(backend, None, None, True)
+    assert private.callback_of(look) is None
+    assert private.callback_of(None) is None
+
+
+def test_blocks_and_checkpoints_are_calls_in_a_graph():
+    def function(x):
+        nn.Identity()
+        with torch.autocast("cpu"):
+            x = x.sin()
+        return checkpoint(torch.cos, x, use_reentrant=False)
+
+    ((graph, _, _),) = graphs_of(function, leaf(2))
+    calls = {private.API_USAGE_LOG, private.enter_autocast, private.exit_autocast, private.checkpoint_operator}
+    assert calls <= set(targets(graph))
+    (body,) = graph.children()
+    assert not private.has_checkpoint_policy(body)
+
+
+def test_a_checkpoints_policy_is_noted_on_its_graph():
+    policy = partial(create_selective_checkpoint_contexts, [aten.cos.default])
+    ((graph, _, _),) = graphs_of(lambda x: checkpoint(torch.cos, x, use_reentrant=False, context_fn=policy), leaf(2))
+    assert all(map(private.has_checkpoint_policy, graph.children()))
+
+
+def test_a_marked_axis_is_symbolic_unless_the_code_fixes_it():
+    x = leaf(3, 2)
+    private.mark_dynamic(x, 0)
+    ((_, examples, mode),) = graphs_of(lambda x: x.sin(), x)
+    assert isinstance(examples[0], torch.SymInt)
+    with mode:
+        assert isinstance(torch.empty(examples[0]).size(0), torch.SymInt)
+    assert private.active_fake_mode([x]) is None
+    assert len(graphs_of(lambda x: x + torch.ones(3, 2), x)) == 1
+
+
+def test_a_copied_graph_keeps_its_parameters_static():
+    ((graph, _, _),) = graphs_of(nn.Linear(2, 2), leaf(3, 2))
+    new = torch.fx.GraphModule(nn.Module(), copy.deepcopy(graph.graph))
+    private.inherit_dynamo_notes(graph, new)
+    from torch._functorch._aot_autograd.frontend_utils import _try_get_metadata_from_dynamo
+
+    sources, _ = _try_get_metadata_from_dynamo(new, {}.keys(), 3, [])
+    assert len(set(sources)) == 3
+
+
+def test_a_graph_that_keeps_its_saved_tensors_allows_a_second_pass():
+    with private.keeping_saved_tensors():
+        assert not torch._functorch.config.donated_buffer
+        loss = torch.compile(lambda x: x.sin().sin().sum(), backend="aot_eager")(leaf(3))
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def test_torchs_functions_are_told_from_other_callables():
+    functions = [torch.add, torch.einsum, F.linear, F.relu, torch.linalg.norm, torch.fft.rfft, torch.special.expit]
+    assert all(private.is_torch_module(function.__module__) for function in functions)
+    assert not any(private.is_torch_module(function.__module__) for function in (aten.add.Tensor, leaf, checkpoint))
+
+
+def test_the_innermost_modes_are_found():
+    assert private.innermost_modes() == (None, None)
+    with Functions(), Functions() as functions, Operators() as operators:
+        assert private.innermost_modes() == (functions, operators)
+
+
+def test_dynamo_sees_into_attention_and_notices_a_new_hook_under_dpgrads_settings():
+    attention, x = nn.MultiheadAttention(2, 1), leaf(3, 2, 2)
+    with private.dynamo_settings(None):
+        ((graph, _, _),) = graphs_of(lambda x: attention(x, x, x), x)
+        layer = nn.Identity()
+        compiled = torch.compile(lambda x: layer(x + 1), backend="eager")
+        compiled(x)
+        layer.register_forward_hook(lambda module, args, out: out * 0)
+        assert not compiled(x).any()
+    assert F.linear in targets(graph)
+    ((graph, _, _),) = graphs_of(lambda x: attention(x, x, x), x)
+    assert F.multi_head_attention_forward in targets(graph)
 
 
 def test_the_module_in_a_compiled_wrapper_is_found():

@@ -14,13 +14,19 @@ Three kinds of private name have to stay where they are used. The same file test
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import zip_longest
 from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
+import torch._dynamo
+import torch._functorch.config
 from torch import Tensor, UntypedStorage, nn
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._vmap_internals import _vmap
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -221,11 +227,93 @@ def bound_backend(backend: Any, mode: str | None, options: dict[str, Any] | None
     return torch._TorchCompileWrapper(backend, mode, options, dynamic)
 
 
-def compiled_module_in(wrapper: object) -> nn.Module | None:
-    """Return the module that `torch.compile` made `wrapper` from, or None if it is no such wrapper.
+#: Return what Dynamo calls for each new frame in this thread. It is None outside `torch.compile`.
+dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+#: The calls that stand in Dynamo's graphs for the start and the end of an autocast block.
+enter_autocast = torch.amp._enter_autocast
+exit_autocast = torch.amp._exit_autocast
+#: A call in Dynamo's graphs that only counts the use of an interface.
+API_USAGE_LOG = torch._C._log_api_usage_once
+#: The call that stands in Dynamo's graphs for `torch.utils.checkpoint`. Its first argument is a graph.
+checkpoint_operator = tag_activation_checkpoint
+#: Return the mode in which Dynamo's stand-ins for these inputs are made, or None if no compiler is running.
+active_fake_mode = torch._guards.detect_fake_mode
+#: Ask Dynamo for a symbol for one axis of a tensor. Unlike `mark_dynamic`, it lets a model fix that size all the same.
+mark_dynamic = torch._dynamo.maybe_mark_dynamic
+#: A block in which a graph is compiled so that `backward(retain_graph=True)` works on it.
+keeping_saved_tensors = partial(torch._functorch.config.patch, donated_buffer=False)
 
-    A check of the wrapper's class would have to import dynamo, which is slow.
-    """
+_TORCH_MODULES = frozenset(
+    {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator", "math", "builtins"}
+    | {"torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special"}
+)
+#: Return whether a `__module__` is one of those of torch's ordinary functions on tensors, or of Python's on numbers.
+is_torch_module: Callable[[Any], bool] = _TORCH_MODULES.__contains__
+
+
+def has_checkpoint_policy(body: torch.fx.GraphModule) -> bool:
+    """Return whether the graph of a `checkpoint_operator` was given a `context_fn`."""
+    return "_checkpoint_context_fn" in body.meta
+
+
+def innermost_modes() -> tuple[Any, Any]:
+    """Return the innermost torch function mode and the innermost dispatch mode. Either may be None."""
+    return torch.overrides._get_current_function_mode(), _python_dispatch._get_current_dispatch_mode()
+
+
+def callback_of(compiled: Any) -> Any:
+    """Return the `dynamo_callback` under which a function from `torch.compile` runs, or None for any other object."""
+    if not inspect.isfunction(compiled) or not hasattr(compiled, "_torchdynamo_inline"):
+        return None
+    return inspect.getclosurevars(compiled).nonlocals.get("callback")
+
+
+def backend_of(callback: Any) -> Any:
+    """Return the `bound_backend` behind a `dynamo_callback`."""
+    return torch._dynamo.eval_frame.innermost_backend(callback)
+
+
+def never_compile(function: Any) -> Any:
+    """Keep Dynamo from compiling a function's own frames. Unlike `torch.compiler.disable`, it can still be traced."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+    return function
+
+
+def inherit_dynamo_notes(original: torch.fx.GraphModule, new: torch.fx.GraphModule) -> None:
+    """Tell a backend that `new` has the inputs of Dynamo's graph, and then more. CUDA graphs copy no parameter then."""
+    new.meta.update(original.meta)
+    new._param_name_to_source = {}  # type: ignore[assignment]
+    sources = [getattr(node, "_dynamo_source", None) for node in original.graph.find_nodes(op="placeholder")]
+    for node, source in zip_longest(new.graph.find_nodes(op="placeholder"), sources):
+        node._dynamo_source = source
+
+
+@contextmanager
+def dynamo_settings(recompile_limit: int | None) -> Iterator[None]:
+    """A block in which Dynamo traces as dpgrad needs it to. None keeps torch's own limit."""
+    config = torch._dynamo.config
+    # Transformers adds these methods to every logger, and a call of one would break the graph.
+    once_only = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
+    settings = {
+        "skip_nnmodule_hook_guards": False,  # A hook that is added later must make a guard fail.
+        "specialize_float": True,  # Otherwise a float that changes is read from a tensor.
+        "suppress_errors": False,
+        "ignore_logger_methods": {*config.ignore_logger_methods, *once_only},
+        "recompile_limit": recompile_limit or config.recompile_limit,
+    }
+    # Dynamo would keep attention as one call, with the uses of its parameters hidden inside.
+    rules = torch._dynamo.trace_rules.get_torch_obj_rule_map()
+    attention = torch.nn.functional.multi_head_attention_forward
+    try:
+        rules[attention] = torch._dynamo.variables.UserFunctionVariable
+        with config.patch(settings):
+            yield
+    finally:
+        rules[attention] = torch._dynamo.variables.TorchInGraphFunctionVariable
+
+
+def compiled_module_in(wrapper: object) -> nn.Module | None:
+    """Return the module that `torch.compile` made `wrapper` from, or None if it is no such wrapper."""
     return getattr(wrapper, "_modules", {}).get("_orig_mod")
 
 

@@ -14,13 +14,18 @@ from dpgrad._base.torch_private import (
     CALL_IMPL,
     CALL_OVERRIDE,
     buffers_of,
+    callback_of,
     disable_torch_function,
+    dynamo_callback,
     in_backward,
+    never_compile,
     next_sequence_number,
     parameters_of,
     submodules_of,
 )
 from dpgrad.capture.backward import follow_leaves
+from dpgrad.capture.compiled.options import CompileOptions, options_in_force
+from dpgrad.capture.compiled.units import EAGER, Unit, is_own_trace
 from dpgrad.capture.empty_batch import run_empty
 from dpgrad.capture.escape_probe import Probe
 from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
@@ -72,6 +77,11 @@ class _Call:
         self.tracked_parameters: list[TrackedParameter] = []
         #: The arguments that have been found not to hold records: see `declare_batch`.
         self._shared_arguments: set[Path] = set()
+        #: How the module and those inside it are compiled, if they are.
+        self.compile_options: CompileOptions | None = None
+        self._unit: Unit | None = None
+        #: Whether a layer inside it has a sampler or a problem. Compiled code would not call that layer's wrapping.
+        self._needs_its_layers = False
 
     @property
     def module(self) -> nn.Module:
@@ -98,19 +108,25 @@ class _Call:
         buffers = buffers_of(module)
         if buffers:
             buffers_before.append((module, prefix, dict(buffers)))
+        if self.compile_options is not None:
+            has_problem = isinstance(module, CHECKED_LAYERS) and layer_problem(self.label, module) is not None
+            self._needs_its_layers = has_problem or has_sampler(module)
         for name, child in submodules_of(module).items():
             if child is None:
                 continue
-            call = vars(child).get(CALL_OVERRIDE)
+            call: Any = vars(child).get(CALL_OVERRIDE)
             is_wrapped = type(call) is _Call and call.model is self.model and call.module_reference() is child
-            if is_wrapped:
-                call.refresh(buffers_before)  # type: ignore[union-attr]
-            elif isinstance(child, torch.jit.ScriptModule):
-                # Its calls cannot be wrapped, so its parameters are tracked here.
-                for parameter_name, parameter in child.named_parameters():
-                    tracked_parameters.append(self._track(parameter, f"{prefix}{name}.{parameter_name}"))
-            else:
-                _install(child, prefix + name, self.model).refresh(buffers_before)
+            if not is_wrapped:
+                if isinstance(child, torch.jit.ScriptModule):
+                    # Its calls cannot be wrapped, so its parameters are tracked here.
+                    for parameter_name, parameter in child.named_parameters():
+                        tracked_parameters.append(self._track(parameter, f"{prefix}{name}.{parameter_name}"))
+                    continue
+                call = _install(child, prefix + name, self.model)
+            if call.compile_options is None and self.compile_options is not None:
+                call.compile_options = self.compile_options
+            call.refresh(buffers_before)
+            self._needs_its_layers |= call._needs_its_layers
 
     def _track(self, parameter: Tensor, name: str) -> TrackedParameter:
         """Return the `TrackedParameter` of `parameter`, made if need be, and guarded as a part of this model."""
@@ -128,8 +144,28 @@ class _Call:
         tracked.guard()
         return tracked
 
-    @torch.compiler.disable
+    @never_compile
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            if is_own_trace():  # The module becomes a part of its parent's graph.
+                module = self.module_reference()
+                return getattr(type(module), CALL_IMPL)(module, *args, **kwargs)
+            return self._leave_compiler(None, args, kwargs)  # This breaks the user's graph.
+        callback = dynamo_callback()
+        if callback is not None:
+            return self._leave_compiler(callback, args, kwargs)
+        return self._enter(args, kwargs)
+
+    @torch.compiler.disable
+    def _leave_compiler(self, callback: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a call from inside the user's own `torch.compile`, whose options dpgrad takes over."""
+        if self.compile_options is None and callback:
+            self.compile_options = options_in_force(callback)
+            with disable_torch_function():
+                self.refresh([])
+        return self._enter(args, kwargs)
+
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scope = current.scope
         if scope is None:
             return unwinding(self._outermost, args, kwargs)
@@ -146,9 +182,28 @@ class _Call:
         try:
             if has_sampler(module) and scope.traced and torch.is_grad_enabled():
                 return call_with_sampler(module, args, kwargs)
+            if self.compile_options is not None and scope.traced:
+                result = self._compiled_call(scope, (args, kwargs))
+                if result is not EAGER:
+                    return result
             return getattr(type(module), CALL_IMPL)(module, *args, **kwargs)
         finally:
             scope.layers.pop()
+
+    def _compiled_call(self, scope: Scope, arguments: Any) -> Any:
+        """Return the result of the module's compiled call, or `EAGER`."""
+        module = self.module
+        if self.path and not submodules_of(module):
+            return EAGER  # A graph for a single layer would cost more than it saves.
+        if self._unit is None:
+            assert self.compile_options is not None
+            self._unit = Unit(self.label, self.compile_options)
+        problem = None
+        if self.model.conventions.sharded:
+            problem = "the model is sharded"
+        elif self._needs_its_layers:
+            problem = "one of its layers has a sampler, or is set up in a way that dpgrad refuses"
+        return self._unit.call(module, scope, arguments, problem)
 
     def _in_scope(self, scope: Scope, arguments: Any) -> Any:
         """Run the module on (args, kwargs), with `scope` as the current one."""
@@ -212,7 +267,7 @@ class _RootCall:
         # A pickle or a copy gets the module's ordinary method in place of this object.
         return getattr, (self.call.module, CALL_IMPL)
 
-    @torch.compiler.disable
+    @never_compile
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)
 
@@ -236,13 +291,16 @@ def _install(module: nn.Module, path: str, model: _Model) -> _Call:
     earlier = getattr(module, CALL_OVERRIDE)
     if isinstance(earlier, _Call):
         call.tracked_parameters = earlier.tracked_parameters
+    else:
+        call.compile_options = options_in_force(callback_of(earlier))  # `module.compile()` keeps its result there.
     setattr(module, CALL_OVERRIDE, call)
     return call
 
 
-def wrap(module: nn.Module, conventions: Conventions) -> None:
+def wrap(module: nn.Module, conventions: Conventions, compile_options: CompileOptions | None = None) -> None:
     """Capture per-record gradients of `module` from now on, and drop any gradient that it holds."""
     call = _install(module, "", _Model(conventions, Settings(module)))
+    call.compile_options = compile_options or call.compile_options
     vars(module)[CALL_IMPL] = _RootCall(call)
     call.refresh([])  # This wraps all submodules.
     guarded.add(module)

@@ -65,7 +65,7 @@ class Wrapped:
 
     def capture(self, conventions: Conventions, ranks: Ranks, compile_options: CompileOptions | None = None) -> None:
         """Take per-record gradients from now on, and leave their exchange to the optimizer."""
-        wrap(self.model, conventions)
+        wrap(self.model, conventions, compile_options)
         if self.replicas is not None:
             ddp.take_over(self.replicas)
         elif ranks.lockstep:

@@ -226,6 +226,19 @@ def check_for_read_numbers(operator: str, numbers: Iterable[float], has_gradient
     return None
 
 
+def could_be_read_number(uses: Iterable[tuple[str, float]]) -> bool:
+    """Return whether `check_for_read_numbers` might find fault with any of these (operator, number) pairs."""
+    reads = {read.number for read in current.numbers}
+    batch_size = 0 if current.last_batch is None else current.last_batch.size
+    for operator, number in uses:
+        if number in reads and not _is_simple_fraction(number):
+            return True
+        divisor = round(1 / number, 6) if operator == "mul" and number != 0 else number
+        if operator in ("mul", "div") and divisor in reads and divisor > batch_size:
+            return True
+    return False
+
+
 def reader_of(operator: str, numbers: Iterable[float]) -> str | None:
     """Return where one of a call's Python `numbers` was read from the whole batch. It may be equal by chance."""
     if operator not in _ARITHMETIC:

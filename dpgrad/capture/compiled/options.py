@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dpgrad._base.checks import positive_integer
-from dpgrad._base.torch_private import bound_backend
+from dpgrad._base.torch_private import backend_of, bound_backend
 from dpgrad.errors import InvalidArgumentError
 
 # These drop guards, which are what tells dpgrad that a model has changed.
@@ -47,6 +47,14 @@ def parse_compile(value: Any) -> CompileOptions | None:
         return None
     backend = _backend_for(value)
     return CompileOptions(backend, value.get("dynamic"), value.get("fullgraph", False), value.get("recompile_limit"))
+
+
+def options_in_force(callback: Any) -> CompileOptions | None:
+    """Return the options of the user's own `torch.compile`, given what Dynamo calls for its frames."""
+    if not callback:
+        return None
+    backend = backend_of(callback)
+    return CompileOptions(backend, getattr(backend, "dynamic", None))
 
 
 def _check_keywords(keywords: Mapping[str, Any]) -> None:

@@ -1,0 +1,122 @@
+"""The autograd node that makes a compiled graph's carriers, and hands their gradients to the parameters.
+
+It is the one tap of the whole graph, and makes the same checks as those in `capture/taps.py`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpgrad._base.torch_private import disable_autocast, disable_torch_function
+from dpgrad.capture.compiled.formulas import SECOND_ORDER
+from dpgrad.capture.compiled.sizes import Layout
+from dpgrad.capture.parameters import TrackedParameter
+from dpgrad.capture.passes import remark_on, running_pass
+from dpgrad.capture.sources import Source
+from dpgrad.capture.taps import is_wanted_now
+from dpgrad.errors import DpgradError
+from dpgrad.grad_samplers.sample_grads import SampleGrads
+from dpgrad.tracing.tags import Batch, Rows, by_record
+
+
+class Delivery(NamedTuple):
+    """How one source gets its per-record gradients from one use."""
+
+    #: The source's position among the graph's parameters, followed by its computed sources.
+    source: int
+    #: The positions of its carriers.
+    carriers: slice
+    sampler: Callable[..., SampleGrads]
+    #: For a lookup, the position of the ids among the graph's extra outputs, and their layout.
+    ids: tuple[int, Layout] | None
+    #: The position of the graph's input that the gradients may go on reading, if there is one.
+    read_input: int | None
+
+
+@dataclass
+class Run:
+    """One call of a compiled graph, as its backward pass needs it."""
+
+    batch: Batch
+    deliveries: Sequence[Delivery]
+    parameters: list[TrackedParameter]
+    computed_sources: list[Source]
+    #: By their positions, the inputs that gradients may go on reading.
+    read_inputs: dict[int, Tensor]
+    #: The graph's extra outputs, once it has run.
+    extras: Sequence[Tensor] = field(default=())
+
+
+class Collector(torch.autograd.Function):
+    """Returns the carriers. The parameters are inputs so that autograd runs it, but it sends them no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Run, zeros: Sequence[Tensor], *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.tapped_rows = Rows(run.batch, 0)  # Code that walks the graph recognises a tap by this attribute.
+        ctx.run = run
+        ctx.set_materialize_grads(False)
+        return tuple([zero.detach() for zero in zeros])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+        run = ctx.run
+        refuse_second_order(run.parameters[0].name)
+        edges = zip(run.parameters, ctx.next_functions, strict=True)
+        wanted = {tracked for tracked, (accumulator, _) in edges if is_wanted_now(accumulator, tracked)}
+        if wanted:
+            with disable_autocast():
+                _deliver(run, grads, wanted)
+        return (None,) * len(ctx.needs_input_grad)
+
+
+def refuse_second_order(name: str, *grads: Any) -> None:
+    """Raise if the running backward pass builds a graph of its own. `name` is that of a parameter that it reaches."""
+    if torch.is_grad_enabled():
+        raise DpgradError(SECOND_ORDER.format(name))
+
+
+def _remark(run: Run, grads: Sequence[Tensor | None]) -> str | None:
+    """Return what the report must say of a step on these gradients."""
+    # A pass that dpgrad has seen begin says the same of every gradient. Any other is judged by their values.
+    is_seen = running_pass() is not None
+    for grad in grads:
+        if grad is not None:
+            remark = remark_on(grad, run.parameters[0].conventions, run.batch)
+            if remark or is_seen:
+                return remark
+    return None
+
+
+def _deliver(run: Run, grads: Sequence[Tensor | None], wanted: set[TrackedParameter]) -> None:
+    """Turn the carriers' gradients into per-record gradients, and hand them to the `wanted` parameters."""
+    batch = run.batch
+    remark = _remark(run, grads)
+    parameter_count = len(run.parameters)
+    for delivery in reversed(run.deliveries):
+        factors: Any = grads[delivery.carriers]
+        if factors[0] is None:
+            continue
+        receiver: TrackedParameter | Source
+        if delivery.source < parameter_count:
+            receiver = run.parameters[delivery.source]
+            reached = [receiver]
+        else:
+            receiver = run.computed_sources[delivery.source - parameter_count]
+            reached = receiver.tracked_parameters
+        if wanted.isdisjoint(reached):
+            continue
+        if remark:
+            for tracked in reached:
+                tracked.remark(remark)
+        if delivery.ids is not None:
+            position, layout = delivery.ids
+            with disable_torch_function():  # The ids may be an argument, which reports its calls.
+                ids = run.extras[position].detach()
+            factors += (by_record(ids, layout.rows(ids, batch)),)
+            for tracked in reached:
+                tracked.looked_up = True
+        read = [] if delivery.read_input is None else [run.read_inputs[delivery.read_input]]
+        receiver.deliver(batch, delivery.sampler(*factors), read)

@@ -1,0 +1,96 @@
+"""What each call of a compiled graph has to do around it, worked out once from the graph's proof."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from dpgrad.capture.compiled.collector import Delivery
+from dpgrad.capture.compiled.graphs import example_of
+from dpgrad.capture.compiled.inputs import InputKinds
+from dpgrad.capture.compiled.prologue import Prologue
+from dpgrad.capture.compiled.proof import Proof
+from dpgrad.capture.compiled.scaling import OpenFactor
+from dpgrad.capture.compiled.sizes import Symbols, expression, is_symbolic_number
+from dpgrad.capture.compiled.uses import Carrier
+
+# For how many different sizes the carriers and the numbers are kept.
+_KEPT_SIZES = 128
+
+
+class Plan:
+    """The carriers, the extra outputs and the deliveries of one graph."""
+
+    def __init__(self, graph: fx.Graph, proof: Proof, kinds: InputKinds, symbols: Symbols) -> None:
+        self.proof = proof
+        self.kinds = kinds
+        self.symbols = symbols
+        inputs = graph.find_nodes(op="placeholder")
+        #: The position of each input.
+        self.positions = {node: position for position, node in enumerate(inputs)}
+        self.carriers: list[Carrier] = []
+        self.deliveries: list[Delivery] = []
+        #: The tensors that the rewritten graph returns after its own results.
+        self.extras: list[fx.Node] = []
+
+        parameters = [inputs[position] for position in kinds.parameters]
+        sources = dict.fromkeys(share.source for use in proof.uses.values() for share in use.shares)
+        computed = [source for source in sources if source not in self.positions]
+        records = {inputs[position] for position in kinds.axes}
+        self.prologue = Prologue(graph, computed, proof.unrepeatable | records)
+        self._add_deliveries({source: position for position, source in enumerate([*parameters, *computed])})
+        #: The positions of the inputs that gradients may go on reading until the step.
+        self.read_inputs = {delivery.read_input for delivery in self.deliveries} - {None}
+
+        for lined_up in proof.lined_up:
+            self._extra(lined_up.constant)
+        factors = [factor for output in proof.outputs for term in output.terms for factor in term.factors]
+        for factor in factors:
+            if isinstance(factor, OpenFactor) and factor.node not in self.positions:
+                if not is_symbolic_number(factor.node):
+                    self._extra(factor.node)
+
+        self.zeros = lru_cache(_KEPT_SIZES)(self._zeros)
+        self._number = lru_cache(8 * _KEPT_SIZES)(symbols.evaluate)
+
+    def _extra(self, node: fx.Node) -> int:
+        """Have the graph return a node's value, and return its position among the extra outputs."""
+        if node not in self.extras:
+            self.extras.append(node)
+        return self.extras.index(node)
+
+    def _add_deliveries(self, source_positions: dict[fx.Node, int]) -> None:
+        for use in self.proof.uses.values():
+            ids = None
+            read = use.saved
+            if use.ids is not None:
+                read, layout = use.ids
+                ids = self._extra(read), layout
+            viewed = None if read is None else self.proof.views.get(read)
+            read_input = None if viewed is None else self.positions[viewed]
+            for share in use.shares:
+                carriers = slice(len(self.carriers), len(self.carriers) + len(share.carriers))
+                self.carriers += share.carriers
+                source = source_positions[share.source]
+                self.deliveries.append(Delivery(source, carriers, share.sampler, ids, read_input))
+
+    def _zeros(self, symbol_values: tuple[int, ...]) -> list[Tensor]:
+        """Return zeros in the shape of each carrier. Carriers of one shape share a tensor, which holds one value."""
+        zeros: dict[Any, Tensor] = {}
+        keys = [(tuple(map(expression, shape)), dtype, device) for shape, dtype, device in self.carriers]
+        for key in keys:
+            if key not in zeros:
+                shape, dtype, device = key
+                sizes = [int(self._number(size, symbol_values)) for size in shape]
+                zeros[key] = torch.zeros((), dtype=dtype, device=device).expand(sizes)
+        return [zeros[key] for key in keys]
+
+    def value_of(self, inputs: Sequence[Any], extras: Sequence[Tensor], node: fx.Node) -> Any:
+        """Return the value in one call of an input, a symbolic number or an extra output."""
+        if node in self.positions:
+            return inputs[self.positions[node]]
+        if is_symbolic_number(node):
+            return self._number(expression(example_of(node)), self.symbols.read(inputs))
+        return extras[self.extras.index(node)]

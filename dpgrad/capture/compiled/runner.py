@@ -1,0 +1,136 @@
+"""One call of a compiled graph: the checks before it, and the tags of its results."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, fx
+
+from dpgrad.capture.compiled.collector import Collector, Run, refuse_second_order
+from dpgrad.capture.compiled.fallback import NotCompiled, NotCompiledNow
+from dpgrad.capture.compiled.plan import Plan
+from dpgrad.capture.compiled.proof import Output
+from dpgrad.capture.compiled.scaling import closed_terms
+from dpgrad.capture.compiled.sizes import Layout
+from dpgrad.capture.sources import Source, find_source
+from dpgrad.capture.traced_tensors import follow
+from dpgrad.tracing.doubts import by_place
+from dpgrad.tracing.escapes import could_be_read_number
+from dpgrad.tracing.factors import set_terms
+from dpgrad.tracing.origins import set_origin
+from dpgrad.tracing.places import is_by_place
+from dpgrad.tracing.scope import current, note_work_on
+from dpgrad.tracing.storage import add_doubt, set_tag, tag_of
+from dpgrad.tracing.tags import Batch, Mixed, Rows
+
+_MOVED = Mixed("the compiler has laid two of a layer's results out in one block of memory")
+
+
+class _Progress(threading.local):
+    #: Whether this thread's call has reached its graph. From then on it cannot be made again eagerly.
+    has_started = False
+
+
+progress = _Progress()
+
+
+class GraphRunner:
+    """What Dynamo calls in place of a graph."""
+
+    def __init__(self, compiled: Callable[..., Sequence[Any]], plan: Plan) -> None:
+        self._compiled = compiled
+        self._plan = plan
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        plan = self._plan
+        assert current.scope is not None and current.scope.batch is not None
+        batch = current.scope.batch
+        parameters = plan.kinds.check(inputs)
+        value_of = partial(plan.value_of, inputs, ())
+        if current.numbers:
+            self._check_read_numbers(value_of, batch)
+        read_inputs = {position: inputs[position].detach() for position in plan.read_inputs}
+        run = Run(batch, plan.deliveries, parameters, self._computed_sources(value_of), read_inputs)
+
+        progress.has_started = True
+        carriers = ()
+        if plan.carriers:
+            zeros = plan.zeros(plan.symbols.read(inputs))
+            carriers = Collector.apply(run, zeros, *[inputs[position] for position in plan.kinds.parameters])
+        results = self._compiled(*inputs, *carriers)
+        outputs = results[: len(plan.proof.outputs)]
+        extras = [extra.detach() for extra in results[len(outputs) :]]
+        run.extras = extras
+        if carriers:
+            _guard_second_order(outputs, parameters[0].name)
+        self._tag(outputs, partial(plan.value_of, inputs, extras), batch)
+        return outputs
+
+    def _check_read_numbers(self, value_of: Callable[[fx.Node], Any], batch: Batch) -> None:
+        """Raise if the graph may compute with a number that the training loop has read from a whole batch."""
+        proof = self._plan.proof
+        symbolic = [("mul" if power == 1 else "div", value_of(node)) for node, power in proof.scaling.numbers]
+        if could_be_read_number([*proof.numbers, *symbolic]):
+            raise NotCompiledNow("it computes with a number that equals one that was read from a whole batch")
+
+    def _computed_sources(self, value_of: Callable[[fx.Node], Any]) -> list[Source]:
+        prologue = self._plan.prologue
+        sources = []
+        for tensor in prologue.run([value_of(node) for node in prologue.arguments]):
+            source = find_source(tensor) if tensor.requires_grad else None
+            if source is None:
+                raise NotCompiled("a weight is not computed from the model's parameters alone")
+            sources.append(source)
+        return sources
+
+    def _tag(self, outputs: Sequence[Any], value_of: Callable[[fx.Node], Any], batch: Batch) -> None:
+        """Note on the results, and on the batch, all that the tracer would have."""
+        proof = self._plan.proof
+        batch.used = True
+        batch.has_own_loss |= bool(proof.losses)
+        doubt = self._doubt_about_places(value_of, batch) if note_work_on(batch) else None
+        if proof.scaling.numbers or not all(isinstance(out, Tensor) for out in outputs):
+            batch.size_read = True
+            batch.counts_read.update(n for node, _ in proof.scaling.numbers if type(n := value_of(node)) is int)
+
+        pairs = [pair for pair in zip(outputs, proof.outputs, strict=True) if isinstance(pair[0], Tensor)]
+        for out, expected in pairs:
+            if expected.is_view:
+                continue
+            set_origin(out, expected.origin)
+            if expected.tag is not None:
+                is_total = not isinstance(expected.tag, Layout)
+                set_tag(out, expected.tag if is_total else expected.tag.rows(out, batch))
+                set_terms(out, closed_terms(expected.terms, value_of))
+                add_doubt(out, doubt)
+        if len(pairs) > 1:
+            for out, expected in pairs:
+                _check_tag(out, expected, batch)
+        for out, _ in pairs:
+            follow(out)
+
+    def _doubt_about_places(self, value_of: Callable[[fx.Node], Any], batch: Batch) -> str | None:
+        for (node, layout), user in self._plan.proof.lined_up.items():
+            constant = value_of(node)
+            if is_by_place(constant, layout.rows(constant, batch), batch):
+                return str(by_place(user))  # As a plain string, it cannot be dropped as the doubt about an index can.
+        return None
+
+
+def _check_tag(out: Tensor, expected: Output, batch: Batch) -> None:
+    """Take a result for mixed if it shares its memory with another, whose tag has replaced its own."""
+    tag = tag_of(out)
+    if isinstance(expected.tag, Layout):
+        holds = isinstance(tag, Rows) and tag[:3] == expected.tag.rows(out, batch)[:3]
+    else:
+        holds = expected.tag is None or type(tag) is type(expected.tag)
+    if not holds:
+        set_tag(out, _MOVED)
+
+
+def _guard_second_order(outputs: Sequence[Any], name: str) -> None:
+    """Refuse `create_graph=True` as a tap does, also in a pass that is not for the parameters."""
+    nodes = {out.grad_fn for out in outputs if isinstance(out, Tensor) and out.grad_fn is not None}
+    for node in nodes:
+        node.register_prehook(partial(refuse_second_order, name))
