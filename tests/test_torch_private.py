@@ -673,7 +673,7 @@ def test_blocks_and_checkpoints_are_calls_in_a_graph():
         return checkpoint(torch.cos, x, use_reentrant=False)
 
     ((graph, _, _),) = graphs_of(function, leaf(2))
-    calls = {private.API_USAGE_LOG, private.enter_autocast, private.exit_autocast, private.checkpoint_operator}
+    calls = {private.API_USAGE_LOG, private.enter_autocast, private.exit_autocast, private.checkpoint_operator()}
     assert calls <= set(targets(graph))
     (body,) = graph.children()
     assert not private.has_checkpoint_policy(body)

@@ -23,10 +23,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
-import torch._dynamo
-import torch._functorch.config
 from torch import Tensor, UntypedStorage, nn
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._vmap_internals import _vmap
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -218,6 +215,7 @@ InstanceNormBase = _InstanceNorm
 
 
 # --- The compiler ---
+# Dynamo takes a second to import, so what needs it is a function here.
 
 
 def bound_backend(backend: Any, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None) -> Any:
@@ -234,14 +232,8 @@ enter_autocast = torch.amp._enter_autocast
 exit_autocast = torch.amp._exit_autocast
 #: A call in Dynamo's graphs that only counts the use of an interface.
 API_USAGE_LOG = torch._C._log_api_usage_once
-#: The call that stands in Dynamo's graphs for `torch.utils.checkpoint`. Its first argument is a graph.
-checkpoint_operator = tag_activation_checkpoint
 #: Return the mode in which Dynamo's stand-ins for these inputs are made, or None if no compiler is running.
 active_fake_mode = torch._guards.detect_fake_mode
-#: Ask Dynamo for a symbol for one axis of a tensor. Unlike `mark_dynamic`, it lets a model fix that size all the same.
-mark_dynamic = torch._dynamo.maybe_mark_dynamic
-#: A block in which a graph is compiled so that `backward(retain_graph=True)` works on it.
-keeping_saved_tensors = partial(torch._functorch.config.patch, donated_buffer=False)
 
 _TORCH_MODULES = frozenset(
     {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator", "math", "builtins"}
@@ -249,6 +241,25 @@ _TORCH_MODULES = frozenset(
 )
 #: Return whether a `__module__` is one of those of torch's ordinary functions on tensors, or of Python's on numbers.
 is_torch_module: Callable[[Any], bool] = _TORCH_MODULES.__contains__
+
+
+def checkpoint_operator() -> Any:
+    """Return the call that stands in Dynamo's graphs for `torch.utils.checkpoint`. Its first argument is a graph."""
+    from torch._higher_order_ops.wrap import tag_activation_checkpoint
+
+    return tag_activation_checkpoint
+
+
+def mark_dynamic(tensor: Tensor, axis: int) -> None:
+    """Ask Dynamo for a symbol for the size of one axis. The code that it traces may still fix that size."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+def keeping_saved_tensors() -> Any:
+    """Return a block in which a graph is compiled so that `backward(retain_graph=True)` works on it."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
 
 
 def has_checkpoint_policy(body: torch.fx.GraphModule) -> bool:

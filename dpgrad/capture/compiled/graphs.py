@@ -77,7 +77,7 @@ def _copy_body(module: fx.GraphModule, inputs: list[Any], flat: fx.Graph, region
             continue
         if node.op == "output":
             return _copied(node.args[0], copies)
-        if node.target is checkpoint_operator:
+        if node.target is checkpoint_operator():
             body = getattr(module, node.args[0].target)
             if has_checkpoint_policy(body):
                 raise NotCompiled("it has a checkpoint with a context_fn")
@@ -131,7 +131,7 @@ def _spell_out_conversion(node: fx.Node) -> None:
 def run_checkpoint(body: fx.GraphModule, *inputs: Any) -> Any:
     """Return `body(*inputs)`, which is computed again in the backward pass."""
     if active_fake_mode(inputs) is not None:
-        return checkpoint_operator(body, *inputs, use_reentrant=False)
+        return checkpoint_operator()(body, *inputs, use_reentrant=False)
     # The backend runs the graph as it is. torch's operator would then draw other random numbers the second time.
     return checkpoint(body, *inputs, use_reentrant=False)
 

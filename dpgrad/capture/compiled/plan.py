@@ -47,10 +47,9 @@ class Plan:
         for lined_up in proof.lined_up:
             self._extra(lined_up.constant)
         factors = [factor for output in proof.outputs for term in output.terms for factor in term.factors]
-        for factor in factors:
-            if isinstance(factor, OpenFactor) and factor.node not in self.positions:
-                if not is_symbolic_number(factor.node):
-                    self._extra(factor.node)
+        for node in [factor.node for factor in factors if isinstance(factor, OpenFactor)]:
+            if node not in self.positions and not is_symbolic_number(node):
+                self._extra(node)
 
         self.zeros = lru_cache(_KEPT_SIZES)(self._zeros)
         self._number = lru_cache(8 * _KEPT_SIZES)(symbols.evaluate)
