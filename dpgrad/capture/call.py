@@ -53,6 +53,10 @@ class CapturedCall:
         """Return the sources among `values`, in order. For a single value, the list is empty or has one item."""
         return [self.sources[id(value)] for value in values if id(value) in self.sources]
 
+    def source_of(self, value: Any) -> Source | None:
+        """Return the source that `value` is, if it is one."""
+        return self.sources.get(id(value))
+
     def are_shared(self, *values: Any) -> bool:
         """Return whether all records share `values`: none of them has rows or depends on records."""
         return not any(isinstance(value, Tensor) and tag_of(value) is not None for value in values)

@@ -22,14 +22,9 @@ from dpgrad.tracing.escapes import note_escape, note_out_of_sight
 from dpgrad.tracing.lent_memory import note_lent
 from dpgrad.tracing.scope import current, drawn_batch
 from dpgrad.tracing.state_writes import refuse_write_to_state
-from dpgrad.tracing.storage import set_tag, tag_of
-from dpgrad.tracing.tags import Rows, is_private
-from dpgrad.tracing.tracer import untraced
+from dpgrad.tracing.storage import tag_of
+from dpgrad.tracing.tags import is_private
 
-#: Common elementwise functions, which have a fast path: see `activation`.
-ACTIVATIONS = frozenset(
-    {torch.relu, torch.tanh, torch.sigmoid, F.relu, F.gelu, F.silu, F.leaky_relu, F.elu, F.hardtanh, F.hardswish}
-)
 # These read the tensors in a list as plain numbers.
 _FROM_NUMBERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
 
@@ -108,24 +103,3 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
         if not is_bookkeeping:
             _note_memory_access(args[0])
     return func(*args, **kwargs)
-
-
-def activation(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """Compute one of `ACTIVATIONS` without the tracer, which would take longer to find that rows stay as they are.
-
-    Return None, without making the call, if the tracer has to see it.
-    """
-    options = (*args[1:], *kwargs.values())
-    # This rules out `inplace=True`, and a tensor as an option.
-    has_plain_options = all(value is False or type(value) in (float, str) for value in options)
-    # An option could be one of `current.numbers`, which were read from the whole batch.
-    if not has_plain_options or current.numbers or current.scope is None:
-        return None
-    rows = tag_of(args[0])
-    if not isinstance(rows, Rows) or rows.guess or rows.batch.part_of:
-        return None
-    with untraced():
-        out = func(*args, **kwargs)
-    rows.batch.used = True
-    set_tag(out, rows)
-    return out

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import (
@@ -21,14 +22,16 @@ from dpgrad._base.torch_private import (
     disable_torch_function,
     in_backward,
     make_subclass,
+    reusable_disable_torch_dispatch,
     saved_tensor_hooks,
     set_grad_enabled,
 )
 from dpgrad.capture.backward import BACKWARD_CALLS, follow_leaves, run_backward, tagged_grad
 from dpgrad.capture.constructors import is_making_a_parameter, wanted_class
 from dpgrad.capture.exits import ELEMENT_CALLS, PLAIN_CALLS, call_on_elements, call_on_plain_alias, copy_of
-from dpgrad.capture.handling import ACTIVATIONS, activation, make_call
+from dpgrad.capture.handling import make_call
 from dpgrad.capture.recomputation import follow_checkpoint
+from dpgrad.capture.shortcuts.table import SHORTCUTS, batch_for_shortcuts, loss_in_loop
 from dpgrad.capture.traced_tensors import (
     Traced,
     Unreported,
@@ -112,13 +115,15 @@ def _traced(function: Callable[..., Any], *args: Any) -> Any:
 
 def intercepted(function: Callable[..., Any], *args: Any) -> Any:
     """Return `function(*args)`, capturing and tracing every torch call in it."""
-    with InterceptMode():
+    with _ModelMode():
         return _traced(function, *args)
 
 
 def _call_from_loop(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make a call for the training loop, and return results that report later calls, so that their tags go on."""
-    result = _traced(make_call, func, args, kwargs, InterceptMode)
+    result = loss_in_loop(func, args, kwargs)
+    if result is None:
+        result = _traced(make_call, func, args, kwargs, InterceptMode)
     with disable_torch_function():
         given = tensors_in((*args, *kwargs.values()))
         follow_leaves(given)
@@ -194,10 +199,6 @@ def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return None if grad is None else _handed_out(grad)
         if func is Tensor.__deepcopy__:
             return _handed_out(_traced(copy_of, *args))
-        if func in ACTIVATIONS and args and type(args[0]) is Traced:
-            out = activation(func, args, kwargs)
-            if out is not None:
-                return follow(out)
         if func is Tensor.detach and isinstance(args[0], Traced) and is_making_a_parameter():
             with untraced():
                 return make_subclass(type(args[0]), args[0])
@@ -208,7 +209,7 @@ def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if computes_gradients:
             result = make_call(func, args, kwargs, InterceptMode)
         else:
-            result = _traced(make_call, func, args, kwargs, InterceptMode)
+            result = _traced(make_call, func, args, kwargs, _ModelMode)
         # A call without a result, such as `x[i] = y`, writes to its first argument.
         outputs = args[0] if result is None and args else result
         for out in tensors_in(outputs):
@@ -229,6 +230,15 @@ def _note_size(tensor: Tensor, count: int | None) -> None:
         batch.counts_read.add(count)
 
 
+def _read_metadata(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make one of the `_METADATA` calls."""
+    with disable_subclass_torch_function():
+        result = func(*args, **kwargs)
+        if func in _SIZES:
+            _note_size(args[0], result if func in _COUNTS else None)
+        return result
+
+
 @torch.compiler.disable
 def intercept_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make a call of a torch function that a mode or a tensor class has reported."""
@@ -238,11 +248,7 @@ def intercept_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if hooks is not None and current.scope is not None:
         follow_checkpoint(current.scope, hooks[0], intercepted)
     if func in _METADATA:
-        with disable_subclass_torch_function():
-            result = func(*args, **kwargs)
-            if func in _SIZES:
-                _note_size(args[0], result if func in _COUNTS else None)
-            return result
+        return _read_metadata(func, args, kwargs)
     if thread.tracing:  # An outer call has come in through `unwinding` already.
         return _handle(func, args, kwargs)
     return unwinding(_handle, func, args, kwargs)
@@ -261,6 +267,41 @@ class InterceptMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         return intercept_function(func, args, kwargs or {})
+
+
+class _ModelMode(InterceptMode):
+    """The mode for wherever the tracer is on throughout, as in a model. It tries the shortcuts first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Making these blocks costs more than entering them. torch takes the mode off the stack while it handles a
+        # call, so neither is entered twice at once.
+        self._no_subclasses = disable_subclass_torch_function()
+        self._untraced = reusable_disable_torch_dispatch()
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if kwargs is None:
+            kwargs = {}
+        hooks = saved_tensor_hooks()
+        if hooks is None or _only_checkpoints(hooks[0]):
+            shortcut = SHORTCUTS.get(func)
+            if shortcut is None:
+                if func in _METADATA:
+                    return _read_metadata(func, args, kwargs)
+            elif args and (batch := batch_for_shortcuts(current.scope)) is not None:
+                with self._no_subclasses, self._untraced:
+                    result = shortcut(batch, func, args, kwargs)
+                if result is not None:
+                    return result
+        return intercept_function(func, args, kwargs)
+
+
+def _only_checkpoints(pack_hook: Any) -> bool:
+    """Return whether a hook on saved tensors is a checkpoint's, and follow it. The tracer must see any other's work."""
+    if getattr(pack_hook, "__module__", None) != checkpoint.__name__ or current.scope is None:
+        return False
+    follow_checkpoint(current.scope, pack_hook, intercepted)
+    return True
 
 
 @torch.compiler.disable

@@ -59,15 +59,14 @@ _running: dict[int, Pass | None] = {}
 
 def running_pass() -> Pass | None:
     """Return the pass that this thread is working for, if dpgrad saw it begin."""
-    running = dict(_running)  # A copy, since other threads may change it.
     thread = threading.get_ident()
-    if thread in running:
-        return running[thread]
+    if thread in _running:
+        return _running[thread]
     if not isinstance(threading.current_thread(), threading._DummyThread):
         return None  # Python started this thread, so it runs the user's code, and another's pass says nothing of it.
     # A GPU's part of a pass runs in a thread of autograd's own, which does not say which pass it works for. So that
     # is known only if there is just one.
-    distinct_passes = set(running.values())
+    distinct_passes = set(_running.copy().values())  # A copy, since other threads may change it.
     return distinct_passes.pop() if len(distinct_passes) == 1 else None
 
 

@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpgrad._base.torch_private import disable_autocast, disable_subclass_torch_function, will_execute_node
+from dpgrad._base.torch_private import (
+    disable_autocast,
+    disable_subclass_torch_function,
+    in_function_transform,
+    will_execute_node,
+)
 from dpgrad.capture.parameters import TrackedParameter
 from dpgrad.capture.passes import remark_on
 from dpgrad.capture.sources import Source
@@ -23,6 +28,7 @@ from dpgrad.tracing.tracer import untraced
 #: `rule(output_grad, *saved)` gives the per-record gradients of each source, in order. It must get its activations
 #: from `saved`: one that it held itself would outlive the backward pass.
 Rule = Callable[..., Iterable[SampleGrads]]
+_PLAIN = frozenset({Tensor})
 
 
 def is_wanted_now(accumulator: Any, tracked: TrackedParameter) -> bool:
@@ -30,28 +36,42 @@ def is_wanted_now(accumulator: Any, tracked: TrackedParameter) -> bool:
     if tracked.diverted is not None:
         return True
     try:
-        return bool(will_execute_node(accumulator))
+        is_wanted: bool = will_execute_node(accumulator)
     except RuntimeError:  # torch raises this for a leaf that `autograd.grad` was asked for.
         raise DpgradError(
             f"torch.autograd.grad() was asked for {tracked.name}, whose gradient is only released with noise. "
             "Call loss.backward() and optimizer.step(), then read p.grad."
         ) from None
+    return is_wanted
 
 
-def _wanted_sources(ctx: Any) -> list[bool]:
-    """Return, for each of a tap's sources, whether this backward pass is for any of its parameters."""
-    # A tap's first input is the call's output. The others are its sources' parameters, in order.
-    parameter_edges = iter(ctx.next_functions[1:])
+def _wanted_sources(node: Any, sources: Sequence[Source]) -> list[Source]:
+    """Return those of a tap's sources for any of whose parameters this backward pass is."""
+    edges = node.next_functions
+    position = 1  # A tap's first input is the call's output. The others are its sources' parameters, in order.
     wanted = []
-    for source in ctx.sources:
+    for source in sources:
         is_source_wanted = False
         # There is no early exit: each parameter takes one edge, and the check on any of them may raise.
         for _ in source.tracked_parameters:
-            accumulator, _ = next(parameter_edges)
-            if is_wanted_now(accumulator, source.tracked_parameters[0]):
+            if is_wanted_now(edges[position][0], source.tracked_parameters[0]):
                 is_source_wanted = True
-        wanted.append(is_source_wanted)
+            position += 1
+        if is_source_wanted:
+            wanted.append(source)
     return wanted
+
+
+def _parameters_of(sources: list[Source]) -> list[TrackedParameter]:
+    return [tracked for source in sources for tracked in source.tracked_parameters]
+
+
+def _plain_aliases(grad: Tensor, saved: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+    """Return a dense alias of `grad`, and `saved`, all as tensors that report no calls."""
+    if type(grad) is Tensor and grad.layout is torch.strided and _PLAIN.issuperset(map(type, saved)):
+        return grad.detach(), saved
+    with disable_subclass_torch_function(), untraced():
+        return grad.detach().to_dense(), [tensor.detach() for tensor in saved]
 
 
 def _deliver_no_records(tracked_parameters: list[TrackedParameter], empty_batch: Batch, grad: Tensor) -> None:
@@ -87,8 +107,7 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        other_inputs = len(ctx.needs_input_grad) - 1
-        input_grads = (grad, *[None] * other_inputs)
+        input_grads = (grad,) + (None,) * (len(ctx.needs_input_grad) - 1)
         sources = ctx.sources
         batch = ctx.tapped_rows.batch
         if torch.is_grad_enabled():
@@ -97,30 +116,27 @@ class _Tap(torch.autograd.Function):
                 "does, and dpgrad has per-record gradients of the first order only. Use a finite-difference penalty, "
                 "spectral normalisation or weight clipping instead."
             )
-        wanted = _wanted_sources(ctx)
-        if grad is None or not any(wanted):
+        wanted = _wanted_sources(ctx, sources)
+        if grad is None or not wanted:
             return input_grads
-        tracked_parameters = []
-        for source, is_wanted in zip(sources, wanted, strict=True):
-            if is_wanted:
-                tracked_parameters += source.tracked_parameters
         if batch.fills is not None:
-            _deliver_no_records(tracked_parameters, batch.fills, grad)
+            _deliver_no_records(_parameters_of(wanted), batch.fills, grad)
             return input_grads
 
-        saved = ctx.saved_tensors
-        with disable_subclass_torch_function(), untraced():
-            saved = [tensor.detach() for tensor in saved]
-            dense_grad = grad.detach().to_dense()
-        remark = remark_on(dense_grad, tracked_parameters[0].conventions, batch)
+        dense_grad, saved = _plain_aliases(grad, ctx.saved_tensors)
+        remark = remark_on(dense_grad, wanted[0].tracked_parameters[0].conventions, batch)
         if remark:
-            for tracked in tracked_parameters:
+            for tracked in _parameters_of(wanted):
                 tracked.remark(remark)
         with disable_autocast():
-            for source, grads, is_wanted in zip(sources, ctx.rule(dense_grad, *saved), wanted, strict=True):
-                if is_wanted:
+            for source, grads in zip(sources, ctx.rule(dense_grad, *saved), strict=True):
+                if source in wanted:
                     source.deliver(batch, grads, saved)
         return input_grads
+
+
+# `Function.apply` itself only prepares the arguments for `torch.func`'s transforms, which takes as long as the rest.
+_apply_tap = super(torch.autograd.Function, _Tap).apply  # type: ignore[misc]
 
 
 def tap(out: Tensor, rows: Rows, sources: Sequence[Source], rule: Rule, *saved: Tensor) -> Tensor:
@@ -134,8 +150,10 @@ def tap(out: Tensor, rows: Rows, sources: Sequence[Source], rule: Rule, *saved: 
         parameters = []
         for source in sources:
             parameters += source.leaves(source.tracked_parameters)
-        detached = [tensor.detach() for tensor in saved]
-        return _Tap.apply(out, rows, sources, rule, detached, *parameters)
+        detached = list(map(Tensor.detach, saved))
+        apply = _Tap.apply if in_function_transform() else _apply_tap
+        tapped: Tensor = apply(out, rows, sources, rule, detached, *parameters)
+        return tapped
 
 
 def spread(source: Source, rows: Rows, from_end: int, length: int) -> Tensor:

@@ -14,7 +14,7 @@ from dpgrad.tracing.scope import current
 from dpgrad.tracing.storage import notes_on
 from dpgrad.tracing.tags import Pooled, Rows, Tag
 
-_KEY = "_dpgrad_factors"
+TERMS_KEY = "_dpgrad_factors"
 # Operators that add terms up, or only copy or pick them, and so keep their factors.
 _ADDING = frozenset(
     {"add", "sub", "rsub", "neg", "sum", "nansum", "mean"}
@@ -42,29 +42,33 @@ class Term(NamedTuple):
 
 
 Terms = tuple[Term, ...]
-# One term that nothing has scaled. It is compared with `is`.
-_UNSCALED: Terms = (Term(),)
+#: One term that nothing has scaled. It is compared with `is`.
+UNSCALED: Terms = (Term(),)
 #: One term that has been divided by the number of records.
 MEAN: Terms = (Term(means=1),)
 
 
 def terms_of(tensor: Tensor) -> Terms:
     """Return the terms in `tensor`. The result of anything but adding and scaling is one unscaled term."""
-    return notes_on(tensor).get(_KEY, _UNSCALED)
+    return notes_on(tensor).get(TERMS_KEY, UNSCALED)
 
 
 def set_terms(tensor: Tensor, terms: Terms) -> None:
     """Give `terms` to everything in the tensor's storage."""
-    if terms is _UNSCALED:
-        notes_on(tensor).pop(_KEY, None)
+    if terms is UNSCALED:
+        notes_on(tensor).pop(TERMS_KEY, None)
     else:
-        notes_on(tensor)[_KEY] = terms
+        notes_on(tensor)[TERMS_KEY] = terms
 
 
 def merged(*summands: Terms) -> Terms:
     """Return the terms of a sum. A term that several summands share is kept once."""
-    if all(terms is summands[0] for terms in summands):
-        return summands[0]
+    first = summands[0]
+    for terms in summands:
+        if terms is not first:
+            break
+    else:
+        return first
     by_identity = {}
     for terms in summands:
         for term in terms:
@@ -74,9 +78,9 @@ def merged(*summands: Terms) -> Terms:
 
 def multiplied(first: Terms, second: Terms) -> Terms:
     """Return the terms of a product of two sums: each term of the first times each term of the second."""
-    if first is _UNSCALED:
+    if first is UNSCALED:
         return second
-    if second is _UNSCALED:
+    if second is UNSCALED:
         return first
     products = []
     for left in first:
@@ -86,11 +90,16 @@ def multiplied(first: Terms, second: Terms) -> Terms:
     return tuple(products[-_MOST_KEPT:])
 
 
+def scaled(terms: Terms, value: float | Tensor, power: int) -> Terms:
+    """Return `terms` multiplied by `value`, or with a `power` of -1 divided by it."""
+    return multiplied(terms, (Term(0, (Factor(value, power),)),))
+
+
 def _terms_of_product(call: Operation, inputs: list[Input], constants: list[Constant]) -> Terms:
     """Return the terms in the result of a multiplication or a division."""
     divisor_name = "other" if call.operator.name == "div" else None
 
-    terms = _UNSCALED
+    terms = UNSCALED
     for given in inputs:
         if given.name != divisor_name:
             terms = multiplied(terms, terms_of(given.tensor))
@@ -118,7 +127,7 @@ def terms_after(call: Operation, inputs: list[Input], constants: list[Constant],
     if name in ("mul", "div") or (is_total and name in _PRODUCTS):
         return _terms_of_product(call, inputs, constants)
 
-    terms = _UNSCALED
+    terms = UNSCALED
     if name in _ADDING:
         # Next to a summand that has a gradient, one that has none only shifts the loss, so its factors do not matter.
         with_gradient = [given for given in inputs if given.tensor.requires_grad]

@@ -15,7 +15,7 @@ from dpgrad.tracing.tags import Batch
 
 Result = TypeVar("Result")
 
-_ORIGIN_KEY = "_dpgrad_origin"
+ORIGIN_KEY = "_dpgrad_origin"
 _IMPORTED_KEY = "_dpgrad_imported"
 # The tensor's version when it was first found to be public, and the `moment` of the batch that it was used with.
 _PUBLIC_KEY = "_dpgrad_met"
@@ -35,15 +35,15 @@ class Origin(Enum):
 
 def origin_of(tensor: Tensor) -> Origin | None:
     """Return the origin of `tensor`, if it is one of those that matter."""
-    return notes_on(tensor).get(_ORIGIN_KEY)
+    return notes_on(tensor).get(ORIGIN_KEY)
 
 
 def set_origin(tensor: Tensor, origin: Origin | None) -> None:
     """Give an origin to everything in the tensor's storage."""
     if origin is None:
-        notes_on(tensor).pop(_ORIGIN_KEY, None)
+        notes_on(tensor).pop(ORIGIN_KEY, None)
     else:
-        notes_on(tensor)[_ORIGIN_KEY] = origin
+        notes_on(tensor)[ORIGIN_KEY] = origin
 
 
 def reads_values(call: Operation, constant: Constant) -> bool:

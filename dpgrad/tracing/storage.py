@@ -14,8 +14,8 @@ from dpgrad.tracing.filling import Filling
 from dpgrad.tracing.periodic_rows import Periodic, locate, view_of
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, leading_rows
 
-_KEY = "_dpgrad_tag"
-_LOST_GUESS = "_dpgrad_lost_guess"
+TAG_KEY = "_dpgrad_tag"
+LOST_GUESS_KEY = "_dpgrad_lost_guess"
 
 #: The tag of a view in which no axis tells the records apart, though its storage has rows. Compare with `is`.
 SCRAMBLED = Mixed("a view, reshape or slice cuts across the records' rows")
@@ -33,7 +33,7 @@ def notes_on(tensor: Tensor) -> dict[str, Any]:
 
 def _storage_tag(tensor: Tensor) -> Periodic | Tag | None:
     """Return the tag of the tensor's whole storage."""
-    stored = notes_on(tensor).get(_KEY)
+    stored = notes_on(tensor).get(TAG_KEY)
     return stored.resolve() if isinstance(stored, Filling) else stored
 
 
@@ -68,7 +68,7 @@ def tag_of(tensor: Tensor) -> Tag | None:
 
 def is_tagged(tensor: Tensor) -> bool:
     """Return whether anything in the tensor's storage has a tag."""
-    return _KEY in notes_on(tensor)
+    return TAG_KEY in notes_on(tensor)
 
 
 def _as_storage_tag(tensor: Tensor, tag: Tag | None) -> Periodic | Tag | None:
@@ -91,36 +91,36 @@ def set_tag(tensor: Tensor, tag: Tag | None) -> None:
     if stored is None:
         _remove_tag(notes_on(tensor))
     else:
-        notes_on(tensor)[_KEY] = stored
+        notes_on(tensor)[TAG_KEY] = stored
 
 
 def _remove_tag(notes: dict[str, Any]) -> None:
     """Remove a storage's tag. If that was a guess, leave a note for `has_lost_guess`."""
-    stored = notes.pop(_KEY, None)
+    stored = notes.pop(TAG_KEY, None)
     rows = stored.rows if isinstance(stored, Periodic) else stored
     # In a batch of one, no gradient can go to the wrong record.
     if isinstance(rows, Rows) and rows.guess and rows.batch.size > 1:
-        notes[_LOST_GUESS] = True
+        notes[LOST_GUESS_KEY] = True
 
 
 def note_lost_guess(tensor: Tensor) -> None:
     """Note that the history of `tensor` has taps that split gradients by guessed rows."""
-    notes_on(tensor)[_LOST_GUESS] = True
+    notes_on(tensor)[LOST_GUESS_KEY] = True
 
 
 def has_lost_guess(untagged: Tensor) -> bool:
     """Return whether a tensor without a tag is a view that cuts across guessed rows, or had them before a write."""
     notes = notes_on(untagged)
-    return _LOST_GUESS in notes or (_KEY in notes and untagged.numel() > 0)
+    return LOST_GUESS_KEY in notes or (TAG_KEY in notes and untagged.numel() > 0)
 
 
 def add_doubt(tensor: Tensor, doubt: str | None) -> None:
     """Give `doubt` to everything in the tensor's storage, unless that has a doubt already or has no tag."""
     stored = _storage_tag(tensor)
     if isinstance(stored, Periodic):
-        notes_on(tensor)[_KEY] = stored._replace(rows=stored.rows.doubted(doubt))
+        notes_on(tensor)[TAG_KEY] = stored._replace(rows=stored.rows.doubted(doubt))
     elif isinstance(stored, (Rows, Pooled)):
-        notes_on(tensor)[_KEY] = stored.doubted(doubt)
+        notes_on(tensor)[TAG_KEY] = stored.doubted(doubt)
 
 
 def fills_storage(tensor: Tensor) -> bool:
@@ -142,7 +142,7 @@ def _held_slots(tensor: Tensor, stored: Periodic) -> range | None:
 
 def start_in_slot(tensor: Tensor) -> tuple[int, int] | None:
     """Return in which period, and how many bytes into its slot, a view of some records begins."""
-    stored = notes_on(tensor).get(_KEY)
+    stored = notes_on(tensor).get(TAG_KEY)
     if not isinstance(stored, Periodic) or _held_slots(tensor, stored) is None:
         return None
     byte_offset = int(tensor.storage_offset()) * tensor.element_size()
@@ -175,7 +175,7 @@ def _with_write(tensor: Tensor, stored: Periodic, treatment: int | None) -> Peri
 def _add_to_filling(tensor: Tensor, tag: Tag | None, where: Callable[[], str], treatment: int | None) -> bool:
     """Record a write into a buffer that is being filled with parts of one batch. Return False for any other write."""
     notes = notes_on(tensor)
-    filling = notes.get(_KEY)
+    filling = notes.get(TAG_KEY)
     if tag is None:
         return isinstance(filling, Filling)  # A constant, such as padding, changes nothing.
     if not isinstance(tag, Rows) or tag.batch.part_of is None:
@@ -186,7 +186,7 @@ def _add_to_filling(tensor: Tensor, tag: Tag | None, where: Callable[[], str], t
         buffer = base_of(tensor)
         if buffer is not None:
             filling = Filling(batch, view_of(buffer), where())
-            notes[_KEY] = filling
+            notes[TAG_KEY] = filling
     if not isinstance(filling, Filling) or filling.batch is not batch:
         return False
     filling.add(view_of(tensor), tag, treatment or 0)
@@ -216,7 +216,7 @@ def write_tag(tensor: Tensor, tag: Tag | None, where: Callable[[], str], treatme
             stored = None
     if isinstance(stored, Periodic):
         stored = _with_write(tensor, stored, treatment)
-        notes[_KEY] = stored
+        notes[TAG_KEY] = stored
 
     # A constant adds no dependence on records, and a storage that is mixed stays so.
     if tag is None or isinstance(stored, Mixed):
@@ -233,11 +233,11 @@ def write_tag(tensor: Tensor, tag: Tag | None, where: Callable[[], str], treatme
     if isinstance(tag, Rows) and isinstance(old_tag, Rows):
         joined = old_tag.join(tag)
     if joined is None:
-        notes[_KEY] = Mixed(f"an in-place write in {where()} puts values of some records among the rows of others")
+        notes[TAG_KEY] = Mixed(f"an in-place write in {where()} puts values of some records among the rows of others")
         return
     if isinstance(stored, Periodic) and joined.batch.size == stored.rows.batch.size:
         rows = stored.rows._replace(batch=joined.batch, guess=joined.guess)
-        notes[_KEY] = stored._replace(rows=rows)
+        notes[TAG_KEY] = stored._replace(rows=rows)
     elif isinstance(stored, Rows):
-        notes[_KEY] = joined
+        notes[TAG_KEY] = joined
     add_doubt(tensor, tag.doubt)

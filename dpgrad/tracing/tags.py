@@ -276,8 +276,9 @@ def by_record(tensor: Tensor, rows: Rows) -> Tensor:
         return padded
 
     if rows.owners is None:
-        if axis == 0 and tensor.shape[0] == size:
-            return tensor.unsqueeze(1)
+        shape = tensor.shape
+        if axis == 0 and shape[0] == size * rows.inner:
+            return tensor.view(size, rows.inner, *shape[1:])
         split = tensor.unflatten(axis, (-1, size, rows.inner))  # [..., repeats, B, inner, ...]
         records_first = split.movedim(axis + 1, 0)  # [B, ..., repeats, inner, ...]
         return records_first.flatten(axis + 1, axis + 2)

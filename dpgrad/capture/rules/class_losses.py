@@ -47,12 +47,22 @@ def class_loss(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tens
     rows = tag_of(losses)
     if not isinstance(rows, Rows):
         return losses.mean()
-    tag = _tag_of_mean(rows, f"`{func.__name__}` in {where()}")
     with untraced():
-        if in_model:
-            loss = _mean_within_records(losses, rows, arguments)
+        return mean_of_losses(func, losses, rows, arguments, in_model)
+
+
+def mean_of_losses(func: Any, losses: Tensor, rows: Rows, arguments: dict[str, Any], in_model: bool) -> Tensor:
+    """Return the tagged mean of the tokens' `losses`, which `func(**arguments)` gave. The tracer must be off."""
+    tag = _tag_of_mean(rows, f"`{func.__name__}` in {where()}")
+    has_one_token_each = rows.axis is not None and rows.owners is None and losses.numel() == rows.batch.size
+    if in_model:
+        # A token that is not counted has a loss of 0, so dividing by a count of one or none changes nothing.
+        loss = _mean(losses) if has_one_token_each else _mean_within_records(losses, rows, arguments)
+    else:
+        token_divisors = divisors_of(arguments["target"], arguments["weight"], arguments["ignore_index"])
+        if has_one_token_each and arguments["weight"] is None and bool(token_divisors.all()):
+            loss = _mean(losses)
         else:
-            token_divisors = divisors_of(arguments["target"], arguments["weight"], arguments["ignore_index"])
             divisors = _record_totals(token_divisors, rows)
             loss = (widen(losses).sum() / divisors.sum()).to(losses.dtype)
             if not bool((divisors == divisors[0]).all()):
@@ -61,6 +71,11 @@ def class_loss(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tens
     if isinstance(tag, Pooled):
         set_terms(loss, MEAN)
     return loss
+
+
+def _mean(losses: Tensor) -> Tensor:
+    """Return the mean of `losses`, added up in at least float32."""
+    return losses.mean() if losses.element_size() >= 4 else losses.float().mean().to(losses.dtype)
 
 
 def unreduced_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
@@ -113,8 +128,7 @@ def _tag_of_mean(rows: Rows, call_name: str) -> Tag:
 
 def _record_totals(values: Tensor, rows: Rows) -> Tensor:
     """Return [B]: the sum of each record's `values`."""
-    split = by_record(values, rows)
-    return split.reshape(len(split), -1).sum(1)
+    return by_record(values, rows).reshape(rows.batch.size, -1).sum(1)
 
 
 def _mean_within_records(losses: Tensor, rows: Rows, arguments: dict[str, Any]) -> Tensor:

@@ -4,7 +4,7 @@ After `call`, each function in `LAYERS` has the signature of its torch function.
 on it, or None to decline the call, which then takes the fallback.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpgrad._base.torch_private import unsafe_view
 from dpgrad.capture.call import CapturedCall, rows_of
-from dpgrad.capture.taps import spread, tap
-from dpgrad.grad_samplers.conv import conv_weight_grads
+from dpgrad.capture.rules.layer_taps import (
+    can_fold_group_norm,
+    folded_group_norm,
+    tap_convolution,
+    tap_matrix,
+    tap_scale_and_shift,
+)
+from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.embedding import LookupGrads, lookup_grads
-from dpgrad.grad_samplers.linear import matrix_grads, summed_to
-from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, wide_type, widen
+from dpgrad.grad_samplers.sample_grads import SampleGrads
 from dpgrad.tracing.storage import set_tag
 from dpgrad.tracing.tags import Rows, by_record
 from dpgrad.tracing.tracer import untraced
@@ -30,20 +34,7 @@ def tap_affine(
     call: CapturedCall, out: Tensor, rows: Rows, x: Tensor, weight: Tensor, bias: Any, *, flipped: bool = False
 ) -> Tensor:
     """Return `out` with a tap on it. It is `x @ weight.T + bias`, or `x @ weight + bias` if `flipped`."""
-    weights = call.sources_among(weight)
-    biases = call.sources_among(bias)
-
-    def rule(grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
-        grad = by_record(grad, rows)
-        for source in weights:
-            inputs = by_record(saved[0], rows)
-            left, right = (inputs, grad) if flipped else (grad, inputs)
-            yield matrix_grads(left, right, factored=source.tracked_parameters[0].looked_up)
-        for source in biases:
-            yield summed_to(grad, source.tensor.shape)
-
-    to_save = [x] if weights else []  # Only the weight's gradient needs the input.
-    return tap(out, rows, weights + biases, rule, *to_save)
+    return tap_matrix(out, rows, x, call.source_of(weight), call.source_of(bias), flipped=flipped)
 
 
 def _affine_rows(call: CapturedCall, x: Tensor, weight: Tensor, bias: Any) -> Rows | None:
@@ -76,42 +67,13 @@ def _addmm(
 # --- Convolutions ---
 
 
-def _by_channel(grads: Tensor, channel_axis: int, shape: torch.Size) -> DenseGrads:
-    """Sum a tensor's [B, *tensor.shape] gradients over all of its axes but `channel_axis`, to [B, *shape]."""
-    axes = [axis for axis in range(1, grads.ndim) if axis != channel_axis + 1]
-    totals = grads.sum(axes, dtype=wide_type(grads))
-    return DenseGrads(totals.view(grads.shape[0], *shape))
-
-
-def _in_record_order(tensor: Tensor, rows: Rows) -> Tensor:
-    """Return `tensor` with its `rows`, which are on axis 0, ordered so that each record's are next to each other."""
-    if rows.owners is None and len(tensor) == rows.batch.size * rows.inner:
-        return tensor
-    return by_record(tensor, rows).flatten(0, 1)
-
-
 def _convolution(call: CapturedCall, x: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor | None:
     """Capture a convolution, transposed or not, of a batched input whose rows are on axis 0."""
     rows = rows_of(x)
     if rows is None or rows.axis != 0 or x.ndim != weight.ndim or not call.are_shared(weight, bias):
         return None
-    weights = call.sources_among(weight)
-    biases = call.sources_among(bias)
-
-    def rule(grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
-        for source in weights:
-            yield conv_weight_grads(
-                _in_record_order(saved[0], rows),
-                _in_record_order(grad, rows),
-                source.tensor.shape,
-                records=rows.batch.size,
-                **geometry,
-            )
-        for source in biases:
-            yield _by_channel(by_record(grad, rows), 1, source.tensor.shape)
-
-    to_save = [x] if weights else []
-    return tap(call.run_keeping_rows(rows), rows, weights + biases, rule, *to_save)
+    out = call.run_keeping_rows(rows)
+    return tap_convolution(out, rows, x, call.source_of(weight), call.source_of(bias), geometry)
 
 
 def _conv(
@@ -216,14 +178,9 @@ def _scale_and_shift(
     features: Callable[[Tensor], Tensor],
     channel_axis: int | None,
 ) -> Tensor | None:
-    """Capture a call whose gradients for `weight` and `bias` are those of `features(x) * weight + bias`.
-
-    They lie along `channel_axis` of `x`, or along its last axes if that is None. `features` must return a new tensor.
-    """
+    """Capture a call that `tap_scale_and_shift` describes."""
     rows = rows_of(x)
-    weights = call.sources_among(weight)
-    biases = call.sources_among(bias)
-    sources = weights + biases
+    sources = call.sources_among(weight, bias)
     has_other_sources = len(call.sources) > len(sources)
     if rows is None or not call.are_shared(weight, bias) or has_other_sources:
         return None
@@ -234,22 +191,9 @@ def _scale_and_shift(
         weight_spans_rows = rows.axis == channel_axis
     if weight_spans_rows:
         return None
-
-    def sum_by_record(grads: Tensor, shape: torch.Size) -> SampleGrads:
-        grads = by_record(grads, rows)
-        if channel_axis is None:
-            return summed_to(grads, shape)
-        return _by_channel(grads, channel_axis, shape)
-
-    def rule(grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
-        for source in weights:
-            # The product is as large as the input. It gets no name, so that it is freed before the `yield`.
-            yield sum_by_record(features(widen(saved[0])).mul_(grad), source.tensor.shape)
-        for source in biases:
-            yield sum_by_record(grad, source.tensor.shape)
-
-    to_save = [x] if weights else []
-    return tap(call.run(), rows, sources, rule, *to_save)
+    return tap_scale_and_shift(
+        call.run(), rows, x, call.source_of(weight), call.source_of(bias), features, channel_axis
+    )
 
 
 def _layer_norm(
@@ -288,23 +232,16 @@ def _group_norm(
     rows = rows_of(input)
     if rows is None or rows.axis != 0:
         return None
-    sources = call.sources_among(weight, bias)
-    can_fold = len(sources) == 2 and input.is_contiguous() and weight.element_size() >= 4
-    if not can_fold:
+    gain, shift = call.source_of(weight), call.source_of(bias)
+    if gain is None or shift is None or not can_fold_group_norm(input, num_groups, gain, shift):
 
         def normalize(x: Tensor) -> Tensor:
             return F.group_norm(x, num_groups, eps=eps)
 
         return _scale_and_shift(call, input, weight, bias, normalize, channel_axis=1)
 
-    # With the rows folded into the channels, torch's own backward kernel yields each row's gradients.
     with untraced():
-        length = len(input)
-        folded = input.view(1, -1, *input.shape[2:])
-        folded_weight = spread(sources[0], rows, 2, length).reshape(-1)
-        folded_bias = spread(sources[1], rows, 2, length).reshape(-1)
-        out = torch.group_norm(folded, length * num_groups, folded_weight, folded_bias, eps, cudnn_enabled)
-        out = unsafe_view(out, input.shape)
+        out = folded_group_norm(input, rows, num_groups, gain, shift, eps)
     rows.batch.used = True
     set_tag(out, rows)
     return out

@@ -1,0 +1,143 @@
+"""The taps of linear, convolution and normalisation layers.
+
+Each function takes a layer's result `out`, which has `rows` and was computed from `x` with the weight and the bias
+detached. `weight` and `bias` are their sources, or None for one that is frozen or absent.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpgrad._base.torch_private import unsafe_view
+from dpgrad.capture.sources import Source
+from dpgrad.capture.taps import tap
+from dpgrad.grad_samplers.conv import conv_weight_grads
+from dpgrad.grad_samplers.linear import matrix_grads, summed_to
+from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, wide_type, widen
+from dpgrad.tracing.tags import Rows, by_record
+
+
+def _tap_layer(
+    out: Tensor, rows: Rows, x: Tensor, weight: Source | None, bias: Source | None, rule: Callable[..., Any]
+) -> Tensor:
+    """Put a tap on `out` that calls `rule(grad, x)`. Only the weight's gradient needs `x`, so it may be left out."""
+    if weight is None:
+        return out if bias is None else tap(out, rows, [bias], rule)
+    return tap(out, rows, [weight] if bias is None else [weight, bias], rule, x)
+
+
+def _is_in_record_order(tensor: Tensor, rows: Rows) -> bool:
+    """Return whether axis 0 has all rows of the first record, then all of the second, and so on."""
+    return rows.axis == 0 and rows.owners is None and tensor.shape[0] == rows.batch.size * rows.inner
+
+
+def _records_first(tensor: Tensor, rows: Rows) -> Tensor:
+    """Return [B, ...], with the same later axes as `by_record(tensor, rows)` but perhaps not its axis 1 of length 1."""
+    if rows.inner == 1 and _is_in_record_order(tensor, rows):
+        return tensor
+    return by_record(tensor, rows)
+
+
+def tap_matrix(
+    out: Tensor, rows: Rows, x: Tensor, weight: Source | None, bias: Source | None, *, flipped: bool = False
+) -> Tensor:
+    """`out` is `x @ weight.T + bias`, or `x @ weight + bias` if `flipped`."""
+
+    def rule(grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
+        grad = _records_first(grad, rows)
+        if weight is not None:
+            inputs = _records_first(saved[0], rows)
+            left, right = (inputs, grad) if flipped else (grad, inputs)
+            yield matrix_grads(left, right, factored=weight.tracked_parameters[0].looked_up)
+        if bias is not None:
+            yield summed_to(grad, bias.tensor.shape)
+
+    return _tap_layer(out, rows, x, weight, bias, rule)
+
+
+def _by_channel(grads: Tensor, rows: Rows, channel_axis: int, shape: torch.Size) -> DenseGrads:
+    """Return [B, *shape]: for each record, the sum of `grads` over all axes but `channel_axis`."""
+    split = by_record(grads, rows)
+    axes = [axis for axis in range(1, split.ndim) if axis != channel_axis + 1]
+    totals = split.sum(axes, dtype=wide_type(split))
+    return DenseGrads(totals.view(split.shape[0], *shape))
+
+
+def _in_record_order(tensor: Tensor, rows: Rows) -> Tensor:
+    """Return `tensor` with its `rows`, which are on axis 0, ordered so that each record's are next to each other."""
+    return tensor if _is_in_record_order(tensor, rows) else by_record(tensor, rows).flatten(0, 1)
+
+
+def tap_convolution(
+    out: Tensor, rows: Rows, x: Tensor, weight: Source | None, bias: Source | None, geometry: dict[str, Any]
+) -> Tensor:
+    """`out` is a convolution of `x`, whose rows are on axis 0. `geometry` has keywords for `conv_weight_grads`."""
+
+    def rule(grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
+        if weight is not None:
+            inputs = _in_record_order(saved[0], rows)
+            yield conv_weight_grads(
+                inputs, _in_record_order(grad, rows), weight.tensor.shape, records=rows.batch.size, **geometry
+            )
+        if bias is not None:
+            yield _by_channel(grad, rows, 1, bias.tensor.shape)
+
+    return _tap_layer(out, rows, x, weight, bias, rule)
+
+
+def tap_scale_and_shift(
+    out: Tensor,
+    rows: Rows,
+    x: Tensor,
+    weight: Source | None,
+    bias: Source | None,
+    features: Callable[[Tensor], Tensor],
+    channel_axis: int | None = None,
+) -> Tensor:
+    """`out` has the same gradients for the weight and the bias as `features(x) * weight + bias`.
+
+    They lie along `channel_axis` of `x`, or along its last axes if that is None. `features` must return a new tensor.
+    """
+
+    def sum_by_record(grads: Tensor, shape: torch.Size) -> SampleGrads:
+        if channel_axis is None:
+            return summed_to(_records_first(grads, rows), shape)
+        return _by_channel(grads, rows, channel_axis, shape)
+
+    def rule(grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
+        if weight is not None:
+            # The product is as large as the input. It gets no name, so that it is freed before the `yield`.
+            yield sum_by_record(features(widen(saved[0])).mul_(grad), weight.tensor.shape)
+        if bias is not None:
+            yield sum_by_record(grad, bias.tensor.shape)
+
+    return _tap_layer(out, rows, x, weight, bias, rule)
+
+
+def can_fold_group_norm(x: Tensor, groups: int, weight: Source, bias: Source) -> bool:
+    """Return whether `folded_group_norm` can take this call. If its sizes are wrong, torch has to say so."""
+    gain, shift = weight.tensor, bias.tensor
+    has_right_sizes = gain.shape == shift.shape == x.shape[1:2] and groups > 0 and x.shape[1] % groups == 0
+    return has_right_sizes and x.is_contiguous() and gain.element_size() >= 4 and gain.dtype == shift.dtype
+
+
+def folded_group_norm(x: Tensor, rows: Rows, groups: int, weight: Source, bias: Source, eps: float) -> Tensor:
+    """Return a group norm of `x`, whose rows are on axis 0, with a tap behind it. The tracer must be off.
+
+    With the rows folded into the channels, torch's own backward kernel yields each row's gradients.
+    """
+    shape = x.shape
+    length, channels = shape[:2]
+
+    def rule(grad: Tensor) -> list[SampleGrads]:
+        by_row = grad.reshape(2, length, channels).unbind()
+        return [summed_to(_records_first(grads, rows), shape[1:2]) for grads in by_row]
+
+    both = torch.stack((weight.tensor.detach(), bias.tensor.detach()))
+    copies = both.view(2, 1, channels).expand(2, length, channels).reshape(2, -1)
+    gains, shifts = tap(copies, rows, [weight, bias], rule).unbind()
+    out = torch.group_norm(x.view(1, -1, *shape[2:]), length * groups, gains, shifts, eps)
+    result: Tensor = unsafe_view.default(out, shape)
+    return result

@@ -1,0 +1,105 @@
+"""Shortcuts for calls that move no value between rows: views, and copies in another layout or type."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpgrad.capture.shortcuts.operands import (
+    Shortcut,
+    are_options,
+    is_constant,
+    is_untagged,
+    notes_of,
+    plain_rows,
+    terms_in,
+    with_rows,
+)
+from dpgrad.capture.traced_tensors import Traced
+from dpgrad.tracing.origins import origin_of
+from dpgrad.tracing.periodic_rows import Periodic
+from dpgrad.tracing.storage import TAG_KEY
+from dpgrad.tracing.tags import Batch
+
+# With a source as their first argument, these are captured.
+_CAPTURED = frozenset({Tensor.expand, Tensor.__getitem__})
+
+
+def _is_basic_index(index: Any) -> bool:
+    """Return whether `x[index]` is a view. A list, a nested tuple or a flag would make it a copy."""
+    for entry in index if type(index) is tuple else (index,):
+        if type(entry) not in (int, slice) and entry is not None and entry is not Ellipsis:
+            return False
+    return True
+
+
+def _view(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A view needs no tag, since it shares its storage's."""
+    x = args[0]
+    notes = notes_of(x)
+    if notes is None or not are_options(args[1:]) or (kwargs and not are_options(kwargs.values())) or not x.numel():
+        return None
+    stored = notes.get(TAG_KEY)
+    if stored is None:
+        is_accepted = is_constant(x) if func in _CAPTURED else is_untagged(x)
+        return func(*args, **kwargs) if is_accepted else None
+    if type(stored) is not Periodic or stored.rows.guess:
+        return None
+    result = func(*args, **kwargs)
+    for out in (result,) if isinstance(result, Tensor) else result:
+        if type(out) is Tensor:
+            out.__class__ = Traced
+    return result
+
+
+def _index(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _view(batch, func, args, kwargs) if _is_basic_index(args[1]) else None
+
+
+def _view_or_copy(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """These return their argument or a view of it if they can, and otherwise a copy, or a reshaped copy."""
+    x = args[0]
+    if not are_options(args[1:]) or (kwargs and not are_options(kwargs.values())):
+        return None
+    rows = plain_rows(x, batch)
+    if rows is None:
+        # The tracer would pass an origin on to a copy.
+        has_no_notes = is_untagged(x) and origin_of(x) is None and x.numel()
+        return func(*args, **kwargs) if has_no_notes else None
+    out: Tensor = func(*args, **kwargs)
+    if out is x or out.untyped_storage() is x.untyped_storage():
+        if type(out) is Tensor:
+            out.__class__ = Traced
+        return out
+    if out.shape == x.shape:
+        return with_rows(out, rows, terms_in(x))
+    # A reshape has made a contiguous copy of `x`, and viewed that.
+    with_rows(out.detach().view(x.shape), rows, terms_in(x))
+    out.__class__ = Traced
+    return out
+
+
+def _convert_like(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """`x.type_as(other)` reads only the type and the device of `other`."""
+    if len(args) != 2 or kwargs:
+        return None
+    x, other = args
+    if plain_rows(x, batch) is None or (plain_rows(other, batch) is None and not is_constant(other)):
+        return None
+    return _view_or_copy(batch, lambda x: func(x, other), (x,), kwargs)
+
+
+_VIEW_NAMES = ("transpose", "t", "permute", "movedim", "unsqueeze", "squeeze", "unflatten", "narrow", "select")
+_SPLIT_NAMES = ("split", "chunk", "unbind")
+_COPY_NAMES = ("reshape", "flatten", "clone")
+_CONVERSION_NAMES = ("contiguous", "to", "float", "double", "half", "bfloat16", "long", "bool")
+
+VIEW_SHORTCUTS: dict[Any, Shortcut] = {
+    **{getattr(owner, name): _view for owner in (torch, Tensor) for name in _VIEW_NAMES + _SPLIT_NAMES},
+    **dict.fromkeys((Tensor.view, Tensor.expand), _view),
+    **dict.fromkeys((Tensor.T.__get__, Tensor.mT.__get__), _view),  # type: ignore[attr-defined]
+    Tensor.__getitem__: _index,
+    **{getattr(owner, name): _view_or_copy for owner in (torch, Tensor) for name in _COPY_NAMES},
+    **{getattr(Tensor, name): _view_or_copy for name in _CONVERSION_NAMES},
+    Tensor.type_as: _convert_like,
+}
