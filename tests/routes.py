@@ -25,6 +25,8 @@ from torch import nn
 from dpgrad.capture import routing, taps
 from dpgrad.capture.parameters import TrackedParameter
 from dpgrad.capture.rules import embedding_bag, fallback, layers, products, recurrent
+from dpgrad.capture.shortcuts.layers import LAYER_SHORTCUTS
+from dpgrad.capture.shortcuts.table import SHORTCUTS
 from dpgrad.capture.sources import Source
 
 _FORMS = {"DenseGrads": "dense", "OuterGrads": "outer", "LookupGrads": "lookup", "TiedGrads": "tied"}
@@ -100,6 +102,8 @@ def _watch_taps(patch, routes):
     for route, table in [("layer", layers.LAYERS), ("product", products.PRODUCTS)]:
         for function in table.keys() & routing._RULES.keys():
             patch.setitem(routing._RULES, function, named(route, routing._RULES[function]))
+    for function in LAYER_SHORTCUTS:
+        patch.setitem(SHORTCUTS, function, named("layer", SHORTCUTS[function]))
     _replace_everywhere(patch, embedding_bag.embedding_bag, named("bag", embedding_bag.embedding_bag))
     _replace_everywhere(patch, recurrent._unroll, named("unrolled", recurrent._unroll))
     _replace_everywhere(patch, fallback.record_by_record, named("fallback", fallback.record_by_record))

@@ -989,15 +989,3 @@ def test_dual_level_is_negative_only_outside_forward_mode():
     with torch.autograd.forward_ad.dual_level():
         assert private.dual_level() == 0
     assert private.dual_level() < 0
-
-
-def test_reusable_disable_torch_dispatch_is_in_force_only_inside_each_use():
-    block = private.reusable_disable_torch_dispatch()
-    x = torch.ones(2)
-    with Operators() as seen:
-        for _ in range(2):
-            with block:
-                assert private.is_torch_dispatch_disabled()
-                x.sin()
-            x.cos()
-    assert list(seen.names) == ["cos", "cos"]

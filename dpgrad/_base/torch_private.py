@@ -59,11 +59,6 @@ pop_function_mode = torch._C._pop_torch_function_stack
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 #: A block in which no `__torch_dispatch__` is called, of a mode or of a tensor subclass.
 disable_torch_dispatch = torch._C._DisableTorchDispatch
-#: The same as a block that can be entered again and again. The one above is in force as soon as it is made.
-reusable_disable_torch_dispatch = partial(
-    torch._C._ExcludeDispatchKeyGuard,
-    torch._C.DispatchKeySet(torch._C.DispatchKey.Python).add(torch._C.DispatchKey.PythonTLSSnapshot),
-)
 #: Return whether torch has suspended `__torch_dispatch__`, as while it reads the list in `torch.tensor([a, b])`.
 is_torch_dispatch_disabled = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Python)
 #: Return how many dispatch modes are on in this thread.

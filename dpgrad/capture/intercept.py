@@ -22,7 +22,6 @@ from dpgrad._base.torch_private import (
     disable_torch_function,
     in_backward,
     make_subclass,
-    reusable_disable_torch_dispatch,
     saved_tensor_hooks,
     set_grad_enabled,
 )
@@ -272,13 +271,6 @@ class InterceptMode(TorchFunctionMode):
 class _ModelMode(InterceptMode):
     """The mode for wherever the tracer is on throughout, as in a model. It tries the shortcuts first."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        # Making these blocks costs more than entering them. torch takes the mode off the stack while it handles a
-        # call, so neither is entered twice at once.
-        self._no_subclasses = disable_subclass_torch_function()
-        self._untraced = reusable_disable_torch_dispatch()
-
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if kwargs is None:
             kwargs = {}
@@ -289,7 +281,7 @@ class _ModelMode(InterceptMode):
                 if func in _METADATA:
                     return _read_metadata(func, args, kwargs)
             elif args and (batch := batch_for_shortcuts(current.scope)) is not None:
-                with self._no_subclasses, self._untraced:
+                with disable_subclass_torch_function(), untraced():
                     result = shortcut(batch, func, args, kwargs)
                 if result is not None:
                     return result
