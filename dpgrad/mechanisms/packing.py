@@ -48,13 +48,19 @@ class Pack(NamedTuple):
         return zip(self.parameters, totals, strict=True)
 
 
-def split_like(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+def split_like(flat: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
     """Cut `flat`, which must not be used again, into consecutive tensors with the shapes of `parameters`.
 
     They share its memory, but autograd does not take them for views. A view in `p.grad` would refuse `detach_()`.
     """
     pieces = flat.unsafe_split_with_sizes([p.numel() for p in parameters])
-    return [piece if p.ndim == 1 else piece.resize_as_(p) for p, piece in zip(parameters, pieces, strict=True)]
+    for p, piece in zip(parameters, pieces, strict=True):
+        axes = p.ndim
+        if axes > 1:
+            piece.resize_(*p.shape)  # Not `resize_as_`, which a sharded parameter refuses.
+        elif axes == 0:
+            piece.squeeze_()
+    return pieces
 
 
 def pack(parameters: list[Tensor], grads: ScaledGrads) -> list[Pack]:

@@ -178,7 +178,7 @@ def calls_in_step(depth):
 
 def test_a_deeper_model_takes_no_more_arithmetic_in_its_step():
     torch.manual_seed(0)
-    only_layout = {"__get__", "__set__", "__hash__", "numel", "is_contiguous", "flatten", "resize_as_"}
+    only_layout = {"__get__", "__set__", "__hash__", "numel", "is_contiguous", "flatten", "resize_"}
     shallow = calls_in_step(2)
     assert shallow["bmm"] > 0
     assert (calls_in_step(6) - shallow).keys() <= only_layout
