@@ -45,7 +45,7 @@ class Settings:
     clipping: str | AdaptiveClipping
     noise_generator: torch.Generator | None
     # A pickle of dpgrad 0.1 lacks these two, and gets the defaults.
-    compile: bool | Mapping[str, Any] = False
+    compile: Any = False  # Whatever `parse_compile` takes.
     pad_to_multiple_of: int | None = None
 
     def __post_init__(self) -> None:

@@ -114,3 +114,4 @@ def test_compiled_run_has_the_plain_loops_weights(by_user):
     assert_same_weights(module, plain(3).model)
     assert_poisson_ledger(engine, 0.8, 1 / 3, 3)
     assert (module._compiler_ctx is not None) == by_user
+    assert len(graphs) == 1

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from dpgrad.capture.compiled.runner import GraphRunner
 from tests.trainers.plain_loop import assert_poisson_ledger, assert_same_weights
 from tests.trainers.transformers_runs import ROWS, TOLERANCE, PrivateTrainer, build, gpt2, hf, plain, train
 
@@ -62,7 +63,9 @@ def test_multiple_must_fit_in_an_accumulated_batch():
 
 
 @pytest.mark.parametrize("by_arguments", [False, True])
-def test_compiled_run_has_the_plain_loops_weights(by_arguments):
+def test_compiled_run_has_the_plain_loops_weights(by_arguments, monkeypatch):
+    proved = mock.create_autospec(GraphRunner.__init__, side_effect=GraphRunner.__init__)
+    monkeypatch.setattr(GraphRunner, "__init__", proved)
     torch.compiler.reset()
     if by_arguments:
         trainer = train(torch_compile_backend="eager", max_steps=2)
@@ -70,3 +73,4 @@ def test_compiled_run_has_the_plain_loops_weights(by_arguments):
         trainer = train({"compile": {"backend": "eager"}}, max_steps=2)
     assert_same_weights(trainer.model, plain(2).model, TOLERANCE)
     assert_poisson_ledger(trainer.engine, 0.8, 0.5, 2)
+    assert proved.called

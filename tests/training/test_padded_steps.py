@@ -129,6 +129,21 @@ def test_noisy_run_equals_the_unpadded_one(clipping, reduction, batch_size, limi
     assert history == expected_history
 
 
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_compiled_run_on_one_padded_size_takes_one_graph_and_equals_the_eager_unpadded_run(dynamic):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    options = {"compile": {"backend": backend, "dynamic": dynamic}, "max_physical_batch_size": 8}
+    found = train("adaptive", "mean", 10, pad_to_multiple_of=8, **options)
+    torch.testing.assert_close(found, train("adaptive", "mean", 10), rtol=1e-9, atol=1e-12)
+    assert len(graphs) == 1
+
+
 def test_fixed_batches_give_the_unpadded_run():
     with pytest.warns(dpgrad.PrivacyWarning, match="poisson_sampling=False"):
         runs = [train("adaptive", "mean", 30, poisson_sampling=False, pad_to_multiple_of=each) for each in (None, 16)]

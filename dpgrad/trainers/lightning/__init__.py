@@ -1,6 +1,7 @@
 """DP-SGD in Lightning's `Trainer`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ except ModuleNotFoundError as error:
     raise missing_extra_error("lightning", error) from error
 
 from dpgrad.trainers.lightning.checks import check_settings, watched_metrics
-from dpgrad.trainers.lightning.compiled import give_back_compiler, take_compiler
+from dpgrad.trainers.lightning.compiled import UserCompilation
 from dpgrad.trainers.lightning.logs import DrawResults
 from dpgrad.trainers.lightning.steps import DrawOptimization, OptimizerView
 
@@ -95,8 +96,8 @@ class PrivacyCallback(Callback):
             `target_epsilon` is given.
     """
 
-    #: During `fit`, what the user had compiled the module with, if anything.
-    _compiler: Any = None
+    #: During `fit`, how the user had compiled the module, if at all.
+    _compilation: UserCompilation | None = None
 
     def __init__(
         self,
@@ -178,9 +179,11 @@ class PrivacyCallback(Callback):
                 "limit_train_batches above 0."
             )
         assert trainer.model is not None
-        self._compiler = take_compiler(pl_module)
-        model = trainer.model if self._compiler is None else self._compiler(trainer.model)
-        self._run = TrainerSession(self.engine, self._settings, model, optimizer, draws, self._resumed)
+        settings = self._settings
+        self._compilation = UserCompilation.take_from(pl_module)
+        if self._compilation is not None and settings.compile is False:
+            settings = replace(settings, compile=self._compilation.options)
+        self._run = TrainerSession(self.engine, settings, trainer.model, optimizer, draws, self._resumed)
         _install_private_steps(trainer, pl_module, self._run)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -226,9 +229,9 @@ class PrivacyCallback(Callback):
         """Detach the module, and compile it again if it came compiled."""
         if self._run is not None:
             self._run.finish()
-        if self._compiler is not None:
-            give_back_compiler(pl_module, self._compiler)
-            self._compiler = None
+        if self._compilation is not None:
+            self._compilation.give_back(pl_module)
+            self._compilation = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Detach the module if `fit` has failed."""
