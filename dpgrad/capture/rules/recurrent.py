@@ -133,12 +133,12 @@ def _run_plain_lstm(
     w_ih, w_hh, b_ih, b_hh, _ = weights
     x = x.flip(0) if reverse else x.contiguous()
     previous_hidden = x.new_empty(*x.shape[:2], w_hh.shape[1])  # `LSTMLoop` fills it.
-    both_biases = None if b_ih is None else call.detach(b_ih) + call.detach(b_hh)
-    from_input = F.linear(x, call.detach(w_ih), both_biases)
-    # A gate adds the input's term to the hidden state's. So the two have the same gradient, and both taps go on one.
-    from_input = tap_affine(call, from_input, rows, x, w_ih, b_ih)
-    from_input = tap_affine(call, from_input, rows, previous_hidden, w_hh, b_hh)
-    outputs, last_cell = LSTMLoop.apply(from_input, *state, call.detach(w_hh), previous_hidden.data)
+    both_biases = x.new_zeros(()) if b_ih is None else call.detach(b_ih) + call.detach(b_hh)
+    biases = both_biases.expand(*x.shape[:2], len(w_ih))
+    # A gate adds the biases to the input's term and the hidden state's. So all have one gradient, which both taps get.
+    biases = tap_affine(call, biases, rows, x, w_ih, b_ih)
+    biases = tap_affine(call, biases, rows, previous_hidden, w_hh, b_hh)
+    outputs, last_cell = LSTMLoop.apply(biases, x, *state, call.detach(w_ih), call.detach(w_hh), previous_hidden.data)
     in_time_order = outputs.flip(0) if reverse else outputs
     return in_time_order, [outputs[-1], last_cell]
 
@@ -158,8 +158,9 @@ def _run_direction(
     """
     gates = _GATES[call.func.__name__]
     is_plain_lstm = gates is _lstm and running is None and weights.w_hr is None
-    # `LSTMLoop` gives `w_hh` no ordinary gradient, and does not convert types for autocast.
-    if is_plain_lstm and not call.detach(weights.w_hh).requires_grad and not torch.is_autocast_enabled(x.device.type):
+    # `LSTMLoop` gives the weights no ordinary gradient, and does not convert types for autocast.
+    needs_ordinary_grad = call.detach(weights.w_ih).requires_grad or call.detach(weights.w_hh).requires_grad
+    if is_plain_lstm and not needs_ordinary_grad and not torch.is_autocast_enabled(x.device.type):
         return _run_plain_lstm(call, rows, x, state, weights, reverse)
 
     from_input = F.linear(x, call.detach(weights.w_ih), call.detach(weights.b_ih))
