@@ -26,6 +26,8 @@ from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
 ROUTES = ("unfold", "split", "groups", "ghost")
 #: The routes that need Triton.
 KERNEL_ROUTES = ("triton", "triton_fused", "triton_depthwise")
+# A computed weight's gradients can stay in the ghost route's factors when they are pulled back. The fused one's cannot.
+_COMPUTED_WEIGHT_ROUTES = (*ROUTES, "triton", "triton_depthwise")
 
 # A global and not a context variable, because CUDA runs the backward pass on threads of its own.
 _forced_route: str | None = None
@@ -55,13 +57,13 @@ def conv_weight_grads(
     groups: int,
     transposed: bool,
     route: str | None = None,
-    spare_memory: bool = False,
+    computed: bool = False,
 ) -> SampleGrads:
     """Return each record's gradient of the weight, for a call with these arguments to one of torch's convolutions.
 
     `inputs` is [N, C_in, *input size] and `grad_output` is [N, C_out, *output size]. Each of the `records` records
     owns N / records adjacent rows of both. The result may keep both tensors, and writes to neither. Unless a `route`
-    is given or forced, the cheapest is used. `spare_memory` makes memory count for more in that choice.
+    is given or forced, the cheapest is used. That differs for a weight that is `computed` from parameters.
     """
     input_shape, output_shape = inputs.shape, grad_output.shape
     rows = _rows_per_record(input_shape[0], output_shape[0], records)
@@ -81,7 +83,7 @@ def conv_weight_grads(
     route = route or _forced_route
     if route:
         return _take_route(route, image, signal, shape)
-    return _take_cheapest(image, signal, shape, records, spare_memory)
+    return _take_cheapest(image, signal, shape, records, computed)
 
 
 def _rows_per_record(input_rows: int, output_rows: int, records: int) -> int:
@@ -96,15 +98,15 @@ def _rows_per_record(input_rows: int, output_rows: int, records: int) -> int:
     return rows
 
 
-def _take_cheapest(image: Tensor, signal: Tensor, shape: ConvShape, records: int, spare_memory: bool) -> SampleGrads:
+def _take_cheapest(image: Tensor, signal: Tensor, shape: ConvShape, records: int, computed: bool) -> SampleGrads:
     """Return the gradients by the cheapest of the routes that the selected backend allows."""
     device = "cpu" if image.is_cpu else image.device.type
-    call = (shape, typical_records(records), result_type(image, signal), device, spare_memory)
+    call = (shape, typical_records(records), result_type(image, signal), device, computed)
     selected = backend.selected_backend()
     if selected == "triton":
         return _take_route(cheapest_route(KERNEL_ROUTES, *call), image, signal, shape)
     if selected == "auto" and backend.probation.admits(image, signal):
-        route = cheapest_route(ROUTES + KERNEL_ROUTES, *call)
+        route = cheapest_route(_COMPUTED_WEIGHT_ROUTES if computed else ROUTES + KERNEL_ROUTES, *call)
         if route in KERNEL_ROUTES:
             grads = checked_kernel_grads(route, ConvFactors(image.detach(), signal.detach(), shape))
             if grads is not None:

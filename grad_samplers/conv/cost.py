@@ -79,7 +79,7 @@ _GPU_HOLDING = 4 * _GPU_ELEMENT
 _FACTORED_ROUTES = ("ghost", "triton_fused")
 # A computed weight also holds its autograd graph, and what is needed to pull its gradients back. To make room for
 # that, its charge is this many times as high.
-_SPARING = 20
+_COMPUTED_HOLDING = 20
 
 
 def typical_records(records: int) -> int:
@@ -92,9 +92,12 @@ def typical_records(records: int) -> int:
 
 @lru_cache(maxsize=4096)
 def cheapest_route(
-    routes: tuple[str, ...], shape: ConvShape, records: int, dtype: torch.dtype, device: str, spare_memory: bool = False
+    routes: tuple[str, ...], shape: ConvShape, records: int, dtype: torch.dtype, device: str, computed: bool = False
 ) -> str:
-    """Return the one of `routes` with the least cost for a batch of `records` records on the type of `device`."""
+    """Return the one of `routes` with the least cost for a batch of `records` records on the type of `device`.
+
+    `computed` says whether the weight is computed from parameters.
+    """
     # The kernels take CPU tensors only in Triton's interpreter. That imitates a GPU, so it gets a GPU's costs.
     on_cpu = device == "cpu" and "triton" not in routes
     if on_cpu and not has_onednn(dtype):
@@ -103,8 +106,8 @@ def cheapest_route(
 
     extra_values = records * max(0, shape.weight_size - shape.factors_size)
     memory_charge = (_CPU_HOLDING if on_cpu else _GPU_HOLDING) * extra_values
-    if spare_memory:
-        memory_charge *= _SPARING
+    if computed:
+        memory_charge *= _COMPUTED_HOLDING
 
     def cost(route: str) -> float:
         time = cpu_time(route, shape, records, dtype) if on_cpu else gpu_time(route, shape, records)

@@ -56,10 +56,10 @@ def test_poisson_draws_share_a_few_choices_of_route():
     assert cheapest_route.cache_info().misses - before <= 4  # That allows for a second choice without the kernels.
 
 
-def test_sparing_memory_keeps_factors_that_are_much_smaller_than_the_gradients():
-    def route(shape, spare_memory):
-        return cheapest_route(ROUTES, shape, 32, torch.float32, "cpu", spare_memory)
+def test_a_computed_weight_keeps_factors_that_are_much_smaller_than_the_gradients():
+    def route(shape, computed):
+        return cheapest_route(ROUTES, shape, 32, torch.float32, "cpu", computed)
 
-    assert route(layer(128, (16, 16)), spare_memory=False) != "ghost"
-    assert route(layer(128, (16, 16)), spare_memory=True) == "ghost"
-    assert route(layer(64, (32, 32)), spare_memory=True) != "ghost"
+    assert route(layer(128, (16, 16)), computed=False) != "ghost"
+    assert route(layer(128, (16, 16)), computed=True) == "ghost"
+    assert route(layer(64, (32, 32)), computed=True) != "ghost"
