@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dpgrad.capture import sources
 from dpgrad.capture.normalised_weights import find_normalised
-from dpgrad.grad_samplers import sample_grads
+from dpgrad.grad_samplers import conv, sample_grads
 from dpgrad.grad_samplers.conv import ROUTES, force_route
 from dpgrad.grad_samplers.linear import OuterGrads
 from dpgrad.grad_samplers.sample_grads import DenseGrads
@@ -232,3 +232,11 @@ def test_a_gradient_that_grows_after_it_was_measured_adds_no_more_than_its_norm(
     grads = SketchedGrads(measured[0], 3, lambda chunk: 5 * measured[chunk], lambda weights: 5 * measured.sum(0))
     grads.measure(slice(0, 3), measured)
     assert_clipping_holds(grads)
+
+
+def test_a_computed_convolution_is_routed_as_one(monkeypatch):
+    asked = []
+    monkeypatch.setattr(conv, "cheapest_route", lambda routes, *call: asked.append(call[-1]) or "ghost")
+    for weight_of in (NORMALISED["mean and var"], lambda m: m.w):
+        form_of(*convolution(weight_of), "w")
+    assert asked == [True, False]

@@ -79,7 +79,12 @@ def tap_convolution(
         if weight is not None:
             inputs = _in_record_order(saved[0], rows)
             yield conv_weight_grads(
-                inputs, _in_record_order(grad, rows), weight.tensor.shape, records=rows.batch.size, **geometry
+                inputs,
+                _in_record_order(grad, rows),
+                weight.tensor.shape,
+                records=rows.batch.size,
+                computed=weight.flipped is None,
+                **geometry,
             )
         if bias is not None:
             yield _by_channel(grad, rows, 1, bias.tensor.shape)
