@@ -4,7 +4,8 @@ python -m benchmarks.host                                  # dpgrad and Opacus, 
 python -m benchmarks.host --compiled --workloads gpt2      # also dpgrad under aot_eager and Inductor
 
 Times are CPU time on one thread. The contenders take turns on the same Poisson draws. Afterwards each one, with its
-caches and compiled graphs as they are, is checked against one-record autograd on the next draw.
+caches and compiled graphs as they are, is checked against one-record autograd on the next draw. Dropout is turned off
+for that, so a model with dropout is compiled once more.
 """
 
 import argparse
@@ -127,7 +128,8 @@ def run_workload(workload: str, args: argparse.Namespace) -> Row:
         race.time(args.steps)
     finally:
         gc.unfreeze()
-    race.check()
+    if not args.skip_check:
+        race.check()
     return race.row
 
 
@@ -184,6 +186,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--compiled", action="store_true", help=f"add {' and '.join(COMPILED)} to the contenders")
     parser.add_argument("--warm-up", type=int, default=12, help="steps that are not timed (default: %(default)s)")
     parser.add_argument("--steps", type=int, default=40, help="timed steps (default: %(default)s)")
+    parser.add_argument("--skip-check", action="store_true", help="time only, which saves compiling a second time")
     parser.add_argument("--output", type=Path, help="write every step's times here, as JSON")
     args = parser.parse_args(argv)
     if args.steps < 1 or args.warm_up < 0:

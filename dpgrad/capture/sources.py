@@ -50,6 +50,8 @@ _NORMALISED_LIMIT = 1 << 18
 _SKETCH_LIMIT = 1 << 21
 # Both take some work for each weight, which fewer records would not repay.
 _FEWEST_RECORDS = 8
+# About how many tensors of a gradient's size a pull-back has at once.
+_TEMPORARIES = 4
 #: The start of the key under which `Source._normalised` writes in a node's metadata.
 _NORMALISED = "dpgrad normalised weight"
 
@@ -227,6 +229,9 @@ class Source:
             else:
                 pulled_now[tracked] = DenseGrads(leaf.new_empty(records, *leaf.shape, dtype=wide_type(leaf)))
 
+        if any(isinstance(share, SketchedGrads) for share in pulled_now.values()):
+            # Nothing else that is held is large, so autograd's temporary tensors would set the peak memory.
+            values_per_record *= _TEMPORARIES
         if pulled_now and records:
             for chunk in record_chunks(records, values_per_record):
                 parts = self._pull(grads.materialize(chunk), list(pulled_now))

@@ -33,6 +33,12 @@ def test_command_times_and_checks_each_contender(run, capsys):
     assert "| tabular | opacus-ghost |" in capsys.readouterr().out
 
 
+def test_a_compiled_contender_is_timed_and_checked(run):
+    result = run("dpgrad-aot_eager")["dpgrad-aot_eager"]
+    assert result["status"] == "ok", result["detail"]
+    assert len(result["times"]) == 3 and result["error"] < 1e-4
+
+
 @pytest.mark.parametrize(("factor", "status"), [(1.1, "wrong"), ("a string", "fails")])
 def test_a_contender_that_spoils_one_parameter_is_marked_and_has_no_times(run, monkeypatch, factor, status):
     class Spoiled(Dpgrad):

@@ -95,6 +95,15 @@ def test_command_writes_its_results(tmp_path):
     assert (tmp_path / "step.png").exists()
 
 
+def test_command_compiles_both_steps_when_asked(monkeypatch, tmp_path, work):
+    monkeypatch.setattr(step, "load_workload", lambda *_: copy.deepcopy(work))
+    step.main(["--compile", "aot_eager", "--workloads", "resnet18", "--rounds", "2", "--output", str(tmp_path)])
+    row = json.loads((tmp_path / "step.json").read_text())["results"]["resnet18"]
+    assert {name: len(result["ratios"]) for name, result in row.items()} == {BASELINE: 2, "dpgrad": 2}
+    assert row["dpgrad"]["error"] < 1e-4
+    assert "both steps compiled with aot_eager" in (tmp_path / "step.md").read_text()
+
+
 @pytest.mark.skipif(not memory.can_measure("cpu"), reason="needs Linux")
 def test_peak_memory_sees_the_dense_gradients(monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
