@@ -16,10 +16,11 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
+from dpgrad.capture.holding import TEMPORARIES
 from dpgrad.grad_samplers.conv.ghost import GhostGrads
 from dpgrad.grad_samplers.linear import OuterGrads
 from dpgrad.grad_samplers.row_maps import RowGrads, RowMap, RowMappedGrads, RowPlanes
-from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
+from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, record_chunks
 
 # A shorter row has too little outside its plane to read the scale from.
 _SHORTEST_ROW = 8
@@ -30,8 +31,8 @@ _LARGE = 2.0**20
 # No row's plane may be stretched by more than this many times the row's scale: see `RowMappedGrads`.
 _MOST_STRETCH = 2
 
-#: Returns each parameter's gradient, given one gradient of the weight. None stands for no gradient.
-PullBack = Callable[[Tensor], Sequence[Tensor | None]]
+#: Returns each parameter's [n, *shape] gradients, given n gradients of the weight.
+PullBack = Callable[[Tensor], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -89,34 +90,37 @@ def find_normalised(weight: Tensor, parameters: Sequence[Tensor], pull_back: Pul
     rows, width = planes.centred.shape
     noise = _irregular(rows + width, main.dtype, main.device)
 
-    def pull(probe: Tensor) -> Sequence[Tensor | None]:
-        return pull_back(probe.reshape(weight.shape))
-
     # Each row of this view starts one value later than the row before, so few random numbers are needed.
     irregular = noise.as_strided((rows, width), (1, 1))[None].clone(memory_format=torch.contiguous_format)
     outside = planes.add(irregular, -planes.coordinates(irregular))[0]
-    # Autograd may hand a gradient on as it is, and a hook may write to it. So it gets copies.
-    from_outside = pull(outside.clone())
-    if any(grad is None for grad in from_outside):
-        return None
-    from_axes = [pull(torch.full_like(outside, planes.level)), pull(planes.centred.clone())]
+    # The test has other values outside the planes, and about as much again inside them. All of it differs by row.
+    in_planes = torch.stack([noise[:rows], noise[-rows:].flip(0)], 1) * width**0.5
+    test = planes.add(outside.flip(0, 1)[None], in_planes[None]).mul_(_LARGE)
+    first_axes = outside.new_full((), planes.level).expand_as(outside)
+    pulled = _pull_probes([first_axes, planes.centred, outside, test[0]], weight.shape, pull_back)
 
     maps: list[RowMap | GainMap] = []
-    for parameter, of_outside, *of_axes in zip(parameters, from_outside, *from_axes, strict=True):
-        images = torch.stack([grad.to_dense().reshape(rows, -1) for grad in of_axes])
+    for parameter, (of_first_axes, of_second_axes, of_outside, _) in zip(parameters, pulled, strict=True):
+        of_axes = torch.stack([of_first_axes, of_second_axes])
         if parameter is main:
-            assert of_outside is not None
-            scale = (of_outside.to_dense().reshape(rows, width) * outside).sum(1) / outside.square().sum(1)
-            maps.append(RowMap(planes, scale, planes.coordinates(images).transpose(0, 1), parameter.shape))
+            scale = (of_outside * outside).sum(1) / outside.square().sum(1)
+            maps.append(RowMap(planes, scale, planes.coordinates(of_axes).transpose(0, 1), parameter.shape))
         else:
-            maps.append(GainMap(images[..., 0].T, parameter.shape))
+            maps.append(GainMap(of_axes[..., 0].T, parameter.shape))
     found = NormalisedWeight(planes, maps)
+    return found if _agrees(found, test, [of_test for *_, of_test in pulled]) else None
 
-    # The test has other values outside the planes, and about as much again inside them. All of it differs by row.
-    test = outside.flip(0, 1)[None]
-    in_planes = torch.stack([noise[:rows], noise[-rows:].flip(0)], 1) * width**0.5
-    test = planes.add(test, in_planes[None]).mul_(_LARGE)
-    return found if _agrees(found, test, pull(test.clone())) else None
+
+def _pull_probes(probes: list[Tensor], shape: torch.Size, pull_back: PullBack) -> list[list[Tensor]]:
+    """Return, for each parameter, its [F, ...] gradient for each of the [F, N] `probes` of a weight of `shape`.
+
+    As many as fit go back together, because a checkpoint around the weight is recomputed for every pass.
+    """
+    by_chunk = []
+    for chunk in record_chunks(len(probes), TEMPORARIES * shape.numel()):
+        # Stacking copies them, so a hook that writes to a gradient cannot change a probe.
+        by_chunk.append(pull_back(torch.stack(probes[chunk]).view(-1, *shape)))
+    return [[grad.reshape(shape[0], -1) for part in parts for grad in part] for parts in zip(*by_chunk, strict=True)]
 
 
 def _main_parameter(weight: Tensor, parameters: Sequence[Tensor]) -> Tensor | None:
@@ -133,15 +137,13 @@ def _main_parameter(weight: Tensor, parameters: Sequence[Tensor]) -> Tensor | No
     return main if main.numel() == weight.numel() and len(main) == rows else None
 
 
-def _agrees(found: NormalisedWeight, test: Tensor, expected_grads: Sequence[Tensor | None]) -> bool:
+def _agrees(found: NormalisedWeight, test: Tensor, expected_grads: Sequence[Tensor]) -> bool:
     """Return whether `found` pulls the [1, F, N] gradient `test` back as autograd did, in every row."""
     rows = test.shape[1]
     tolerance = _TOLERANCE_ULPS * torch.finfo(test.dtype).eps * torch.linalg.vector_norm(test[0], dim=1)
     checks = []
     coordinates = found.planes.coordinates(test)
     for each, expected in zip(found.maps, expected_grads, strict=True):
-        if expected is None:
-            return False
         if isinstance(each, RowMap):
             grad = each.apply(test, coordinates)
             size = each.scale.abs()
@@ -149,7 +151,7 @@ def _agrees(found: NormalisedWeight, test: Tensor, expected_grads: Sequence[Tens
         else:
             grad = each.apply(coordinates)
             size = torch.linalg.vector_norm(each.slopes, dim=1)
-        errors = torch.linalg.vector_norm(grad[0].sub_(expected.to_dense()).reshape(rows, -1), dim=1)
+        errors = torch.linalg.vector_norm(grad.reshape(rows, -1).sub_(expected), dim=1)
         checks.append((errors <= tolerance * size) & errors.isfinite())
     return bool(torch.stack(checks).all())
 

@@ -21,6 +21,7 @@ from dpgrad._base.torch_private import (
     enable_torch_function,
 )
 from dpgrad.capture.autograd_graph import Lookup, history, noted_lookup, transposes_leaf
+from dpgrad.capture.holding import TEMPORARIES, is_too_large, is_worth_probing, should_sketch
 from dpgrad.capture.normalised_weights import NormalisedWeight, can_pull, find_normalised
 from dpgrad.capture.parameters import TrackedParameter, diverting, find_tracked
 from dpgrad.capture.table_walk import Reached, TableWalk, empty_at
@@ -38,20 +39,10 @@ from dpgrad.grad_samplers.sample_grads import (
     wide_type,
     widen,
 )
-from dpgrad.grad_samplers.sketched import SketchedGrads, can_sketch
+from dpgrad.grad_samplers.sketched import SketchedGrads
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch
 
-# How many values of pulled-back gradients, over all records, are held until the step: see `_is_too_large`.
-_DENSE_LIMIT = 1 << 25
-_DENSE_TABLE_LIMIT = 1 << 22
-# From how many such values on a weight is tested for being normalised, and any other weight's gradients are sketched.
-_NORMALISED_LIMIT = 1 << 18
-_SKETCH_LIMIT = 1 << 21
-# Both take some work for each weight, which fewer records would not repay.
-_FEWEST_RECORDS = 8
-# About how many tensors of a gradient's size a pull-back has at once.
-_TEMPORARIES = 4
 #: The start of the key under which `Source._normalised` writes in a node's metadata.
 _NORMALISED = "dpgrad normalised weight"
 
@@ -201,37 +192,40 @@ class Source:
     def _normalised(self, records: int) -> NormalisedWeight | None:
         """Return the tensor's backward pass if it is a weight that is normalised row by row, and worth treating so."""
         weight = empty_at(self._edge)
-        is_worth_it = records >= _FEWEST_RECORDS and records * weight.numel() >= _NORMALISED_LIMIT
-        if not is_worth_it or self.tapped or self.tracked_parameters[0].conventions.sharded:
+        if self.tapped or not is_worth_probing(weight, self.tracked_parameters, records):
             return None
         # Every use of the tensor has a source of its own, so the result is kept in the graph, where all find it.
         metadata: Any = self._edge.node.metadata
         key = (_NORMALISED, self._edge.output_nr, *map(id, self.tracked_parameters))
         if key not in metadata:
-            pull_back = partial(self._differentiate, self.tracked_parameters)
-            with diverting(self.tracked_parameters):
-                metadata[key] = find_normalised(weight, self.leaves(self.tracked_parameters), pull_back)
+            pull_back = partial(self._pull, tracked_parameters=self.tracked_parameters)
+            metadata[key] = find_normalised(weight, self.leaves(self.tracked_parameters), pull_back)
         return metadata[key]
 
     def _pull_with_autograd(self, grads: SampleGrads, records: int) -> list[_Share]:
         """Pull each record's gradient back: now, or for a large parameter that cannot be sketched, during the step."""
-        parameter_values = sum(tracked.parameter.numel() for tracked in self.tracked_parameters)
-        values_per_record = max(parameter_values, empty_at(self._edge).numel())
+        together = self.tracked_parameters
+        weight = empty_at(self._edge)
+        values_per_record = max(sum(tracked.parameter.numel() for tracked in together), weight.numel())
         shares: list[_Share] = []
         # Their room is allocated first. A result for each chunk would keep the heap from reusing the chunks' room.
         pulled_now: dict[TrackedParameter, DenseGrads | SketchedGrads] = {}
-        for tracked, leaf in zip(self.tracked_parameters, self.leaves(self.tracked_parameters), strict=True):
+        for tracked, leaf in zip(together, self.leaves(together), strict=True):
             pull_chunk = partial(self._pull_chunk, grads, tracked)
-            if isinstance(grads, FactoredGrads) and self._should_sketch(tracked, records):
+            if (
+                isinstance(grads, FactoredGrads)
+                and not self.tapped
+                and should_sketch(tracked, together, weight, records)
+            ):
                 pulled_now[tracked] = SketchedGrads(leaf, records, pull_chunk, partial(self._pull_sum, grads, tracked))
-            elif _is_too_large(tracked, self.tracked_parameters, records):
+            elif is_too_large(tracked, together, records):
                 shares.append((tracked, ChunkedGrads(pull_chunk, records, values_per_record)))
             else:
                 pulled_now[tracked] = DenseGrads(leaf.new_empty(records, *leaf.shape, dtype=wide_type(leaf)))
 
         if any(isinstance(share, SketchedGrads) for share in pulled_now.values()):
             # Nothing else that is held is large, so autograd's temporary tensors would set the peak memory.
-            values_per_record *= _TEMPORARIES
+            values_per_record *= TEMPORARIES
         if pulled_now and records:
             for chunk in record_chunks(records, values_per_record):
                 parts = self._pull(grads.materialize(chunk), list(pulled_now))
@@ -241,22 +235,6 @@ class Source:
                     else:
                         share.grads[chunk] = part
         return [*shares, *pulled_now.items()]
-
-    def _should_sketch(self, tracked: TrackedParameter, records: int) -> bool:
-        """Return whether a parameter's gradients are better dropped once they are measured: see `SketchedGrads`."""
-        parameter = tracked.parameter
-        is_large = records >= _FEWEST_RECORDS and records * parameter.numel() > _SKETCH_LIMIT
-        if (
-            not is_large
-            or self.tapped
-            or tracked.looked_up
-            or tracked.conventions.sharded
-            or tracked.conventions.exposed
-        ):
-            return False
-        # The sum is pulled back during the step. By then, another optimizer could have changed the graph's weights.
-        has_one_optimizer = all(other.claim() is tracked.claim() for other in self.tracked_parameters)
-        return has_one_optimizer and can_sketch(parameter) and empty_at(self._edge).dtype == parameter.dtype
 
     def _pull_sum(self, grads: FactoredGrads, tracked: TrackedParameter, weights: Tensor) -> Tensor:
         """Return one parameter's gradient for the weighted sum of the tensor's `grads`."""
@@ -316,21 +294,6 @@ def _table_grads(lookup: Lookup, grads: SampleGrads, records: int) -> SampleGrad
     rows = grads.materialize().reshape(records, lookup.indices.numel(), width)
     ids = lookup.indices.reshape(1, -1).expand(records, -1)
     return lookup_grads(ids, rows, table_size, lookup.padding_idx, lookup.scale_grad_by_freq)
-
-
-def _is_too_large(tracked: TrackedParameter, together: list[TrackedParameter], records: int) -> bool:
-    """Return whether its gradients are better computed in chunks during the step than held for all records.
-
-    `together` are all parameters of the source, `tracked` included.
-    """
-    if tracked.conventions.sharded:
-        return False  # A sharded parameter is no longer whole during the step.
-    if tracked.looked_up and records * tracked.parameter.numel() > _DENSE_TABLE_LIMIT:
-        return True
-    # Each parameter that is computed in chunks takes two passes of its own, so this pays only if there are few.
-    if len(together) > 2:
-        return False
-    return records * sum(other.parameter.numel() for other in together) > _DENSE_LIMIT
 
 
 def reaches_records(tensor: Tensor) -> bool:

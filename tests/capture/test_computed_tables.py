@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from dpgrad._base.containers import tensors_in
-from dpgrad.capture import sources
+from dpgrad.capture import holding
 from dpgrad.capture.autograd_graph import history
 from dpgrad.capture.table_rules import TABLE_RULES
 from dpgrad.grad_samplers import sample_grads
@@ -196,7 +196,7 @@ def test_each_table_is_exact(table, records):
 @pytest.mark.parametrize("in_chunks", [False, True])
 def test_each_way_to_look_rows_up_is_exact(look_up, table, in_chunks, monkeypatch):
     if in_chunks:
-        monkeypatch.setattr(sources, "_DENSE_TABLE_LIMIT", 0)
+        monkeypatch.setattr(holding, "_DENSE_TABLE_LIMIT", 0)
         monkeypatch.setattr(sample_grads, "_CHUNK_ELEMENTS", 100)
     assert_exact(Model(TABLES[table], (LOOKUPS | HEADS)[look_up], 9).double(), some_ids(5))
 
@@ -239,7 +239,7 @@ def test_a_batch_as_large_as_the_table_is_wide_adds_no_work():
 )
 def test_no_tensor_holds_a_table_for_each_record(table, look_up, monkeypatch):
     rows, records = 1000, 32
-    monkeypatch.setattr(sources, "_DENSE_TABLE_LIMIT", rows * WIDTH)
+    monkeypatch.setattr(holding, "_DENSE_TABLE_LIMIT", rows * WIDTH)
     monkeypatch.setattr(sample_grads, "_CHUNK_ELEMENTS", rows * WIDTH * 4)
     work = work_of_a_step(TABLES[table], (LOOKUPS | HEADS)[look_up], rows, records)
     # A head's own output has a number for each of a record's three ids and each row.

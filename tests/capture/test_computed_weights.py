@@ -1,5 +1,8 @@
 """Large computed weights, whose pulled-back gradients are not held for every record."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
-from dpgrad.capture import sources
+from dpgrad.capture import holding
 from dpgrad.capture.normalised_weights import find_normalised
 from dpgrad.grad_samplers import conv, sample_grads
 from dpgrad.grad_samplers.conv import ROUTES, force_route
@@ -17,7 +20,15 @@ from dpgrad.grad_samplers.linear import OuterGrads
 from dpgrad.grad_samplers.sample_grads import DenseGrads
 from dpgrad.grad_samplers.sketched import SketchedGrads
 from tests.grad_samplers.conv_cases import assert_clipping_holds, assert_near, cases
-from tests.oracle import DEVICE, assert_exact, assert_exact_on_draws, privatize, squared_error
+from tests.oracle import (
+    DEVICE,
+    assert_exact,
+    assert_exact_on_draws,
+    assert_same,
+    private_grads,
+    privatize,
+    squared_error,
+)
 from tests.routes import watching
 from tests.toy_models import Lambda
 
@@ -30,8 +41,8 @@ ROW = (1, 2, 3)
 @pytest.fixture(autouse=True)
 def every_weight_is_large(monkeypatch):
     for name in ("_NORMALISED_LIMIT", "_SKETCH_LIMIT", "_FEWEST_RECORDS"):
-        monkeypatch.setattr(sources, name, 0)
-    monkeypatch.setattr(sample_grads, "_CHUNK_ELEMENTS", 1000)
+        monkeypatch.setattr(holding, name, 0)
+    monkeypatch.setattr(sample_grads, "_CHUNK_ELEMENTS", 3 * holding.TEMPORARIES * 432)
 
 
 def standardised(w):
@@ -87,24 +98,23 @@ def convolution(weight_of, dtype=torch.float64):
 
 
 def form_of(model, batch, name):
-    """Return the form in which a step finds a parameter's gradients, and whether autograd pulled the records' back."""
+    """Return the form in which a step finds a parameter's gradients."""
     model, optimizer, loader = privatize(model, batch)
     with watching() as routes:
         for drawn in loader:
             squared_error(model, *drawn).backward()
             optimizer.step()
-    parameter = model.get_parameter(name)
-    return routes.forms[parameter], "derived" in routes.taken[parameter]
+    return routes.forms[model.get_parameter(name)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("route", ["ghost", "split"])
 @pytest.mark.parametrize("name", NORMALISED)
-def test_a_normalised_weight_is_exact_without_autograd_on_each_record(name, route, dtype):
+def test_a_normalised_weight_is_exact_and_keeps_its_layers_gradients(name, route, dtype):
     model, batch = convolution(NORMALISED[name], dtype)
     with force_route(route):
         assert_exact(model, batch)
-        assert form_of(model, batch, "w") == ("RowMappedGrads", False)
+        assert form_of(model, batch, "w") == "RowMappedGrads"
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
@@ -114,7 +124,7 @@ def test_any_other_weight_is_exact_and_summed_in_one_pull_back(name, dtype, monk
     model, batch = convolution(OTHERS[name], dtype)
     with force_route("ghost"):
         assert_exact(model, batch)
-        assert form_of(model, batch, "w") == ("SketchedGrads", True)
+        assert form_of(model, batch, "w") == "SketchedGrads"
 
 
 class Standardise(nn.Module):
@@ -134,7 +144,7 @@ class Standardise(nn.Module):
 def test_a_parametrized_linear_layer_stays_in_factors(reparametrize, name, form, terms):
     model, dataset = reparametrize(nn.Linear(64, 20).double()), [torch.randn(12, *terms, 64).double()]
     assert_exact_on_draws(model, dataset)
-    assert form_of(model, dataset, f"parametrizations.weight.{name}")[0] == form
+    assert form_of(model, dataset, f"parametrizations.weight.{name}") == form
 
 
 @pytest.mark.parametrize("weight_of", [NORMALISED["var_mean and a gain"], OTHERS["squashed"]])
@@ -152,6 +162,20 @@ def test_a_large_computed_weight_is_exact_however_it_is_used(use, weight_of):
         assert_exact(model, batch)
 
 
+@pytest.mark.parametrize("weight_of", [NORMALISED["var_mean and a gain"], OTHERS["squashed"]])
+@pytest.mark.parametrize("route", ["ghost", "unfold"])
+def test_autocast_gives_what_it_does_when_every_record_is_pulled_back(route, weight_of, monkeypatch):
+    def loss(model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return squared_error(model, x).float()
+
+    model, batch = convolution(weight_of, torch.float32)
+    with force_route(route):
+        found = private_grads(copy.deepcopy(model), loss, batch, 0.01)
+        monkeypatch.setattr(holding, "_FEWEST_RECORDS", 100)
+        assert_same(found, private_grads(model, loss, batch, 0.01))
+
+
 def test_a_backward_that_is_not_linear_still_acts_on_each_record_alone():
     def weight_of(m):
         return hooked(standardised(m.w), lambda grad: grad.clamp(min=0))
@@ -163,7 +187,8 @@ def test_a_backward_that_is_not_linear_still_acts_on_each_record_alone():
 
 def normalised_backward(weight):
     computed = standardised(weight)
-    return find_normalised(computed, [weight], lambda grad: torch.autograd.grad(computed, weight, grad, True)), computed
+    pull_back = partial(torch.autograd.grad, computed, weight, retain_graph=True, is_grads_batched=True)
+    return find_normalised(computed, [weight], pull_back), computed
 
 
 @settings(max_examples=100)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dpgrad
-from dpgrad.capture import sources
+from dpgrad.capture import holding
 from dpgrad.grad_samplers import sample_grads
 from dpgrad.grad_samplers.embedding import LookupGrads
 from dpgrad.grad_samplers.linear import OuterGrads
@@ -131,7 +131,7 @@ def test_long_records_have_exact_norms_and_sums(terms, width):
 
 def test_large_derived_weights_are_pulled_back_in_chunks(monkeypatch):
     monkeypatch.setattr(sample_grads, "_CHUNK_ELEMENTS", 1)
-    monkeypatch.setattr(sources, "_DENSE_LIMIT", 1)
+    monkeypatch.setattr(holding, "_DENSE_LIMIT", 1)
     model = Lambda(lambda m, x: m.e(x) @ (m.e.weight * m.scale).T, e=nn.Embedding(30, 4), scale=(4,))
     assert_exact(model.double(), [torch.randint(30, (5, 3))])
 
