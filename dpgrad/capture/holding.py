@@ -6,6 +6,7 @@ In each function, `together` are all parameters of the source, and `weight` has 
 from torch import Tensor
 
 from dpgrad.capture.parameters import TrackedParameter
+from dpgrad.capture.pending import PendingGrad
 from dpgrad.grad_samplers.sketched import can_sketch
 
 # The limits count the values of pulled-back gradients over all records.
@@ -20,6 +21,12 @@ _FEWEST_RECORDS = 8
 TEMPORARIES = 4
 
 
+def has_gradients(tracked: TrackedParameter) -> bool:
+    """Return whether another use of the parameter has given it per-record gradients already."""
+    pending = tracked.parameter.grad
+    return isinstance(pending, PendingGrad) and bool(pending.parts)
+
+
 def is_worth_probing(weight: Tensor, together: list[TrackedParameter], records: int) -> bool:
     """Return whether to test if `weight` is normalised row by row: see `normalised_weights.py`."""
     if together[0].conventions.sharded:
@@ -32,6 +39,10 @@ def should_sketch(tracked: TrackedParameter, together: list[TrackedParameter], w
     parameter = tracked.parameter
     is_large = records >= _FEWEST_RECORDS and records * parameter.numel() > _SKETCH_LIMIT
     if not is_large or tracked.looked_up or tracked.conventions.sharded or tracked.conventions.exposed:
+        return False
+    # The gradients of several uses are added up record by record, so a sketch of one use would be wasted. A weight
+    # that is smaller than its parameter is a piece of it, and the other pieces are usually used too.
+    if has_gradients(tracked) or weight.numel() < parameter.numel():
         return False
     # The sum is pulled back during the step. By then, another optimizer could have changed the graph's weights.
     has_one_optimizer = all(other.claim() is tracked.claim() for other in together)

@@ -21,7 +21,7 @@ from dpgrad._base.torch_private import (
     enable_torch_function,
 )
 from dpgrad.capture.autograd_graph import Lookup, history, noted_lookup, transposes_leaf
-from dpgrad.capture.holding import TEMPORARIES, is_too_large, is_worth_probing, should_sketch
+from dpgrad.capture.holding import TEMPORARIES, has_gradients, is_too_large, is_worth_probing, should_sketch
 from dpgrad.capture.normalised_weights import NormalisedWeight, can_pull, find_normalised
 from dpgrad.capture.parameters import TrackedParameter, diverting, find_tracked
 from dpgrad.capture.table_walk import Reached, TableWalk, empty_at
@@ -183,11 +183,13 @@ class Source:
         """Pull `grads` back to all parameters."""
         if hasattr(self._edge.node, "variable"):
             return [(tracked, grads) for tracked in self.tracked_parameters]
-        if can_pull(grads, empty_at(self._edge)):
-            normalised = self._normalised(records)
-            if normalised is not None:
-                return list(zip(self.tracked_parameters, normalised.pull_all(grads), strict=True))
-        return self._pull_with_autograd(grads, records)
+        if not can_pull(grads, empty_at(self._edge)) or (normalised := self._normalised(records)) is None:
+            return self._pull_with_autograd(grads, records)
+        shares = normalised.pull_all(grads)
+        if isinstance(grads, DenseGrads) and any(map(has_gradients, self.tracked_parameters)):
+            # Dense shares are added up as they come, so a weight that is used in a loop does not hold one for each use.
+            shares = [DenseGrads(share.materialize()) for share in shares]
+        return list(zip(self.tracked_parameters, shares, strict=True))
 
     def _normalised(self, records: int) -> NormalisedWeight | None:
         """Return the tensor's backward pass if it is a weight that is normalised row by row, and worth treating so."""

@@ -176,6 +176,24 @@ def test_autocast_gives_what_it_does_when_every_record_is_pulled_back(route, wei
         assert_same(found, private_grads(model, loss, batch, 0.01))
 
 
+@pytest.mark.parametrize(("route", "name"), [("unfold", "mean and var"), ("ghost", "squashed")])
+def test_a_weight_in_a_loop_adds_up_its_uses_as_they_come(route, name):
+    weight_of = (NORMALISED | OTHERS)[name]
+    model, batch = convolution(weight_of)
+    model.function = lambda m, x: sum(F.conv2d(x.roll(step, 1), weight_of(m)).tanh() for step in range(5))
+    with force_route(route):
+        assert_exact(model, batch)
+        model, _, loader = privatize(model, batch)
+        squared_error(model, *next(iter(loader))).backward()
+    assert len(model.w.grad.parts) == 2
+
+
+def test_pieces_of_a_packed_weight_are_not_sketched(monkeypatch):
+    monkeypatch.delattr(SketchedGrads, "measure")
+    model = Lambda(lambda m, x: F.linear(x, m.w[:20]) * F.linear(x, m.w[20:]), w=(40, 64))
+    assert_exact(model.double(), [torch.randn(5, 64).double()])
+
+
 def test_a_backward_that_is_not_linear_still_acts_on_each_record_alone():
     def weight_of(m):
         return hooked(standardised(m.w), lambda grad: grad.clamp(min=0))
