@@ -30,7 +30,7 @@ from dpgrad.capture.constructors import is_making_a_parameter, wanted_class
 from dpgrad.capture.exits import ELEMENT_CALLS, PLAIN_CALLS, call_on_elements, call_on_plain_alias, copy_of
 from dpgrad.capture.handling import make_call
 from dpgrad.capture.recomputation import follow_checkpoint
-from dpgrad.capture.shortcuts.table import SHORTCUTS, batch_for_shortcuts, loss_in_loop
+from dpgrad.capture.shortcuts.table import SHORTCUTS, can_take_shortcuts, loss_in_loop
 from dpgrad.capture.traced_tensors import (
     Traced,
     Unreported,
@@ -280,11 +280,14 @@ class _ModelMode(InterceptMode):
             if shortcut is None:
                 if func in _METADATA:
                     return _read_metadata(func, args, kwargs)
-            elif args and (batch := batch_for_shortcuts(current.scope)) is not None:
-                with disable_subclass_torch_function(), untraced():
-                    result = shortcut(batch, func, args, kwargs)
-                if result is not None:
-                    return result
+            elif args and (scope := current.scope) is not None and can_take_shortcuts(1):
+                batch = scope.batch
+                # Only the tracer follows parts of a batch, passes on a doubt about the call, or sees values come back.
+                if batch is not None and batch.part_of is None and not scope.doubt and not scope.left_in_bulk:
+                    with disable_subclass_torch_function(), untraced():
+                        result = shortcut(batch, func, args, kwargs)
+                    if result is not None:
+                        return result
         return intercept_function(func, args, kwargs)
 
 

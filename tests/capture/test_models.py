@@ -1,7 +1,9 @@
 """Models must train exactly as they are, by the route that the manual promises, and with no remark."""
 
+import contextlib
 import copy
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +12,10 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import dpgrad
+from dpgrad.capture.rules import layer_taps
+from dpgrad.capture.shortcuts.switch import without_shortcuts
 from tests.capture.case_routes import LEAVES_TORCH, routes_of
-from tests.capture.cases import CASES, T, linear
+from tests.capture.cases import CASES, T, images, linear
 from tests.oracle import (
     assert_exact,
     assert_exact_on_draws,
@@ -56,6 +60,32 @@ def test_grad_sample_matches_one_record_autograd_and_outputs_are_unchanged(name)
     assert_same(
         {name: torch.zeros_like(expected[name]) if grad is None else grad for name, grad in found.items()}, expected
     )
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, without_shortcuts])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.norm(x.clone()).relu_(),
+        lambda m, x: m.norm(x[:, :, 0, 0].contiguous()),
+        lambda m, x: m.norm(torch.stack([x, x.sin()], 1).flatten(0, 1)).view(len(x), -1),
+        lambda m, x: m.norm(torch.cat([x, x.sin()])).view(2, len(x), -1).sum(0),
+    ],
+    ids=["one row each", "no positions", "adjacent rows", "repeating rows"],
+)
+def test_a_large_group_norm_is_folded_and_exact(forward, mode, monkeypatch):
+    groups_seen = []
+    group_norm = torch.group_norm
+
+    def counting_groups(x, groups, *args):
+        groups_seen.append(groups)
+        return group_norm(x, groups, *args)
+
+    monkeypatch.setattr(layer_taps, "_FEWEST_TO_FOLD", 0)
+    monkeypatch.setattr(layer_taps, "torch", SimpleNamespace(stack=torch.stack, group_norm=counting_groups))
+    with mode():
+        assert_exact(randomized(Lambda(forward, norm=nn.GroupNorm(2, 4))), images(4), drawn=True)
+    assert groups_seen and min(groups_seen) >= 2 * 4
 
 
 @pytest.mark.parametrize("name", CASES)

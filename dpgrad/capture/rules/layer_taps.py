@@ -18,6 +18,9 @@ from dpgrad.grad_samplers.linear import matrix_grads, summed_to
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, wide_type, widen
 from dpgrad.tracing.tags import Rows, by_record
 
+# Folding a group norm saves passes over its input, and costs more calls. That pays from about this many values.
+_FEWEST_TO_FOLD = 1 << 15
+
 
 def _tap_layer(
     out: Tensor, rows: Rows, x: Tensor, weight: Source | None, bias: Source | None, rule: Callable[..., Any]
@@ -33,17 +36,22 @@ def _is_in_record_order(tensor: Tensor, rows: Rows) -> bool:
     return rows.axis == 0 and rows.owners is None and tensor.shape[0] == rows.batch.size * rows.inner
 
 
+def _has_one_row_each(tensor: Tensor, rows: Rows) -> bool:
+    """Return whether index b of axis 0 is all that record b has."""
+    return rows.axis == 0 and rows.owners is None and tensor.shape[0] == rows.batch.size
+
+
 def _records_first(tensor: Tensor, rows: Rows) -> Tensor:
     """Return [B, ...], with the same later axes as `by_record(tensor, rows)` but perhaps not its axis 1 of length 1."""
-    if rows.inner == 1 and _is_in_record_order(tensor, rows):
-        return tensor
-    return by_record(tensor, rows)
+    return tensor if _has_one_row_each(tensor, rows) else by_record(tensor, rows)
 
 
 def tap_matrix(
     out: Tensor, rows: Rows, x: Tensor, weight: Source | None, bias: Source | None, *, flipped: bool = False
 ) -> Tensor:
     """`out` is `x @ weight.T + bias`, or `x @ weight + bias` if `flipped`."""
+    if weight is None and bias is None:
+        return out
 
     def rule(grad: Tensor, *saved: Tensor) -> Iterator[SampleGrads]:
         grad = _records_first(grad, rows)
@@ -59,6 +67,8 @@ def tap_matrix(
 
 def _by_channel(grads: Tensor, rows: Rows, channel_axis: int, shape: torch.Size) -> DenseGrads:
     """Return [B, *shape]: for each record, the sum of `grads` over all axes but `channel_axis`."""
+    if channel_axis == 1 and len(shape) == 1 and grads.ndim > 2 and _has_one_row_each(grads, rows):
+        return DenseGrads(grads.sum(tuple(range(2, grads.ndim)), dtype=wide_type(grads)))
     split = by_record(grads, rows)
     axes = [axis for axis in range(1, split.ndim) if axis != channel_axis + 1]
     totals = split.sum(axes, dtype=wide_type(split))
@@ -122,7 +132,9 @@ def tap_scale_and_shift(
 
 
 def can_fold_group_norm(x: Tensor, groups: int, weight: Source, bias: Source) -> bool:
-    """Return whether `folded_group_norm` can take this call. If its sizes are wrong, torch has to say so."""
+    """Return whether `folded_group_norm` can take this call, and pays. If its sizes are wrong, torch has to say so."""
+    if x.numel() < _FEWEST_TO_FOLD:
+        return False
     gain, shift = weight.tensor, bias.tensor
     has_right_sizes = gain.shape == shift.shape == x.shape[1:2] and groups > 0 and x.shape[1] % groups == 0
     return has_right_sizes and x.is_contiguous() and gain.element_size() >= 4 and gain.dtype == shift.dtype

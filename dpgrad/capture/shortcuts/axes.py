@@ -8,9 +8,9 @@ from torch import Tensor
 
 from dpgrad.capture.shortcuts.elementwise import terms_of_sum
 from dpgrad.capture.shortcuts.operands import (
+    PlainRows,
     Shortcut,
     are_options,
-    axis_of,
     is_constant,
     plain_rows,
     terms_in,
@@ -18,7 +18,7 @@ from dpgrad.capture.shortcuts.operands import (
     with_rows,
 )
 from dpgrad.tracing.factors import UNSCALED
-from dpgrad.tracing.tags import Batch, Rows
+from dpgrad.tracing.tags import Batch
 
 _SUMS = (torch.sum, Tensor.sum, torch.mean, Tensor.mean)
 _SOFTMAXES = (torch.softmax, Tensor.softmax, F.softmax, torch.log_softmax, Tensor.log_softmax, F.log_softmax)
@@ -41,7 +41,7 @@ def _along_dims(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str
     if not isinstance(dims, (tuple, list)) or not dims:  # No axis stands for all of them.
         return None
     ndim = x.ndim
-    axis = axis_of(rows)
+    axis = rows.axis
     dims_before = 0
     for dim in dims:
         if type(dim) is not int or dim % ndim == axis:
@@ -65,7 +65,7 @@ def _join(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     for tensor in tensors[1:]:
         if plain_rows(tensor, batch) != rows:
             return None
-    axis = axis_of(rows)
+    axis = rows.axis
     ndim = tensors[0].ndim
     if func is torch.stack:
         if dim % (ndim + 1) <= axis:
@@ -78,7 +78,7 @@ def _join(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 def _pool(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     x = args[0]
     rows = plain_rows(x, batch)
-    if rows is None or axis_of(rows) >= x.ndim - _POOLS[func]:
+    if rows is None or rows.axis >= x.ndim - _POOLS[func]:
         return None
     if not are_options(args[1:]) or not are_options(kwargs.values()) or kwargs.get("return_indices"):
         return None
@@ -89,7 +89,7 @@ def _adaptive_pool(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[
     """Pooling of a whole image to one value, which torch computes as a mean."""
     x, size = args
     rows = plain_rows(x, batch)
-    if rows is None or axis_of(rows) >= x.ndim - 2 or not are_options((size,)) or size not in (1, (1, 1), [1, 1]):
+    if rows is None or rows.axis >= x.ndim - 2 or not are_options((size,)) or size not in (1, (1, 1), [1, 1]):
         return None
     return with_rows(func(x, size), rows, terms_in(x))
 
@@ -107,7 +107,7 @@ def _batched_product(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dic
     return with_rows(func(left, right), rows)
 
 
-def _fits_attention(mask: Any, rows: Rows, has_gradient: bool) -> bool:
+def _fits_attention(mask: Any, rows: PlainRows, has_gradient: bool) -> bool:
     """Return whether an attention mask, which is broadcast to [B, heads, T, S], keeps `rows` on axis 0 apart."""
     if mask is None:
         return True

@@ -9,9 +9,9 @@ from torch import Tensor
 from dpgrad.capture.shortcuts.constants import on_constants
 from dpgrad.capture.shortcuts.operands import (
     NotAWeight,
+    PlainRows,
     Shortcut,
     are_options,
-    axis_of,
     can_overwrite,
     is_constant,
     overwritten,
@@ -25,7 +25,7 @@ from dpgrad.capture.shortcuts.operands import (
 from dpgrad.capture.taps import spread
 from dpgrad.tracing.factors import UNSCALED, Terms, merged, multiplied, scaled
 from dpgrad.tracing.scope import current
-from dpgrad.tracing.tags import Batch, Rows
+from dpgrad.tracing.tags import Batch
 
 _SUMS = frozenset({torch.add, Tensor.add, Tensor.add_, torch.sub, Tensor.sub, Tensor.sub_, Tensor.__rsub__})
 _PRODUCTS = frozenset({torch.mul, Tensor.mul, Tensor.mul_})
@@ -86,11 +86,16 @@ def _may_scale_by_read(number: float) -> bool:
 
 def terms_of_sum(summands: list[Tensor]) -> Terms:
     """Return the terms in a sum of tensors with plain rows, as `factors.terms_after` does."""
+    for tensor in summands:
+        if terms_in(tensor) is not UNSCALED:
+            break
+    else:
+        return UNSCALED
     with_gradient = [tensor for tensor in summands if tensor.requires_grad]
     return merged(*[terms_in(tensor) for tensor in with_gradient or summands])
 
 
-def _finish(func: Any, first: Any, second: Any, rows: Rows, terms: Terms) -> Tensor | None:
+def _finish(func: Any, first: Any, second: Any, rows: PlainRows, terms: Terms) -> Tensor | None:
     """Make the call, whose result will have `rows` and `terms`."""
     if func not in _IN_PLACE:
         out = func(first, second)
@@ -98,7 +103,7 @@ def _finish(func: Any, first: Any, second: Any, rows: Rows, terms: Terms) -> Ten
     return overwritten(func(first, second), rows, terms) if can_overwrite(first) else None
 
 
-def _with_number(func: Any, x: Tensor, rows: Rows, number: float) -> Tensor | None:
+def _with_number(func: Any, x: Tensor, rows: PlainRows, number: float) -> Tensor | None:
     if current.numbers and _may_scale_by_read(number):
         return None
     terms = terms_in(x)
@@ -107,10 +112,10 @@ def _with_number(func: Any, x: Tensor, rows: Rows, number: float) -> Tensor | No
     return _finish(func, x, number, rows, terms)
 
 
-def _with_rows(func: Any, first: Tensor, rows: Rows, second: Tensor, second_rows: Rows) -> Tensor | None:
+def _with_rows(func: Any, first: Tensor, rows: PlainRows, second: Tensor, second_rows: PlainRows) -> Tensor | None:
     """Combine two tensors whose rows must be lined up."""
-    from_end = first.ndim - axis_of(rows)
-    if second.ndim - axis_of(second_rows) != from_end or rows.inner != second_rows.inner:
+    from_end = first.ndim - rows.axis
+    if second.ndim - second_rows.axis != from_end or rows.inner != second_rows.inner:
         return None
     if func in _SUMS:
         terms = terms_of_sum([first, second])
@@ -121,17 +126,15 @@ def _with_rows(func: Any, first: Tensor, rows: Rows, second: Tensor, second_rows
     return _finish(func, first, second, rows if first.ndim >= second.ndim else second_rows, terms)
 
 
-def _with_shared(func: Any, x: Tensor, rows: Rows, shared: Tensor, is_x_first: bool) -> Tensor | None:
+def _with_shared(func: Any, x: Tensor, rows: PlainRows, shared: Tensor, is_x_first: bool) -> Tensor | None:
     """Combine `x` with a constant or a source, which all records share."""
-    if shared is None:
-        return None
     try:
         source = source_of(shared)
     except NotAWeight:
         return None
     if func in _IN_PLACE and not (is_x_first and can_overwrite(x)):
         return None
-    from_end = x.ndim - axis_of(rows)
+    from_end = x.ndim - rows.axis
     if source is not None:
         is_broadcast = shared.ndim < from_end or shared.shape[-from_end] == 1
         if not is_broadcast or shared.ndim == 0:
@@ -178,7 +181,7 @@ def _masked_fill(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[st
     if rows is None:
         return None
     if is_constant(mask):
-        from_end = x.ndim - axis_of(rows)
+        from_end = x.ndim - rows.axis
         if mask.ndim > x.ndim or not treats_records_alike(mask, rows, from_end, x.requires_grad):
             return None
         return with_rows(func(*args), rows, terms_in(x))

@@ -16,9 +16,9 @@ from dpgrad.capture.rules.layer_taps import (
 )
 from dpgrad.capture.shortcuts.operands import (
     NotAWeight,
+    PlainRows,
     Shortcut,
     are_options,
-    axis_of,
     is_constant,
     plain_rows,
     source_of,
@@ -27,32 +27,35 @@ from dpgrad.capture.shortcuts.operands import (
 )
 from dpgrad.capture.sources import Source
 from dpgrad.tracing.factors import UNSCALED
-from dpgrad.tracing.tags import Batch, Rows
+from dpgrad.tracing.tags import Batch
 
 _CONVOLUTION_OPTIONS = ("stride", "padding", "dilation", "groups")
 
 
 class _Weights:
-    """A layer's weight and bias: their sources, and the tensors to compute with. It raises `NotAWeight`."""
+    """A layer's weight and bias: their sources, and the tensors to compute with."""
 
     __slots__ = ("bias", "bias_source", "weight", "weight_source")
-
-    def __init__(self, weight: Any, bias: Any) -> None:
-        self.weight_source: Source | None = source_of(weight)
-        self.bias_source: Source | None = source_of(bias)
-        self.weight = weight if self.weight_source is None else weight.detach()
-        self.bias = bias if self.bias_source is None else bias.detach()
+    weight: Any
+    bias: Any
+    weight_source: Source | None
+    bias_source: Source | None
 
 
 def _weights(weight: Any, bias: Any) -> _Weights | None:
     """Return a layer's weights, or None unless each is a constant, a source or absent."""
+    weights = _Weights()
     try:
-        return _Weights(weight, bias)
+        weights.weight_source = None if weight is None else source_of(weight)
+        weights.bias_source = None if bias is None else source_of(bias)
     except NotAWeight:
         return None
+    weights.weight = weight if weights.weight_source is None else weight.detach()
+    weights.bias = bias if weights.bias_source is None else bias.detach()
+    return weights
 
 
-def _affine_weights(x: Tensor, rows: Rows, weight: Any, bias: Any) -> _Weights | None:
+def _affine_weights(x: Tensor, rows: PlainRows, weight: Any, bias: Any) -> _Weights | None:
     """Return the weights of a call that applies a shared matrix and bias to each of the `rows` of `x`."""
     weights = _weights(weight, bias)
     if weights is None or weight is None or weight.ndim != 2 or rows.axis == x.ndim - 1:
@@ -104,12 +107,12 @@ def _convolution(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[st
     return with_rows(tap_convolution(out, rows, x, weights.weight_source, weights.bias_source, geometry), rows)
 
 
-def _rows_before(x: Tensor, normalized_shape: Any, batch: Batch) -> Rows | None:
+def _rows_before(x: Tensor, normalized_shape: Any, batch: Batch) -> PlainRows | None:
     """Return the plain rows of `x`, if they are on an axis before those that are normalised."""
     rows = plain_rows(x, batch)
     if rows is None or type(normalized_shape) not in (tuple, list, torch.Size) or not are_options(normalized_shape):
         return None
-    return rows if axis_of(rows) < x.ndim - len(normalized_shape) else None
+    return rows if rows.axis < x.ndim - len(normalized_shape) else None
 
 
 # torch.nn.functional hands the next ones on with the same arguments by position and by name, however they were given.
@@ -146,7 +149,7 @@ def _group_norm(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str
         return with_rows(folded_group_norm(x, rows, groups, weight, bias, eps), rows)
 
     def normalize(x: Tensor) -> Tensor:
-        return F.group_norm(x, groups, eps=eps)
+        return torch.group_norm(x, groups, None, None, eps)
 
     out = func(x, groups, weights.weight, weights.bias, eps)
     return with_rows(tap_scale_and_shift(out, rows, x, weight, bias, normalize, channel_axis=1), rows)

@@ -22,12 +22,15 @@ from dpgrad.tracing.tags import Batch, Rows
 #: `shortcut(batch, func, args, kwargs)` returns the result of `func(*args, **kwargs)`, or None to decline the call.
 #: `batch` is the one that the model was called on.
 Shortcut = Callable[[Batch, Any, tuple[Any, ...], dict[str, Any]], Any]
+#: `Rows` that are known to have an axis, which their own type cannot say.
+PlainRows = Any
 
-#: The classes whose operators are torch's own. A tensor of any other class is left to the tracer.
-PLAIN_CLASSES = frozenset({Tensor, nn.Parameter, Traced, Watched})
+# The classes whose operators are torch's own. A tensor of any other class is left to the tracer.
+_PLAIN_CLASSES = frozenset({Tensor, nn.Parameter, Traced, Watched})
 _OPTIONS = frozenset({int, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device, torch.memory_format})
 _SEQUENCES = frozenset({tuple, list, torch.Size})
-_STRIDED = torch.strided
+# A named tuple's own constructor is written in Python, and takes three times as long.
+_new_tuple = tuple.__new__
 _ROW_NOTES = {TAG_KEY, TERMS_KEY}
 
 
@@ -60,25 +63,32 @@ def was_read(number: float) -> bool:
 
 def notes_of(value: Any) -> dict[str, Any] | None:
     """Return the notes on the storage of a plain dense tensor, and None for any other value."""
-    if type(value) not in PLAIN_CLASSES or value.layout is not _STRIDED or value.is_nested:
+    if type(value) not in _PLAIN_CLASSES or value.is_nested:
         return None
     try:
         notes: dict[str, Any] = value.untyped_storage().__dict__
-    except (RuntimeError, NotImplementedError):  # A tensor that is left over from a `torch.func` transform.
+    except (RuntimeError, NotImplementedError):  # It is sparse, or is left over from a `torch.func` transform.
         return None
     return notes
 
 
-def plain_rows(value: Any, batch: Batch) -> Rows | None:
-    """Return the tag of a tensor that has all of the batch's records in order, with no guess or doubt. Or else None."""
-    notes = notes_of(value)
-    if notes is None:
+def plain_rows(value: Any, batch: Batch) -> PlainRows | None:
+    """Return the `Rows` of a tensor that has all of the batch's records in order, with no guess or doubt.
+
+    Return None for any other value.
+    """
+    # This is `notes_of` in line, which is most of a shortcut's work.
+    if type(value) not in _PLAIN_CLASSES or value.is_nested:
         return None
-    stored = notes.get(TAG_KEY)
+    try:
+        stored = value.untyped_storage().__dict__.get(TAG_KEY)
+    except (RuntimeError, NotImplementedError):
+        return None
     if type(stored) is not Periodic:
         return None
     rows, step, writes = stored
-    if rows.batch is not batch or rows.guess or rows.doubt or rows.owners is not None or writes:
+    rows_batch, rows_axis, rows_inner, owners, _, guess, doubt = rows
+    if rows_batch is not batch or guess or doubt or owners is not None or writes:
         return None
     shape = value.shape
     location = locate(shape, value.stride(), value.storage_offset(), value.element_size(), step, batch.size)
@@ -87,14 +97,9 @@ def plain_rows(value: Any, batch: Batch) -> Rows | None:
     axis, inner, held = location
     if held is not None:
         return None
-    if axis == rows.axis and inner == rows.inner:
+    if axis == rows_axis and inner == rows_inner:
         return rows
     return Rows(batch, axis, inner)
-
-
-def axis_of(rows: Rows) -> int:
-    """Return the axis of rows that `plain_rows` has returned, which always have one."""
-    return rows.axis  # type: ignore[return-value]
 
 
 def terms_in(tensor: Tensor) -> Terms:
@@ -121,9 +126,7 @@ class NotAWeight(Exception):
 
 
 def source_of(weight: Any) -> Source | None:
-    """Return the source that `weight` is, or None if it is a constant or None. Raise `NotAWeight` for anything else."""
-    if weight is None:
-        return None
+    """Return the source that `weight` is, or None if it is a constant. Raise `NotAWeight` for anything else."""
     if not is_untagged(weight):
         raise NotAWeight
     if not weight.requires_grad or not torch.is_grad_enabled():
@@ -148,13 +151,14 @@ def treats_records_alike(constant: Tensor, rows: Rows, from_end: int, has_gradie
 def note_use(batch: Batch) -> None:
     """Note that a call has read the batch's records."""
     batch.used = True
-    if current.drawn is not batch:
-        note_work_on(batch)
+    note_work_on(batch)
 
 
 def with_rows(out: Tensor, rows: Rows, terms: Terms = UNSCALED) -> Tensor:
     """Tag `out`, which has a new storage to itself, and return it with the class that reports later calls on it."""
-    note_use(rows.batch)
+    batch = rows.batch
+    if not batch.used or current.drawn is not batch:
+        note_use(batch)
     elements = out.numel()
     if not elements:
         set_origin(out, Origin.EMPTY_SELECTION)
@@ -163,7 +167,8 @@ def with_rows(out: Tensor, rows: Rows, terms: Terms = UNSCALED) -> Tensor:
     axis: int = rows.axis  # type: ignore[assignment]
     stride = out.stride()[axis]
     if out.is_contiguous() or stride * out.shape[axis] == elements:
-        notes[TAG_KEY] = Periodic(rows, stride * out.element_size() * rows.inner)
+        step = stride * out.element_size() * rows.inner
+        notes[TAG_KEY] = _new_tuple(Periodic, (rows, step, None))
     else:
         set_tag(out, rows)  # This checks that a period can describe the rows.
     if terms is not UNSCALED:

@@ -59,7 +59,9 @@ def _index(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 def _view_or_copy(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """These return their argument or a view of it if they can, and otherwise a copy, or a reshaped copy."""
     x = args[0]
-    if not are_options(args[1:]) or (kwargs and not are_options(kwargs.values())):
+    if len(args) > 1 and not are_options(args[1:]):
+        return None
+    if kwargs and not are_options(kwargs.values()):
         return None
     rows = plain_rows(x, batch)
     if rows is None:
@@ -79,6 +81,21 @@ def _view_or_copy(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[s
     return out
 
 
+def _to(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """Models convert to a type at every turn, and most often it is the one that the tensor has."""
+    x: Tensor = args[0]
+    if type(x) is Traced and len(args) == 2 and args[1] is x.dtype and not kwargs:
+        return x
+    return _view_or_copy(batch, func, args, kwargs)
+
+
+def _contiguous(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    x: Tensor = args[0]
+    if type(x) is Traced and len(args) == 1 and not kwargs and x.layout is torch.strided and x.is_contiguous():
+        return x
+    return _view_or_copy(batch, func, args, kwargs)
+
+
 def _convert_like(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """`x.type_as(other)` reads only the type and the device of `other`."""
     if len(args) != 2 or kwargs:
@@ -92,7 +109,7 @@ def _convert_like(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[s
 _VIEW_NAMES = ("transpose", "t", "permute", "movedim", "unsqueeze", "squeeze", "unflatten", "narrow", "select")
 _SPLIT_NAMES = ("split", "chunk", "unbind")
 _COPY_NAMES = ("reshape", "flatten", "clone")
-_CONVERSION_NAMES = ("contiguous", "to", "float", "double", "half", "bfloat16", "long", "bool")
+_CONVERSION_NAMES = ("float", "double", "half", "bfloat16", "long", "bool")
 
 VIEW_SHORTCUTS: dict[Any, Shortcut] = {
     **{getattr(owner, name): _view for owner in (torch, Tensor) for name in _VIEW_NAMES + _SPLIT_NAMES},
@@ -101,5 +118,7 @@ VIEW_SHORTCUTS: dict[Any, Shortcut] = {
     Tensor.__getitem__: _index,
     **{getattr(owner, name): _view_or_copy for owner in (torch, Tensor) for name in _COPY_NAMES},
     **{getattr(Tensor, name): _view_or_copy for name in _CONVERSION_NAMES},
+    Tensor.to: _to,
+    Tensor.contiguous: _contiguous,
     Tensor.type_as: _convert_like,
 }
