@@ -140,6 +140,8 @@ UNARY = [
     lambda x, w: x**2,
     lambda x, w: x ** "a",
     lambda x, w: ~(x == 0),
+    *_each([None, "a", (1,)], lambda other, x, w: x * (1 if x == other else 2)),
+    *_each([None, "a", (1,)], lambda other, x, w: x * (1 if x != other else 2)),
     *_each([0.0, 0.5, 1.0], lambda p, x, w: F.dropout(x, p)),
     lambda x, w: F.dropout(x, training=False),
     lambda x, w: F.dropout(x, inplace=True),

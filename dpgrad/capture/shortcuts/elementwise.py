@@ -58,8 +58,8 @@ def _unary(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     return with_rows(func(*args, **kwargs), rows, terms_in(x) if func in _NEGATIONS else UNSCALED)
 
 
-def _power(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """`x ** y` returns NotImplemented for a `y` that is not a number."""
+def _python_operator(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """`x ** y` and `x == y` return NotImplemented for a `y` that is not a number, such as None."""
     return _unary(batch, func, args, kwargs) if len(args) == 2 and type(args[1]) in (int, float) else None
 
 
@@ -202,8 +202,8 @@ _ACTIVATION_NAMES = (
 ELEMENTWISE_SHORTCUTS: dict[Any, Shortcut] = {
     **{getattr(owner, name): _unary for owner in (torch, Tensor) for name in _UNARY_NAMES},
     **{getattr(F, name): _unary for name in _ACTIVATION_NAMES},
-    **dict.fromkeys((Tensor.__eq__, Tensor.__invert__), _unary),
-    Tensor.__pow__: _power,
+    Tensor.__invert__: _unary,
+    **dict.fromkeys((Tensor.__pow__, Tensor.__eq__), _python_operator),
     **dict.fromkeys((torch.masked_fill, Tensor.masked_fill), _masked_fill),
     F.dropout: _dropout,
     **dict.fromkeys(_SUMS | _PRODUCTS | _QUOTIENTS, _arithmetic),
