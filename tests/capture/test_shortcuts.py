@@ -198,6 +198,18 @@ def test_the_loops_cross_entropy_is_what_the_tracer_gives(ignored, lends, dtype)
     torch.testing.assert_close(seen[0][1], seen[1][1], equal_nan=True)
 
 
+@pytest.mark.parametrize("call", [torch.add, lambda x, table: x.masked_fill(table > 0, 0)], ids=["add", "masked_fill"])
+def test_a_constant_for_another_batch_size_gets_torchs_own_error(call):
+    class FixedSize(nn.Linear):
+        def forward(self, x):
+            return call(x, torch.ones(N + 1, N))
+
+    model, _, loader = private(FixedSize(N, N), RECORDS[:, 0, 0])
+    ((x,),) = loader
+    with pytest.raises(RuntimeError, match="must match the size of tensor"):
+        model(x)
+
+
 # --- What must still reach the tracer ---
 
 

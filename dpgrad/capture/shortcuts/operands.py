@@ -145,6 +145,8 @@ def treats_records_alike(constant: Tensor, rows: Rows, from_end: int, has_gradie
     shape = constant.shape
     if len(shape) < from_end or shape[-from_end] == 1:
         return True
+    if shape[-from_end] % (rows.batch.size * rows.inner) != 0:
+        return False  # It does not fit the rows, and torch has to say so.
     return not is_by_place(constant, rows.on(len(shape) - from_end), rows.batch, has_gradient)
 
 
