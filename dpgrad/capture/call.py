@@ -83,6 +83,8 @@ class CapturedCall:
         """Make the call as `run` does, but skip the tracer where possible, since the result is known to have `rows`."""
         # Only the tracer checks the training loop's untagged tensors, or passes on a doubt about a whole model call.
         must_trace = current.scope is None or current.scope.doubt is not None
+        # Autocast keeps its copy of a leaf that needs a gradient for later calls, and only the tracer would tag it.
+        must_trace |= any(t.is_leaf and t.requires_grad and id(t) not in self.sources for t in self.tensors)
         if must_trace or self.kwargs or not all(map(_has_torch_operators, self.tensors)):
             return self.run()
         with untraced():

@@ -259,6 +259,24 @@ def test_mixing_that_no_shortcut_sees_is_refused(mean):
         model(x).square().mean().backward()
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_copy_that_autocast_keeps_of_a_leaf_has_its_tag(is_frozen):
+    class Centred(nn.Sequential):
+        def forward(self, x):
+            x = x.clone().requires_grad_()
+            hidden = self[0](x)
+            mean = torch.mm(torch.ones(1, N) / N, x)
+            return self[1](hidden - mean.detach())
+
+    model = Centred(nn.Linear(N, N).requires_grad_(not is_frozen), nn.Linear(N, N))
+    model, _, loader = private(model, RECORDS[:, 0, 0].float())
+    ((x,),) = loader
+    with torch.autocast("cpu", torch.bfloat16):
+        out = model(x)
+    with pytest.raises(dpgrad.DpgradError, match="cannot be split by record"):
+        out.square().mean().backward()
+
+
 def test_another_dispatch_mode_sees_the_calls():
     class Squared(nn.Linear):
         def forward(self, x):

@@ -75,7 +75,7 @@ def notes_of(value: Any) -> dict[str, Any] | None:
 def plain_rows(value: Any, batch: Batch) -> PlainRows | None:
     """Return the `Rows` of a tensor that has all of the batch's records in order, with no guess or doubt.
 
-    Return None for any other value.
+    Return None for any other value, and for a leaf that needs a gradient.
     """
     # This is `notes_of` in line, which is most of a shortcut's work.
     if type(value) not in _PLAIN_CLASSES or value.is_nested:
@@ -85,6 +85,9 @@ def plain_rows(value: Any, batch: Batch) -> PlainRows | None:
     except (RuntimeError, NotImplementedError):
         return None
     if type(stored) is not Periodic:
+        return None
+    # Autocast keeps its copy of such a leaf for later calls, so the tracer must see that copy made, and tag it.
+    if value.is_leaf and value.requires_grad:
         return None
     rows, step, writes = stored
     rows_batch, rows_axis, rows_inner, owners, _, guess, doubt = rows
