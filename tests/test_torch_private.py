@@ -148,6 +148,15 @@ def test_a_function_mode_can_be_left_without_its_exit():
     assert (depth_inside, private.count_function_modes(), mode.calls) == (depth + 1, depth, {})
 
 
+def test_the_default_devices_mode_is_told_from_other_function_modes():
+    assert private.only_default_device_modes()
+    with torch.device("cpu"):
+        assert private.count_function_modes() == 1
+        assert private.only_default_device_modes()
+        with Functions():
+            assert not private.only_default_device_modes()
+
+
 # --- The dispatcher ---
 
 

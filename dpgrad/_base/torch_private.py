@@ -52,6 +52,13 @@ count_function_modes = torch._C._len_torch_function_stack
 #: Take the innermost torch function mode off the stack, without calling its `__exit__`.
 pop_function_mode = torch._C._pop_torch_function_stack
 
+
+def only_default_device_modes() -> bool:
+    """Return whether each torch function mode that is on, if any, is that of `set_default_device` or `with device`."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return all(type(mode).__module__ == "torch.utils._device" for mode in modes)  # torch imports that on first use.
+
+
 # --- The dispatcher ---
 # Only a dispatch mode sees each ATen operator. torch documents such modes, but keeps them in a private module.
 

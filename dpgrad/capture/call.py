@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from dpgrad._base.containers import substitute, tensors_in
+from dpgrad._base.torch_private import only_default_device_modes
 from dpgrad.capture.sources import Source
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.storage import set_tag, tag_of
@@ -85,6 +86,8 @@ class CapturedCall:
         must_trace = current.scope is None or current.scope.doubt is not None
         # Autocast keeps its copy of a leaf that needs a gradient for later calls, and only the tracer would tag it.
         must_trace |= any(t.is_leaf and t.requires_grad and id(t) not in self.sources for t in self.tensors)
+        # A function mode around the model gets the call next, and may compute anything.
+        must_trace |= not only_default_device_modes()
         if must_trace or self.kwargs or not all(map(_has_torch_operators, self.tensors)):
             return self.run()
         with untraced():

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -275,6 +276,33 @@ def test_the_copy_that_autocast_keeps_of_a_leaf_has_its_tag(is_frozen):
         out = model(x)
     with pytest.raises(dpgrad.DpgradError, match="cannot be split by record"):
         out.square().mean().backward()
+
+
+@pytest.mark.parametrize("rescaled", [F.linear, torch.tanh, F.cross_entropy], ids=lambda func: func.__name__)
+def test_mixing_in_a_function_mode_around_the_model_is_refused(rescaled):
+    class ScaleByLargest(TorchFunctionMode):
+        """Scales an input by its largest value, as dynamic quantisation does."""
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is rescaled and args:
+                args = (args[0] / args[0].detach().abs().max(), *args[1:])
+            return func(*args, **(kwargs or {}))
+
+    model = nn.Sequential(nn.Linear(N, N), nn.Tanh()).double()
+    model, _, loader = private(model, RECORDS[:, 0, 0], torch.arange(N))
+    ((x, y),) = loader
+    with ScaleByLargest():
+        loss = F.cross_entropy(model(x), y)
+    with pytest.raises(dpgrad.DpgradError, match="cannot be split by record"):
+        loss.backward()
+
+
+def test_a_default_device_leaves_the_shortcuts_on():
+    model, _, loader = private(nn.Linear(N, N).double(), RECORDS)
+    ((x,),) = loader
+    with counting_shortcuts() as taken, torch.device("cpu"):
+        model(x)
+    assert taken[F.linear] == 1
 
 
 def test_another_dispatch_mode_sees_the_calls():

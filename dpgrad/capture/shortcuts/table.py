@@ -6,9 +6,11 @@ from torch import Tensor
 
 from dpgrad._base.torch_private import (
     count_dispatch_modes,
+    count_function_modes,
     disable_subclass_torch_function,
     dual_level,
     in_function_transform,
+    only_default_device_modes,
     saved_tensor_hooks,
 )
 from dpgrad.capture.shortcuts.axes import AXIS_SHORTCUTS
@@ -40,6 +42,8 @@ def can_take_shortcuts(dispatch_modes: int) -> bool:
         current.takes_shortcuts
         # Skipping the tracer would skip any other mode too, such as a FLOP counter or a selective checkpoint.
         and count_dispatch_modes() == dispatch_modes
+        # A function mode around the model gets the call next, and may compute anything. dpgrad's own is off by now.
+        and (not count_function_modes() or only_default_device_modes())
         # Under a transform, a call runs more operators than its shortcut knows of, or runs them on other tensors.
         and not in_function_transform()
         and dual_level() < 0
