@@ -126,6 +126,7 @@ UNARY = [
     lambda x, w: x.contiguous(),
     lambda x, w: x.contiguous(memory_format=torch.channels_last),
     lambda x, w: x.to(torch.float32),
+    lambda x, w: x.to(x.dtype),
     lambda x, w: x.to("cpu", copy=True),
     *_each([torch.Tensor.float, torch.Tensor.double, torch.Tensor.half, torch.Tensor.bfloat16], lambda f, x, w: f(x)),
     *_each([torch.Tensor.long, torch.Tensor.bool], lambda f, x, w: f(x)),

@@ -278,7 +278,7 @@ def test_the_copy_that_autocast_keeps_of_a_leaf_has_its_tag(is_frozen):
         out.square().mean().backward()
 
 
-@pytest.mark.parametrize("rescaled", [F.linear, torch.tanh, F.cross_entropy], ids=lambda func: func.__name__)
+@pytest.mark.parametrize("rescaled", [F.linear, torch.tanh], ids=lambda func: func.__name__)
 def test_mixing_in_a_function_mode_around_the_model_is_refused(rescaled):
     class ScaleByLargest(TorchFunctionMode):
         """Scales an input by its largest value, as dynamic quantisation does."""

@@ -81,17 +81,24 @@ def _view_or_copy(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[s
     return out
 
 
+def _holds_records(x: Any) -> bool:
+    """Return whether `x` is a traced tensor of the records' rows. A call on a guess, held or lost, is routed."""
+    notes = notes_of(x) if type(x) is Traced else None
+    stored = notes.get(TAG_KEY) if notes else None
+    return type(stored) is Periodic and not stored.rows.guess
+
+
 def _to(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """Models convert to a type at every turn, and most often it is the one that the tensor has."""
     x: Tensor = args[0]
-    if type(x) is Traced and len(args) == 2 and args[1] is x.dtype and not kwargs:
+    if len(args) == 2 and not kwargs and _holds_records(x) and args[1] is x.dtype:
         return x
     return _view_or_copy(batch, func, args, kwargs)
 
 
 def _contiguous(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     x: Tensor = args[0]
-    if type(x) is Traced and len(args) == 1 and not kwargs and x.layout is torch.strided and x.is_contiguous():
+    if len(args) == 1 and not kwargs and _holds_records(x) and x.is_contiguous():
         return x
     return _view_or_copy(batch, func, args, kwargs)
 
