@@ -738,7 +738,9 @@ def test_the_innermost_modes_are_found():
 def test_dynamo_sees_into_attention_and_notices_a_new_hook_under_dpgrads_settings():
     attention, x = nn.MultiheadAttention(2, 1), leaf(3, 2, 2)
     with private.dynamo_settings(None):
-        ((graph, _, _),) = graphs_of(lambda x: attention(x, x, x), x)
+        mask = torch.zeros(2, 3, dtype=torch.bool)
+        private.mark_dynamic(mask, 0)
+        ((graph, _, _),) = graphs_of(lambda x, mask: attention(x, x, x, key_padding_mask=mask), x, mask)
         layer = nn.Identity()
         compiled = torch.compile(lambda x: layer(x + 1), backend="eager")
         compiled(x)

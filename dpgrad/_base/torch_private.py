@@ -306,6 +306,12 @@ def inherit_dynamo_notes(original: torch.fx.GraphModule, new: torch.fx.GraphModu
         node._dynamo_source = source
 
 
+def _check_padding_mask(key_padding_mask: Tensor, src_len: int, bsz: int) -> None:
+    """What Dynamo traces in place of attention's own check, whose message it cannot trace for symbolic sizes."""
+    if key_padding_mask.shape[0] != bsz or key_padding_mask.shape[1] != src_len:
+        raise AssertionError("key_padding_mask has the wrong shape")
+
+
 @contextmanager
 def dynamo_settings(recompile_limit: int | None) -> Iterator[None]:
     """A block in which Dynamo traces as dpgrad needs it to. None keeps torch's own limit."""
@@ -322,12 +328,15 @@ def dynamo_settings(recompile_limit: int | None) -> Iterator[None]:
     # Dynamo would keep attention as one call, with the uses of its parameters hidden inside.
     rules = torch._dynamo.trace_rules.get_torch_obj_rule_map()
     attention = torch.nn.functional.multi_head_attention_forward
+    check_mask: Any = torch.nn.functional._check_key_padding_mask  # type: ignore[attr-defined]
     try:
         rules[attention] = torch._dynamo.variables.UserFunctionVariable
+        check_mask._torchdynamo_inline = _check_padding_mask
         with config.patch(settings):
             yield
     finally:
         rules[attention] = torch._dynamo.variables.TorchInGraphFunctionVariable
+        vars(check_mask).pop("_torchdynamo_inline", None)
 
 
 def compiled_module_in(wrapper: object) -> nn.Module | None:

@@ -59,6 +59,8 @@ class _Model:
     #: The batch of the latest call, for a checkpoint that recomputes a layer on untagged arguments.
     last_batch: Batch | None = None
     probe: Probe = field(default_factory=Probe)
+    #: The reasons that have been logged for running its layers eagerly.
+    logged: set[str] = field(default_factory=set)
 
 
 class _Call:
@@ -197,7 +199,7 @@ class _Call:
             return EAGER  # A graph for a single layer would cost more than it saves.
         if self._unit is None:
             assert self.compile_options is not None
-            self._unit = Unit(self.label, self.compile_options)
+            self._unit = Unit(self.label, self.compile_options, self.model.logged)
         problem = None
         if self.model.conventions.sharded:
             problem = "the model is sharded"

@@ -16,7 +16,7 @@ from dpgrad.capture.compiled.plan import Plan
 from dpgrad.capture.compiled.proof import prove
 from dpgrad.capture.compiled.rewrite import rewritten
 from dpgrad.capture.compiled.runner import GraphRunner
-from dpgrad.capture.compiled.sizes import SYMBOLIC, Symbols, expression
+from dpgrad.capture.compiled.sizes import SYMBOLIC, Symbols, expression, shape_of
 
 
 def compile_graph(options: CompileOptions, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
@@ -42,6 +42,8 @@ def _compiled(options: CompileOptions, module: fx.GraphModule, examples: Sequenc
     nodes = graph.find_nodes(op="placeholder")
     inputs = [example.node.hint if isinstance(example, torch.SymInt) else example for example in examples]
     kinds = InputKinds(inputs)
+    if any(size.free_symbols for position in kinds.parameters for size in shape_of(example_of(nodes[position]))):
+        raise NotCompiled("the shape of a parameter has changed")
     _equate_batch_sizes(nodes, kinds.axes)
     symbols = Symbols(nodes)
     _check_symbols(graph, symbols)
@@ -49,17 +51,27 @@ def _compiled(options: CompileOptions, module: fx.GraphModule, examples: Sequenc
     proof = prove(graph, inputs, kinds.axes)
     plan = Plan(graph, proof, kinds, symbols)
     records = next(iter(kinds.axes.items()))
-    new_module = rewritten(graph, proof, kinds.parameters, records, plan.extras)
+    new_module = rewritten(graph, proof, records, plan.extras)
     inherit_dynamo_notes(module, new_module)
-    with active_fake_mode(examples):
-        carriers = [
-            torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device, requires_grad=True)
-            for shape, dtype, device in plan.carriers
-        ]
-    for node, carrier in zip(new_module.graph.find_nodes(op="placeholder")[len(nodes) :], carriers, strict=True):
-        node.meta["example_value"] = carrier
+    new_examples = _new_examples(examples, plan)
+    detached = {nodes[position].name for position in kinds.parameters}
+    for node, example in zip(new_module.graph.find_nodes(op="placeholder"), new_examples, strict=True):
+        if example_of(node) is None or node.name in detached:
+            node.meta["example_value"] = example
     with keeping_saved_tensors():
-        return GraphRunner(options.backend(new_module, [*examples, *carriers]), plan)
+        return GraphRunner(options.backend(new_module, new_examples), plan)
+
+
+def _new_examples(examples: Sequence[Any], plan: Plan) -> list[Any]:
+    """Return the example inputs of the rewritten graph: the old ones with the parameters detached, and the carriers."""
+    new_examples = list(examples)
+    with active_fake_mode(examples) as mode:
+        for position in plan.kinds.parameters:
+            new_examples[position] = mode.from_tensor(examples[position], static_shapes=True).detach()
+        for shape, dtype, device in plan.carriers:
+            strides = [0] * len(shape)
+            new_examples.append(torch.empty_strided(shape, strides, dtype=dtype, device=device, requires_grad=True))
+    return new_examples
 
 
 def _equate_batch_sizes(nodes: Sequence[fx.Node], axes: dict[int, int]) -> None:

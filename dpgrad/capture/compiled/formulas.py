@@ -45,13 +45,22 @@ class _Tap(torch.autograd.Function):
         saved = ctx.saved_tensors
         with disable_autocast():
             results = ctx.formula(ctx.records, grad, *saved)
-        results = [result.reshape(shape) for result, shape in zip(results, ctx.shapes, strict=True)]
+        results = [reshaped(result, shape) for result, shape in zip(results, ctx.shapes, strict=True)]
         return grad, None, None, None, *[None] * len(saved), *results
 
 
 def tap(formula: Formula, out: Tensor, records: int, saved: Sequence[Tensor], carriers: Sequence[Tensor]) -> Tensor:
     """Return `out`, whose gradient `formula` will turn into those of the `carriers`."""
-    return _Tap.apply(out, formula, records, len(saved), *[tensor.detach() for tensor in saved], *carriers)
+    return _Tap.apply(out, formula, records, len(saved), *saved, *carriers)
+
+
+def reshaped(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+    """Return `tensor` in `shape`. If it has that shape already, this adds no call to the graph."""
+    if tensor.ndim == len(shape) and all(
+        statically_known_true(a == b) for a, b in zip(tensor.shape, shape, strict=True)
+    ):
+        return tensor
+    return tensor.reshape(shape)
 
 
 def lined_up(source: Tensor, leader: Tensor, axis: int) -> Tensor:
@@ -70,13 +79,17 @@ def as_terms(tensor: Tensor, layout: Layout, records: int) -> Tensor:
     """Return [B, T, N]: the T vectors along the last axis that each record has in `tensor`."""
     if layout != Layout(0, None):
         tensor = layout.by_record(tensor, records)
-    return tensor.reshape(records, -1, tensor.size(-1))
+    width = tensor.size(-1)
+    return reshaped(tensor, (records, tensor.numel() // (records * width), width))
 
 
 def summed(tensor: Tensor, layout: Layout, records: int, kept_axes: Sequence[int]) -> Tensor:
     """Return each record's sum of `tensor` over all axes but `kept_axes`, with the records on axis 0."""
     if layout.axis == 0 and statically_known_true(tensor.size(0) == records):
         axes = [axis for axis in range(1, tensor.ndim) if axis not in kept_axes]
+    elif layout == Layout(0, None) and list(kept_axes) == [tensor.ndim - 1]:
+        axes = [1]
+        tensor = as_terms(tensor, layout, records)
     else:
         axes = [axis + 1 for axis in range(tensor.ndim) if axis not in kept_axes]
         tensor = layout.by_record(tensor, records)
@@ -88,6 +101,14 @@ def outer_products(left: Tensor, right: Tensor) -> Tensor:
     """Return the dense [B, M, N] gradients of a matrix from their factors, [B, T, M] and [B, T, N]."""
     dtype = torch.promote_types(wide_type(left), wide_type(right))
     return torch.bmm(left.to(dtype).mT, right.to(dtype))
+
+
+def pointwise_convolution(stride: Sequence[int], records: int, grad: Tensor, inputs: Tensor) -> Tensor:
+    """Return the dense gradients of a convolution whose kernel has one position, with one row for each record."""
+    if any(step != 1 for step in stride):
+        inputs = inputs[(..., *[slice(None, None, step) for step in stride])]
+    dtype = torch.promote_types(wide_type(grad), wide_type(inputs))
+    return torch.bmm(grad.flatten(2).to(dtype), inputs.flatten(2).to(dtype).mT)
 
 
 def mean_within_records(func: Any, layout: Layout, records: int, **arguments: Any) -> Tensor:

@@ -30,7 +30,7 @@ CHECKPOINT = "dpgrad_checkpoint"
 # These lay a tensor over its memory in any way, or act on autograd's graph and not on values.
 _REFUSED_CALLS = frozenset(
     {"as_strided", "as_strided_scatter", "resize", "resize_as", "set", "requires_grad", "retain_grad", "backward"}
-    | {"register_hook", "item", "tolist", "setattr", "grad"}
+    | {"register_hook", "tolist", "setattr", "grad"}
 )
 
 
@@ -89,6 +89,7 @@ def _copy_body(module: fx.GraphModule, inputs: list[Any], flat: fx.Graph, region
             copy = flat.node_copy(node, partial(_copied, copies=copies))
             copy.meta[CHECKPOINT] = region
             _spell_out_conversion(copy)
+            _spell_out_expansion(copy)
             copies[node] = copy
     raise AssertionError("A graph ends in its output.")
 
@@ -110,6 +111,8 @@ def _check_call(node: fx.Node) -> None:
         return
     if name_of(node) == "autograd_function_apply":
         raise NotCompiled("it uses a custom autograd.Function")
+    if name_of(node) in ("item", "sym_size.int"):
+        raise NotCompiled("it has a size or a number that depends on a tensor's values")
     is_known = node.op == "call_method" or is_torch_module(getattr(node.target, "__module__", None))
     if not is_known or name_of(node) in _REFUSED_CALLS:
         raise NotCompiled(f"it calls {describe(node)}")
@@ -123,6 +126,24 @@ def _spell_out_conversion(node: fx.Node) -> None:
     if isinstance(other, fx.Node) and isinstance(example_of(other), Tensor):
         node.target = "to"
         node.args = (node.args[0], example_of(other).device, example_of(other).dtype)
+
+
+def _spell_out_expansion(node: fx.Node) -> None:
+    """Turn `a.expand_as(b)` into a call that names the sizes, for the same reason."""
+    if node.target != "expand_as" or len(node.args) != 2:
+        return
+    tensor, other = node.args
+    sizes = []
+    for axis, size in enumerate(example_of(other).shape):
+        if isinstance(size, torch.SymInt):
+            with node.graph.inserting_before(node):
+                size_node = node.graph.call_method("size", (other, axis))
+            size_node.meta = {**node.meta, "example_value": size}
+            sizes.append(size_node)
+        else:
+            sizes.append(size)
+    node.target = "expand"
+    node.args = (tensor, sizes)
 
 
 # --- Putting checkpoints back ---

@@ -63,7 +63,7 @@ class Plan:
     def _add_deliveries(self, source_positions: dict[fx.Node, int]) -> None:
         for use in self.proof.uses.values():
             ids = None
-            read = use.saved
+            read = use.saved[0] if use.saved else None
             if use.ids is not None:
                 read, layout = use.ids
                 ids = self._extra(read), layout

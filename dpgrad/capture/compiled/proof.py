@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from dpgrad._base.containers import tensors_in
@@ -41,6 +42,8 @@ from dpgrad.tracing.storage import is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows
 from dpgrad.tracing.tracer import untraced
 from dpgrad.tracing.unwinding import undoing
+
+_FILLING = {form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")}
 
 
 class Output(NamedTuple):
@@ -210,14 +213,16 @@ class _Rehearsal:
         placed = {each: rows for each, rows in placed.items() if rows is not None}
         constants = {each: tensor for each, tensor in tensors.items() if each not in tagged}
 
+        uniform = {each for each, tensor in constants.items() if self._is_uniform(tensor)}
         result, questions = self._traced_call(node, arguments, placed, tagged)
         # An assignment has no result but the tensor that it writes to.
         target = node.args[0] if result is None and node.args and node.args[0] in tensors else node
         outputs = tensors_in(result if target is node else tensors[target])
         out_rows = [self._placed(node, *pair) for pair in zip(tensors_in(example_of(target)), outputs, strict=True)]
         self._check_sizes(node, placed, [rows for rows in out_rows if rows is not None], constants, tagged)
-        if questions:
-            self._note_lined_up(node, constants, list(placed.values()), questions[0])
+        # Instance norm repeats its weights for each record itself, so they are alike.
+        if questions and node.target is not F.instance_norm:
+            self._note_lined_up(node, constants, uniform, list(placed.values()), questions[0])
         for out in outputs:
             self.proof.scaling.follow(node, arguments, out)
 
@@ -302,7 +307,12 @@ class _Rehearsal:
                 self.private.add(constant)
 
     def _note_lined_up(
-        self, node: fx.Node, constants: dict[fx.Node, Tensor], placed: list[Placed], question: tuple[Tensor, Rows]
+        self,
+        node: fx.Node,
+        constants: dict[fx.Node, Tensor],
+        uniform: set[fx.Node],
+        placed: list[Placed],
+        question: tuple[Tensor, Rows],
     ) -> None:
         """Note which of a call's `constants` made the tracer ask its `question`, and so must be read in every call."""
         asked, asked_rows = question
@@ -315,9 +325,16 @@ class _Rehearsal:
                 axes = [axis for axis in axes if axis == asked_rows.axis]
             for axis in axes:
                 found = True
-                self._require_alike(node, constant, tensor, Layout(axis, inner))
+                if constant not in uniform:
+                    self._require_alike(node, constant, tensor, Layout(axis, inner))
         if not found:
             raise by_chance(node)
+
+    def _is_uniform(self, constant: Tensor) -> bool:
+        """Return whether the graph has filled a constant with one number, and has not written to it since."""
+        memory = Memory(constant)
+        maker = self.owners[memory][0]
+        return maker.op != "placeholder" and name_of(maker) in _FILLING and memory not in self.witness.written
 
     def _require_alike(self, node: fx.Node, constant: fx.Node, tensor: Tensor, layout: Layout) -> None:
         """Have every call check that a constant is the same for all records, unless it is so by construction."""

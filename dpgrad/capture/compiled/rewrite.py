@@ -1,8 +1,8 @@
 """Rewriting a proved graph so that its backward pass yields per-record gradients.
 
-Parameters are detached, and each use gets a tap. A tap's results leave the graph as the gradients of *carriers*: added
-inputs that hold only zeros and take no memory. The result is an ordinary differentiable graph, which any backend can
-compile.
+The graph is given its parameters detached, and each of their uses gets a tap. A tap's results leave the graph as the
+gradients of *carriers*: added inputs that hold only zeros and take no memory. The result is an ordinary differentiable
+graph, which any backend can compile.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,14 +18,11 @@ from dpgrad.capture.compiled.uses import Share, Use
 from dpgrad.capture.rules.class_losses import CLASS_LOSSES
 
 
-def rewritten(
-    graph: fx.Graph, proof: Proof, parameters: Sequence[int], records: tuple[int, int], extras: Sequence[fx.Node]
-) -> fx.GraphModule:
+def rewritten(graph: fx.Graph, proof: Proof, records: tuple[int, int], extras: Sequence[fx.Node]) -> fx.GraphModule:
     """Return a new graph that computes what `graph` does.
 
-    `parameters` are the positions of the inputs to detach. `records` is the position of an input that has a row for
-    each record, and the axis of those. The carriers follow the inputs, in the order of the proof's shares. The values
-    of `extras` follow the outputs.
+    `records` is the position of an input that has a row for each record, and the axis of those. The carriers follow
+    the inputs, in the order of the proof's shares. The values of `extras` follow the outputs.
     """
     new = fx.Graph()
     inputs = graph.find_nodes(op="placeholder")
@@ -38,8 +35,6 @@ def rewritten(
 
     position, axis = records
     writer = _Writer(new, copies, carriers, new.call_method("size", (copies[inputs[position]], axis)))
-    for position in parameters:
-        copies[inputs[position]] = new.call_method("detach", (copies[inputs[position]],))
     for node in graph.nodes:
         if node.op == "output":
             new.output(tuple(copies[result] for result in (*node.args[0], *extras)))
@@ -97,7 +92,7 @@ class _Writer:
 
     def _tap(self, out: fx.Node, shares: list[Share], use: Use) -> fx.Node:
         formula = partial(_all_results, [share.formula for share in shares])
-        saved = [] if use.saved is None else [self.copies[use.saved]]
+        saved = [self.copies[node] for node in use.saved]
         carriers = [carrier for share in shares for carrier in self.carriers[id(share)]]
         return self._call(partial(tap, formula), out, self.records, saved, carriers)
 

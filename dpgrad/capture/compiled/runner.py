@@ -58,7 +58,10 @@ class GraphRunner:
         if plan.carriers:
             zeros = plan.zeros(plan.symbols.read(inputs))
             carriers = Collector.apply(run, zeros, *[inputs[position] for position in plan.kinds.parameters])
-        results = self._compiled(*inputs, *carriers)
+        detached = list(inputs)
+        for position in plan.kinds.parameters:
+            detached[position] = inputs[position].detach()
+        results = self._compiled(*detached, *carriers)
         outputs = results[: len(plan.proof.outputs)]
         extras = [extra.detach() for extra in results[len(outputs) :]]
         run.extras = extras

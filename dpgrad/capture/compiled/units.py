@@ -82,13 +82,14 @@ def _obstacle(scope: Scope) -> str | None:
 class Unit:
     """The compiled form of one module's call."""
 
-    def __init__(self, label: str, options: CompileOptions) -> None:
+    def __init__(self, label: str, options: CompileOptions, logged: set[str]) -> None:
         self.label = label
         self.options = options
         self._function: Callable[..., Any] | None = None
         #: Whether Dynamo has failed on the module. Trying again in every step would take seconds each time.
         self._has_failed = False
-        self._logged: set[str] = set()
+        #: What has been logged about the model that the module is in.
+        self._logged = logged
 
     def call(self, module: nn.Module, scope: Scope, arguments: Any, problem: str | None) -> Any:
         """Return the result of the compiled call on (args, kwargs), or `EAGER`.
@@ -118,11 +119,12 @@ class Unit:
                 f"{self.label} cannot be compiled whole, because {reason}. Leave fullgraph=True out, so that it runs "
                 "eagerly."
             ) from error
-        if reason not in self._logged:
-            self._logged.add(reason)
-            _log.log(
-                logging.WARNING if is_lasting else logging.INFO, "%s runs eagerly, because %s.", self.label, reason
-            )
+        message = f"{self.label} runs eagerly, because {reason}."
+        # What holds only for one call usually holds for all the layers in it, so only the first of them is named.
+        key = message if is_lasting else reason
+        if key not in self._logged:
+            self._logged.add(key)
+            _log.log(logging.WARNING if is_lasting else logging.INFO, message)
 
     def _without_modes(self, module: nn.Module, scope: Scope, arguments: Any) -> Any:
         """Make the compiled call with dpgrad's modes off."""

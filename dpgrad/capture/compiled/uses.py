@@ -5,7 +5,7 @@ These are the compiled forms of the rules in `capture/rules/`. A graph with any 
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from dpgrad.capture.compiled.fallback import NotCompiled
-from dpgrad.capture.compiled.formulas import Formula, as_terms, outer_products, summed
+from dpgrad.capture.compiled.formulas import Formula, as_terms, outer_products, pointwise_convolution, summed
 from dpgrad.capture.compiled.graphs import describe, example_of, name_of
 from dpgrad.capture.compiled.sizes import Layout, Placed, shape_of
 from dpgrad.capture.rules.broadcasts import fixed_axes_of
@@ -24,6 +24,9 @@ from dpgrad.grad_samplers.conv import conv_weight_grads
 from dpgrad.grad_samplers.embedding import lookup_grads
 from dpgrad.grad_samplers.linear import matrix_grads
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, wide_type, widen
+
+# A weight with at most this many values costs the host more in factors than it costs the device when dense.
+_SMALL = 1 << 12
 
 
 class Carrier(NamedTuple):
@@ -50,8 +53,8 @@ class Use:
     """A call in which sources meet the records. A tap is put on its result."""
 
     shares: list[Share]
-    #: The input that the formulas need.
-    saved: fx.Node | None = None
+    #: What the formulas need: the call's input, and perhaps some constants.
+    saved: Sequence[fx.Node] = ()
     #: The ids of a lookup, with their layout. They are integers, so they leave the graph as an output.
     ids: tuple[fx.Node, Layout] | None = None
     #: If the call broadcasts its sources, the argument that has the rows, and their axis. Each source then gets a copy
@@ -134,11 +137,12 @@ def _affine(site: Site, x: Any, weight: Any, bias: Any, flipped: bool) -> Use:
     m, n = site.values[weight].shape
     terms = prod(site.values[x].shape[:-1]) // site.size
     is_table = weight in site.tables
-    if m * n <= terms * (m + n) and not is_table:  # Dense gradients take no more memory than their factors.
-        return Use([site.dense(weight, lambda *args: outer_products(*factors(*args))), *shares], saved=x)
+    # Dense gradients are taken if they need no more memory than their factors, or very little.
+    if m * n <= max(terms * (m + n), _SMALL) and not is_table:
+        return Use([site.dense(weight, lambda *args: outer_products(*factors(*args))), *shares], saved=[x])
     carriers = [site.terms(site.node, site.out), site.terms(x, placed)]
     sampler = partial(matrix_grads, factored=is_table)
-    return Use([Share(weight, carriers[::-1] if flipped else carriers, factors, sampler), *shares], saved=x)
+    return Use([Share(weight, carriers[::-1] if flipped else carriers, factors, sampler), *shares], saved=[x])
 
 
 def _linear(site: Site, input: Any, weight: Any, bias: Any = None) -> Use:
@@ -169,13 +173,32 @@ def _convolution(site: Site, x: Any, weight: Any, bias: Any, **geometry: Any) ->
     if rows_per_record.free_symbols or any(size.free_symbols for size in shape_of(example_of(weight))):
         raise site.declined()
     rows_per_record = int(rows_per_record)
+    if rows_per_record == 1 and _is_small_product(site, x, weight_shape, geometry):
+        stride = _per_axis(geometry["stride"], len(weight_shape) - 2)
+        return Use([site.dense(weight, partial(pointwise_convolution, stride)), *shares], saved=[x])
+    is_computed = weight.op != "placeholder"
 
     def sampler(inputs: Tensor, grad: Tensor) -> SampleGrads:
-        return conv_weight_grads(inputs, grad, weight_shape, records=len(grad) // rows_per_record, **geometry)
+        records = len(grad) // rows_per_record
+        return conv_weight_grads(inputs, grad, weight_shape, records=records, computed=is_computed, **geometry)
 
     examples = [example_of(x), example_of(site.node)]
     carriers = [Carrier(tuple(each.shape), each.dtype, each.device) for each in examples]
-    return Use([Share(weight, carriers, lambda records, grad, inputs: [inputs, grad], sampler), *shares], saved=x)
+    return Use([Share(weight, carriers, lambda records, grad, inputs: [inputs, grad], sampler), *shares], saved=[x])
+
+
+def _per_axis(value: Any, axes: int) -> list[Any]:
+    values = list(value) if isinstance(value, Sequence) else [value]
+    return values * axes if len(values) == 1 else values
+
+
+def _is_small_product(site: Site, x: fx.Node, weight_shape: torch.Size, geometry: dict[str, Any]) -> bool:
+    """Return whether a convolution is a linear layer over channels, whose gradients are smaller than their factors."""
+    is_padded = any(amount != 0 for amount in _per_axis(geometry["padding"], 1))
+    if weight_shape[2:].numel() != 1 or is_padded or geometry["groups"] != 1 or geometry["transposed"]:
+        return False
+    positions = site.values[x].shape[2:].numel() // prod(_per_axis(geometry["stride"], len(weight_shape) - 2))
+    return weight_shape.numel() <= max(positions * (weight_shape[0] + weight_shape[1]), _SMALL)
 
 
 def _conv(
@@ -249,9 +272,9 @@ def _embedding(
 
 
 def _scale_and_shift(
-    site: Site, x: Any, weight: Any, bias: Any, features: Callable[[Tensor], Tensor], axes: list[int]
+    site: Site, x: Any, weight: Any, bias: Any, features: Callable[..., Tensor], axes: list[int], *constants: fx.Node
 ) -> Use:
-    """Return the use for a call whose gradients are those of `features(x) * weight + bias`, along `axes` of `x`."""
+    """Return the use for a call that is `features(x, *constants) * weight + bias`, along `axes` of `x`."""
     layout = site.rows_of(x, weight, bias).layout
     if layout.axis in axes:
         raise site.declined()
@@ -259,10 +282,10 @@ def _scale_and_shift(
     if not site.is_source(weight):
         return Use(shares)
 
-    def formula(records: int, grad: Tensor, inputs: Tensor) -> Tensor:
-        return summed(features(widen(inputs)) * grad, layout, records, axes)
+    def formula(records: int, grad: Tensor, *saved: Tensor) -> Tensor:
+        return summed(features(*map(widen, saved)) * grad, layout, records, axes)
 
-    return Use([site.dense(weight, formula), *shares], saved=x)
+    return Use([site.dense(weight, formula), *shares], saved=[x, *constants])
 
 
 def _last_axes(site: Site, normalized_shape: Any, eps: Any) -> list[int]:
@@ -308,6 +331,26 @@ def _instance_norm(
     return _scale_and_shift(site, input, weight, bias, partial(F.instance_norm, eps=eps), [1])
 
 
+def _batch_norm(
+    site: Site,
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Use:
+    if training or _has_nodes(eps):
+        raise site.declined()
+
+    def normalize(x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return F.batch_norm(x, mean.to(x.dtype), variance.to(x.dtype), eps=eps)
+
+    return _scale_and_shift(site, input, weight, bias, normalize, [1], running_mean, running_var)
+
+
 def _prelu(site: Site, input: Any, weight: Any) -> Use:
     axes = [1] if site.values[weight].numel() > 1 else []
     return _scale_and_shift(site, input, weight, None, partial(torch.clamp, max=0), axes)
@@ -350,6 +393,7 @@ _RULES: dict[Any, Callable[..., Use]] = {
     F.layer_norm: _layer_norm,
     **dict.fromkeys((F.rms_norm, torch.rms_norm), _rms_norm),
     F.group_norm: _group_norm,
+    F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,
     **dict.fromkeys((F.prelu, "prelu"), _prelu),
 }
