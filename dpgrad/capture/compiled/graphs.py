@@ -160,7 +160,8 @@ def run_checkpoint(body: fx.GraphModule, *inputs: Any) -> Any:
 def with_checkpoints(flat: fx.Graph) -> fx.GraphModule:
     """Return the module for a graph, with the nodes of each checkpoint in a graph of their own. `flat` is changed."""
     bodies = {}
-    regions = [(region, list(nodes)) for region, nodes in groupby(flat.nodes, lambda node: node.meta.get(CHECKPOINT))]
+    in_order = list(flat.nodes)  # The graph's own iterator starts again once it has ended.
+    regions = [(region, list(nodes)) for region, nodes in groupby(in_order, lambda node: node.meta.get(CHECKPOINT))]
     for region, nodes in regions:
         if region is not None:
             name = f"checkpoint_{len(bodies)}"
