@@ -262,13 +262,6 @@ def mark_dynamic(tensor: Tensor, axis: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
-def keeping_saved_tensors() -> Any:
-    """Return a block in which a graph is compiled so that `backward(retain_graph=True)` works on it."""
-    from torch._functorch import config
-
-    return config.patch(donated_buffer=False)
-
-
 def has_checkpoint_policy(body: torch.fx.GraphModule) -> bool:
     """Return whether the graph of a `checkpoint_operator` was given a `context_fn`."""
     return "_checkpoint_context_fn" in body.meta

@@ -5,7 +5,7 @@ import pytest
 from tests.capture import test_huggingface as huggingface
 from tests.capture.case_routes import LEAVES_TORCH
 from tests.capture.cases import CASES, T
-from tests.capture.compiled.compiling import sample
+from tests.capture.compiled.compiling import RUNS_ALL, sample
 from tests.oracle import assert_exact, assert_exact_on_draws
 from tests.toy_models import randomized
 
@@ -49,10 +49,9 @@ def test_fixed_sizes_are_exact_with_as_many_records_as_tokens(name, compiler):
     assert compiler.graphs or compiler.warnings
 
 
-@pytest.mark.parametrize("name", dict.fromkeys([*WHOLE, *sample(huggingface.CASES, 0)]))
+@pytest.mark.parametrize("name", huggingface.CASES if RUNS_ALL else WHOLE)
 def test_stock_models_are_exact(name, compiler):
     assert_exact_on_draws(*huggingface.in_float64(name, 6), tolerance=huggingface.FLOAT32)
     if name in WHOLE:
         # A classifier notes its `problem_type` in its first call, so Dynamo traces it a second time.
         compiler.assert_whole(most_graphs=2)
-    print(name, len(compiler.graphs), compiler.warnings[:2])

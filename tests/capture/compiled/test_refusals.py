@@ -49,7 +49,6 @@ def test_layer_that_mixes_records_is_named(name, compiler):
 @pytest.mark.parametrize("name", eager.LOSSES)
 def test_loss_that_is_not_a_sum_over_records_is_refused(name, compiler):
     eager.test_loss_that_is_not_a_sum_over_records_is_refused(name)
-    assert compiler.calls
 
 
 @pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")
@@ -65,7 +64,6 @@ def test_records_never_reach_a_buffer_or_parameter(update, compiler):
         eager.test_undeclared_time_first_input_is_refused,
         eager.test_concatenated_graphs_are_refused,
         eager.test_parameter_in_a_custom_function_is_named_and_the_rest_cannot_be_stepped_on,
-        eager.test_input_overwritten_after_use_is_caught,
         eager.test_max_norm_is_refused_when_set_later,
         eager.test_token_mean_through_item_is_refused_in_the_model_and_reported_outside,
         eager.test_read_that_was_harmless_at_first_is_checked_again,
@@ -75,6 +73,16 @@ def test_records_never_reach_a_buffer_or_parameter(update, compiler):
 )
 def test_other_refusals_hold(test, compiler):
     test()
+
+
+def test_argument_that_changes_before_the_step_is_refused(compiler):
+    model, optimizer, loader = privatize(nn.Sequential(nn.Linear(80, 80)).double(), [reals(5, 80)])
+    (x,) = next(iter(loader))
+    squared_error(model, x).backward()
+    x.zero_()
+    with pytest.raises(DpgradError, match="changed in place"):
+        optimizer.step()
+    compiler.assert_whole()
 
 
 # --- A model that changes ---

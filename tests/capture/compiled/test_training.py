@@ -292,7 +292,12 @@ def test_ddp_compiles_whole(compiler, tmp_path):
 def test_padding_and_pieces_are_exact(options, compiler):
     model, batch = mlp(), table(10)
     expected = clipped_mean(one_record_grads(model, classify, batch), 0.1)
-    assert_same(private_grads(model, classify, batch, 0.1, **options), expected)
+    model, optimizer, loader = privatize(model, batch, 0.1, **options)
+    for given in loader:
+        optimizer.zero_grad()
+        classify(model, *given).backward()
+        optimizer.step()
+    assert_same(grads_of(model), expected)
     compiler.assert_whole()
 
 
@@ -301,7 +306,7 @@ def test_two_calls_two_passes_and_a_gradient_of_the_input_are_exact(compiler):
 
     def loss(model, x):
         x = x.clone().requires_grad_()
-        (direction,) = torch.autograd.grad(model(x).square().sum(), x)
+        (direction,) = torch.autograd.grad(model(x).square().sum(), x, retain_graph=True)
         clean = squared_error(model, x)
         clean.backward(retain_graph=True)
         return clean + squared_error(model, x + direction.sign() / 10)
