@@ -715,6 +715,16 @@ def test_a_copied_graph_keeps_its_parameters_static():
     assert len(set(sources)) == 3
 
 
+def test_a_graph_that_keeps_its_saved_tensors_allows_a_second_pass():
+    def backend(graph, examples):
+        with private.keeping_saved_tensors():
+            return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+
+    loss = torch.compile(lambda x: x.sin().sin().sum(), backend=backend, dynamic=True)(leaf(3))
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
 def test_torchs_functions_are_told_from_other_callables():
     functions = [torch.add, torch.einsum, F.linear, F.relu, torch.linalg.norm, torch.fft.rfft, torch.special.expit]
     assert all(private.is_torch_module(function.__module__) for function in functions)

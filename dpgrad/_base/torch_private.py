@@ -262,6 +262,19 @@ def mark_dynamic(tensor: Tensor, axis: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
+@contextmanager
+def keeping_saved_tensors() -> Iterator[None]:
+    """A block, in a backend, in which a graph is compiled so that `backward(retain_graph=True)` works on it."""
+    from torch._functorch import config
+
+    with config.patch(donated_buffer=False):
+        yield
+    # The backward pass runs under the default setting, where only an empty list says that no tensor is overwritten.
+    metadata = torch._guards.TracingContext.get().fw_metadata
+    if metadata is not None and metadata.bw_donated_idxs is None:
+        metadata.bw_donated_idxs = []
+
+
 def has_checkpoint_policy(body: torch.fx.GraphModule) -> bool:
     """Return whether the graph of a `checkpoint_operator` was given a `context_fn`."""
     return "_checkpoint_context_fn" in body.meta

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx
 
-from dpgrad._base.torch_private import active_fake_mode, inherit_dynamo_notes
+from dpgrad._base.torch_private import active_fake_mode, inherit_dynamo_notes, keeping_saved_tensors
 from dpgrad.capture.compiled.fallback import NotCompiled, summary
 from dpgrad.capture.compiled.graphs import describe, example_of, flattened
 from dpgrad.capture.compiled.inputs import InputKinds
@@ -58,7 +58,8 @@ def _compiled(options: CompileOptions, module: fx.GraphModule, examples: Sequenc
     for node, example in zip(new_module.graph.find_nodes(op="placeholder"), new_examples, strict=True):
         if example_of(node) is None or node.name in detached:
             node.meta["example_value"] = example
-    return GraphRunner(options.backend(new_module, new_examples), plan)
+    with keeping_saved_tensors():
+        return GraphRunner(options.backend(new_module, new_examples), plan)
 
 
 def _new_examples(examples: Sequence[Any], plan: Plan) -> list[Any]:

@@ -181,11 +181,13 @@ def test_proof_at_one_size_does_not_vouch_for_another(name, compiler):
     model, optimizer, loader = privatize(model, [reals(6, 4)])
     squared_error(model, reals(4, 4)).backward()
     optimizer.zero_grad()
-    with warnings.catch_warnings(action="error", category=PrivacyWarning):
-        with pytest.raises((DpgradError, PrivacyWarning), match=r"cannot be split by record|not checked"):
-            for (x,) in loader:
-                squared_error(model, x).backward()
-                optimizer.step()
+    with (
+        warnings.catch_warnings(action="error", category=PrivacyWarning),
+        pytest.raises((DpgradError, PrivacyWarning), match=r"cannot be split by record|not checked"),
+    ):
+        for (x,) in loader:
+            squared_error(model, x).backward()
+            optimizer.step()
 
 
 def test_mask_that_comes_to_differ_by_place_is_reported(compiler):

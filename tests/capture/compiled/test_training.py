@@ -306,7 +306,7 @@ def test_two_calls_two_passes_and_a_gradient_of_the_input_are_exact(compiler):
 
     def loss(model, x):
         x = x.clone().requires_grad_()
-        (direction,) = torch.autograd.grad(model(x).square().sum(), x, retain_graph=True)
+        (direction,) = torch.autograd.grad(model(x).square().sum(), x)
         clean = squared_error(model, x)
         clean.backward(retain_graph=True)
         return clean + squared_error(model, x + direction.sign() / 10)
