@@ -16,7 +16,7 @@ EAGER = {
     *("sum bags", "mean bags", "max bags", "flat bags", "ragged bags", "indexed table", "index_select"),
     *("einsum", "matmuls", "weight on the left", "bilinear", "no rule", "tensordot", "inner", "in-place product"),
     *("rnn", "relu rnn", "gru", "lstm", "projected lstm", "frozen lstm", "lstm from a state", "learned state"),
-    *("RNNCell", "GRUCell", "LSTMCell", "packed lstm", "packed gru"),
+    *("RNNCell", "GRUCell", "LSTMCell", "packed lstm", "packed gru", "eval instance norm"),
     *("routed experts", "expert without tokens", "features scattered into text", "assigned token"),
     *("trimmed to the longest", "lengths as a list", "transformer", "fake quantisation", "straight-through weight"),
     *(
