@@ -282,8 +282,10 @@ class _ModelMode(InterceptMode):
                     return _read_metadata(func, args, kwargs)
             elif args and (scope := current.scope) is not None and can_take_shortcuts(1):
                 batch = scope.batch
-                # Only the tracer follows parts of a batch, passes on a doubt about the call, or sees values come back.
-                if batch is not None and batch.part_of is None and not scope.doubt and not scope.left_in_bulk:
+                # Only the tracer passes on a doubt about the call, sees values come back, tags the tensors that a call
+                # saves for the backward pass and does not return, or follows parts of a batch.
+                needs_tracer = scope.doubt or scope.left_in_bulk or scope.met_outsider
+                if not needs_tracer and batch is not None and batch.part_of is None:
                     with disable_subclass_torch_function(), untraced():
                         result = shortcut(batch, func, args, kwargs)
                     if result is not None:

@@ -305,6 +305,30 @@ def test_a_default_device_leaves_the_shortcuts_on():
     assert taken[F.linear] == 1
 
 
+class _AdaptsAShift(nn.Linear):
+    """Takes one step of gradient ascent on a shift of its input, inside its own forward pass."""
+
+    def forward(self, x, shape):
+        shift = torch.zeros(shape, dtype=x.dtype, requires_grad=True)
+        heads = F.dropout(x + shift).transpose(1, 2)
+        (heads @ heads.mT).sum().backward()  # The product saves copies of its operands.
+        return super().forward(x + shift.grad)
+
+
+def test_a_shared_gradient_that_the_model_takes_itself_is_refused():
+    model, _, loader = private(_AdaptsAShift(N, N).double(), RECORDS)
+    ((x,),) = loader
+    with pytest.raises(dpgrad.DpgradError, match="cannot be split by record"):
+        model(x, (N,)).square().mean().backward()
+
+
+def test_each_records_own_gradient_that_the_model_takes_itself_is_followed():
+    model, _, loader = private(_AdaptsAShift(N, N).double(), RECORDS)
+    ((x,),) = loader
+    rows = tag_of(model(x, RECORDS.shape))
+    assert isinstance(rows, Rows) and rows.doubt is None
+
+
 def test_another_dispatch_mode_sees_the_calls():
     class Squared(nn.Linear):
         def forward(self, x):
