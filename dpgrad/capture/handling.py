@@ -61,6 +61,9 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
     if _divides_by_size(func, args, kwargs):
         _note_hidden_size_read(args[0])
 
+    if func is Tensor.register_hook and current.scope is not None:
+        current.scope.may_read_gradients = True
+
     # Calls that dpgrad makes in its own way.
     if func in CLASS_LOSSES:
         return class_loss(func, args, kwargs)

@@ -284,7 +284,7 @@ class _ModelMode(InterceptMode):
                 batch = scope.batch
                 # Only the tracer passes on a doubt about the call, sees values come back, tags the tensors that a call
                 # saves for the backward pass and does not return, or follows parts of a batch.
-                needs_tracer = scope.doubt or scope.left_in_bulk or scope.met_outsider
+                needs_tracer = scope.doubt or scope.left_in_bulk or scope.may_read_gradients
                 if not needs_tracer and batch is not None and batch.part_of is None:
                     with disable_subclass_torch_function(), untraced():
                         result = shortcut(batch, func, args, kwargs)

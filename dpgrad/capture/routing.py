@@ -96,7 +96,7 @@ def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return _run_as_mixed(call, reason)
         _note_outsiders(call, tags)
         if tags and current.scope is not None:
-            current.scope.met_outsider |= any(t.requires_grad and id(t) not in call.sources for t in untagged)
+            current.scope.may_read_gradients |= any(t.requires_grad and id(t) not in call.sources for t in untagged)
 
     has_trainable_guess = any(tensor.requires_grad and not is_private(tag) for tensor, tag in tagged)
     if not has_trainable_guess:

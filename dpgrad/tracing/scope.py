@@ -38,9 +38,9 @@ class Scope:
     came_back: str | None = None
     #: A doubt about all of the call's results.
     doubt: str | None = None
-    #: Whether the records have met a tensor that gets an ordinary gradient. The model may then run a backward pass
-    #: and read that gradient, whose tag follows from those of the tensors that later operators have saved.
-    met_outsider: bool = False
+    #: Whether the records have met a tensor that gets an ordinary gradient, or have been given a hook. The model may
+    #: then run a backward pass and read a gradient, whose tag follows from those of what later operators have saved.
+    may_read_gradients: bool = False
     #: The sequence number of the last autograd node that the call made.
     last_node: int | None = None
     #: The pack hooks of the checkpoints that the call has met, held weakly since each keeps its checkpoint's inputs.

@@ -237,7 +237,19 @@ def _mean_saved_by_a_hook(x):
     return means[0]
 
 
+def _mean_from_a_gradient_hook(x):
+    leaf = x.detach().clone().requires_grad_()
+    hooked = leaf * 1
+    means = []
+    hooked.register_hook(lambda grad: means.append(grad.mean(0)))
+    # A product saves copies of operands that are laid out like this.
+    matrices = hooked[:, :, None].repeat(1, 1, 4).view(N, 2, 2, N).transpose(1, 2)
+    torch.autograd.grad((matrices @ matrices.mT).sum(), leaf)
+    return means[0]
+
+
 HIDDEN_MEANS = {
+    "a gradient hook": _mean_from_a_gradient_hook,
     "TorchScript": _scripted_mean,
     "a bare operator": lambda x: torch.autograd.Variable(x).mean(0),
     "vmap": lambda x: torch.vmap(lambda column: (column * 2).sum(0), in_dims=1)(x),
