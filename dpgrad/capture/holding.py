@@ -7,18 +7,13 @@ from torch import Tensor
 
 from dpgrad.capture.parameters import TrackedParameter
 from dpgrad.capture.pending import PendingGrad
-from dpgrad.grad_samplers.sketched import can_sketch
 
 # The limits count the values of pulled-back gradients over all records.
 _NORMALISED_LIMIT = 1 << 18
-_SKETCH_LIMIT = 1 << 21
 _DENSE_TABLE_LIMIT = 1 << 22
 _DENSE_LIMIT = 1 << 25
-# Probing and sketching take some work for each weight, which fewer records would not repay.
+# Probing takes some work for each weight, which fewer records would not repay.
 _FEWEST_RECORDS = 8
-
-#: About how many tensors of a gradient's size a pull-back has at once.
-TEMPORARIES = 4
 
 
 def has_gradients(tracked: TrackedParameter) -> bool:
@@ -32,21 +27,6 @@ def is_worth_probing(weight: Tensor, together: list[TrackedParameter], records: 
     if together[0].conventions.sharded:
         return False  # The test reads the parameter, which may no longer be whole.
     return records >= _FEWEST_RECORDS and records * weight.numel() >= _NORMALISED_LIMIT
-
-
-def should_sketch(tracked: TrackedParameter, together: list[TrackedParameter], weight: Tensor, records: int) -> bool:
-    """Return whether a parameter's gradients are better dropped once they are measured: see `SketchedGrads`."""
-    parameter = tracked.parameter
-    is_large = records >= _FEWEST_RECORDS and records * parameter.numel() > _SKETCH_LIMIT
-    if not is_large or tracked.looked_up or tracked.conventions.sharded or tracked.conventions.exposed:
-        return False
-    # The gradients of several uses are added up record by record, so a sketch of one use would be wasted. A weight
-    # that is smaller than its parameter is a piece of it, and the other pieces are usually used too.
-    if has_gradients(tracked) or weight.numel() < parameter.numel():
-        return False
-    # The sum is pulled back during the step. By then, another optimizer could have changed the graph's weights.
-    has_one_optimizer = all(other.claim() is tracked.claim() for other in together)
-    return has_one_optimizer and can_sketch(parameter) and weight.dtype == parameter.dtype
 
 
 def is_too_large(tracked: TrackedParameter, together: list[TrackedParameter], records: int) -> bool:

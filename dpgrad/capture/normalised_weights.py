@@ -16,7 +16,6 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
-from dpgrad.capture.holding import TEMPORARIES
 from dpgrad.grad_samplers.conv.ghost import GhostGrads
 from dpgrad.grad_samplers.linear import OuterGrads
 from dpgrad.grad_samplers.row_maps import RowGrads, RowMap, RowMappedGrads, RowPlanes
@@ -30,6 +29,8 @@ _TOLERANCE_ULPS = 256
 _LARGE = 2.0**20
 # No row's plane may be stretched by more than this many times the row's scale: see `RowMappedGrads`.
 _MOST_STRETCH = 2
+# About how many tensors of a gradient's size a pull-back has at once.
+_TEMPORARIES = 4
 
 #: Returns each parameter's [n, *shape] gradients, given n gradients of the weight.
 PullBack = Callable[[Tensor], Sequence[Tensor]]
@@ -117,7 +118,7 @@ def _pull_probes(probes: list[Tensor], shape: torch.Size, pull_back: PullBack) -
     As many as fit go back together, because a checkpoint around the weight is recomputed for every pass.
     """
     by_chunk = []
-    for chunk in record_chunks(len(probes), TEMPORARIES * shape.numel()):
+    for chunk in record_chunks(len(probes), _TEMPORARIES * shape.numel()):
         # Stacking copies them, so a hook that writes to a gradient cannot change a probe.
         by_chunk.append(pull_back(torch.stack(probes[chunk]).view(-1, *shape)))
     return [[grad.reshape(shape[0], -1) for part in parts for grad in part] for parts in zip(*by_chunk, strict=True)]

@@ -21,7 +21,7 @@ from dpgrad._base.torch_private import (
     enable_torch_function,
 )
 from dpgrad.capture.autograd_graph import Lookup, history, noted_lookup, transposes_leaf
-from dpgrad.capture.holding import TEMPORARIES, has_gradients, is_too_large, is_worth_probing, should_sketch
+from dpgrad.capture.holding import has_gradients, is_too_large, is_worth_probing
 from dpgrad.capture.normalised_weights import NormalisedWeight, can_pull, find_normalised
 from dpgrad.capture.parameters import TrackedParameter, diverting, find_tracked
 from dpgrad.capture.table_walk import Reached, TableWalk, empty_at
@@ -32,14 +32,12 @@ from dpgrad.grad_samplers.precision import full_precision
 from dpgrad.grad_samplers.sample_grads import (
     ChunkedGrads,
     DenseGrads,
-    FactoredGrads,
     MovedGrads,
     SampleGrads,
     record_chunks,
     wide_type,
     widen,
 )
-from dpgrad.grad_samplers.sketched import SketchedGrads
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch
 
@@ -205,42 +203,27 @@ class Source:
         return metadata[key]
 
     def _pull_with_autograd(self, grads: SampleGrads, records: int) -> list[_Share]:
-        """Pull each record's gradient back: now, or for a large parameter that cannot be sketched, during the step."""
-        together = self.tracked_parameters
-        weight = empty_at(self._edge)
-        values_per_record = max(sum(tracked.parameter.numel() for tracked in together), weight.numel())
+        """Pull each record's gradient back: now, or for a large parameter during the step."""
+        parameter_values = sum(tracked.parameter.numel() for tracked in self.tracked_parameters)
+        values_per_record = max(parameter_values, empty_at(self._edge).numel())
         shares: list[_Share] = []
-        # Their room is allocated first. A result for each chunk would keep the heap from reusing the chunks' room.
-        pulled_now: dict[TrackedParameter, DenseGrads | SketchedGrads] = {}
-        for tracked, leaf in zip(together, self.leaves(together), strict=True):
-            pull_chunk = partial(self._pull_chunk, grads, tracked)
-            if (
-                isinstance(grads, FactoredGrads)
-                and not self.tapped
-                and should_sketch(tracked, together, weight, records)
-            ):
-                pulled_now[tracked] = SketchedGrads(leaf, records, pull_chunk, partial(self._pull_sum, grads, tracked))
-            elif is_too_large(tracked, together, records):
+        dense = []
+        for tracked in self.tracked_parameters:
+            if is_too_large(tracked, self.tracked_parameters, records):
+                pull_chunk = partial(self._pull_chunk, grads, tracked)
                 shares.append((tracked, ChunkedGrads(pull_chunk, records, values_per_record)))
             else:
-                pulled_now[tracked] = DenseGrads(leaf.new_empty(records, *leaf.shape, dtype=wide_type(leaf)))
+                dense.append(tracked)
 
-        if any(isinstance(share, SketchedGrads) for share in pulled_now.values()):
-            # Nothing else that is held is large, so autograd's temporary tensors would set the peak memory.
-            values_per_record *= TEMPORARIES
-        if pulled_now and records:
+        # These are allocated first. A separate result for each chunk would keep the heap from reusing the chunks' room.
+        buffers = [leaf.new_empty(records, *leaf.shape, dtype=wide_type(leaf)) for leaf in self.leaves(dense)]
+        if dense and records:
             for chunk in record_chunks(records, values_per_record):
-                parts = self._pull(grads.materialize(chunk), list(pulled_now))
-                for share, part in zip(pulled_now.values(), parts, strict=True):
-                    if isinstance(share, SketchedGrads):
-                        share.measure(chunk, part)
-                    else:
-                        share.grads[chunk] = part
-        return [*shares, *pulled_now.items()]
-
-    def _pull_sum(self, grads: FactoredGrads, tracked: TrackedParameter, weights: Tensor) -> Tensor:
-        """Return one parameter's gradient for the weighted sum of the tensor's `grads`."""
-        return self.pull_back(grads.contract(weights.to(empty_at(self._edge).device)), [tracked])[0]
+                for buffer, part in zip(buffers, self._pull(grads.materialize(chunk), dense), strict=True):
+                    buffer[chunk] = part
+        for tracked, buffer in zip(dense, buffers, strict=True):
+            shares.append((tracked, DenseGrads(buffer)))
+        return shares
 
     def _pull_chunk(self, grads: SampleGrads, tracked: TrackedParameter, chunk: slice) -> Tensor:
         """Return one parameter's gradients for the records in `chunk`."""

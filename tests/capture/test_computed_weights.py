@@ -18,7 +18,6 @@ from dpgrad.grad_samplers import conv, sample_grads
 from dpgrad.grad_samplers.conv import ROUTES, force_route
 from dpgrad.grad_samplers.linear import OuterGrads
 from dpgrad.grad_samplers.sample_grads import DenseGrads
-from dpgrad.grad_samplers.sketched import SketchedGrads
 from tests.grad_samplers.conv_cases import assert_clipping_holds, assert_near, cases
 from tests.oracle import (
     DEVICE,
@@ -40,9 +39,9 @@ ROW = (1, 2, 3)
 
 @pytest.fixture(autouse=True)
 def every_weight_is_large(monkeypatch):
-    for name in ("_NORMALISED_LIMIT", "_SKETCH_LIMIT", "_FEWEST_RECORDS"):
+    for name in ("_NORMALISED_LIMIT", "_FEWEST_RECORDS"):
         monkeypatch.setattr(holding, name, 0)
-    monkeypatch.setattr(sample_grads, "_CHUNK_ELEMENTS", 3 * holding.TEMPORARIES * 432)
+    monkeypatch.setattr(sample_grads, "_CHUNK_ELEMENTS", 12 * 432)
 
 
 def standardised(w):
@@ -119,12 +118,11 @@ def test_a_normalised_weight_is_exact_and_keeps_its_layers_gradients(name, route
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("name", OTHERS)
-def test_any_other_weight_is_exact_and_summed_in_one_pull_back(name, dtype, monkeypatch):
-    monkeypatch.delattr(SketchedGrads, "_sum_by_records")
+def test_any_other_weight_is_exact_and_pulled_back_record_by_record(name, dtype):
     model, batch = convolution(OTHERS[name], dtype)
     with force_route("ghost"):
         assert_exact(model, batch)
-        assert form_of(model, batch, "w") == "SketchedGrads"
+        assert form_of(model, batch, "w") == "dense"
 
 
 class Standardise(nn.Module):
@@ -138,10 +136,10 @@ class Standardise(nn.Module):
     [
         (parametrizations.weight_norm, "original1", "RowMappedGrads"),
         (lambda a: parametrize.register_parametrization(a, "weight", Standardise()), "original", "RowMappedGrads"),
-        (lambda a: parametrizations.spectral_norm(a).eval(), "original", "SketchedGrads"),
+        (lambda a: parametrizations.spectral_norm(a).eval(), "original", "dense"),
     ],
 )
-def test_a_parametrized_linear_layer_stays_in_factors(reparametrize, name, form, terms):
+def test_a_parametrized_linear_layer_stays_in_factors_if_it_is_normalised(reparametrize, name, form, terms):
     model, dataset = reparametrize(nn.Linear(64, 20).double()), [torch.randn(12, *terms, 64).double()]
     assert_exact_on_draws(model, dataset)
     assert form_of(model, dataset, f"parametrizations.weight.{name}") == form
@@ -185,11 +183,10 @@ def test_a_weight_in_a_loop_adds_up_its_uses_as_they_come(route, name):
         assert_exact(model, batch)
         model, _, loader = privatize(model, batch)
         squared_error(model, *next(iter(loader))).backward()
-    assert len(model.w.grad.parts) == 2
+    assert len(model.w.grad.parts) <= 2
 
 
-def test_pieces_of_a_packed_weight_are_not_sketched(monkeypatch):
-    monkeypatch.delattr(SketchedGrads, "measure")
+def test_pieces_of_a_packed_weight_are_exact():
     model = Lambda(lambda m, x: F.linear(x, m.w[:20]) * F.linear(x, m.w[20:]), w=(40, 64))
     assert_exact(model.double(), [torch.randn(5, 64).double()])
 
@@ -227,27 +224,11 @@ def test_a_normalised_convolution_of_any_geometry_matches_autograd(case, route):
 
 def pulled_back(kind, weight, factors):
     """Return the gradients of a matrix `weight` that is standardised, in the form `kind`."""
-    normalised, computed = normalised_backward(weight)
-    if kind == "row map":
-        return normalised.pull_all(factors)[0]
-    if kind == "dense row map":
-        return normalised.pull_all(DenseGrads(factors.materialize()))[0]
-
-    def pull(grads):
-        return torch.autograd.grad(computed, weight, grads, True, is_grads_batched=True)[0]
-
-    records = len(factors.left)
-    grads = SketchedGrads(
-        weight.detach(),
-        records,
-        lambda chunk: pull(factors.materialize(chunk)),
-        lambda weights: pull(factors.contract(weights)[None])[0],
-    )
-    grads.measure(slice(0, records), grads.materialize())
-    return grads
+    normalised, _ = normalised_backward(weight)
+    return normalised.pull_all(factors if kind == "row map" else DenseGrads(factors.materialize()))[0]
 
 
-@pytest.mark.parametrize("kind", ["row map", "dense row map", "sketch"])
+@pytest.mark.parametrize("kind", ["row map", "dense row map"])
 @pytest.mark.parametrize("gap", [1e-1, 1e-3, 1e-5, 1e-7])
 @pytest.mark.parametrize("along", ["ones", "the row"])
 def test_a_gradient_that_normalising_nearly_cancels_is_still_clipped(kind, gap, along):
@@ -258,7 +239,7 @@ def test_a_gradient_that_normalising_nearly_cancels_is_still_clipped(kind, gap, 
     assert_clipping_holds(pulled_back(kind, weight, OuterGrads(left, right)))
 
 
-@pytest.mark.parametrize("kind", ["row map", "dense row map", "sketch"])
+@pytest.mark.parametrize("kind", ["row map", "dense row map"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_record_that_is_not_finite_is_dropped(kind, value):
     weight = torch.randn(10, 64, requires_grad=True)
@@ -270,11 +251,31 @@ def test_a_record_that_is_not_finite_is_dropped(kind, value):
     assert_near(grads.weighted_sum(torch.tensor([1.0, 0, 1])), expected, 1e-4)
 
 
-def test_a_gradient_that_grows_after_it_was_measured_adds_no_more_than_its_norm():
-    measured = torch.randn(3, 4, 64)
-    grads = SketchedGrads(measured[0], 3, lambda chunk: 5 * measured[chunk], lambda weights: 5 * measured.sum(0))
-    grads.measure(slice(0, 3), measured)
-    assert_clipping_holds(grads)
+def grads_after(between, model, batch):
+    """Return the gradients of a step before which `between(model, x)` has run."""
+    model, optimizer, loader = privatize(copy.deepcopy(model), batch, 0.01)
+    for (x,) in loader:
+        squared_error(model, x).backward()
+        with torch.no_grad():
+            between(model, x)
+        optimizer.step()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+WRITES = {
+    "the mask": lambda m, x: m.mask.bernoulli_(),
+    "the mask's data": lambda m, x: m.mask.data.bernoulli_(),
+    "the parameter": lambda m, x: m.w.clamp_(-0.1, 0.1),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("weight_of", [lambda m: m.w * m.mask, lambda m: standardised(m.w)])
+def test_a_write_between_backward_and_step_changes_nothing(weight_of, write):
+    model = Lambda(lambda m, x: F.linear(x, weight_of(m)), w=(512, 512))
+    model.register_buffer("mask", torch.empty(512, 512).bernoulli_())
+    batch = [torch.randn(9, 512)]
+    assert_same(grads_after(WRITES[write], model, batch), grads_after(lambda m, x: None, model, batch))
 
 
 def test_a_computed_convolution_is_routed_as_one(monkeypatch):
