@@ -9,7 +9,7 @@ record's norm then follows from its gradient of the weight, which may stay in fa
 for each row.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,10 +17,10 @@ from torch import Tensor
 from dpgrad.grad_samplers.conv.ghost import GhostGrads
 from dpgrad.grad_samplers.linear import OuterGrads
 from dpgrad.grad_samplers.precision import full_precision
-from dpgrad.grad_samplers.sample_grads import DenseGrads, FactoredGrads, row_squared_norms
+from dpgrad.grad_samplers.sample_grads import FactoredGrads
 
 #: The forms of gradients that `RowMappedGrads` accepts.
-RowGrads = DenseGrads | GhostGrads | OuterGrads
+RowFactors = GhostGrads | OuterGrads
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,8 @@ class RowPlanes:
         """Add the vectors that have [n, F, 2] `coordinates` to [n, F, N] `rows`, in place."""
         return rows.add_(coordinates[..., :1] * self.level).addcmul_(coordinates[..., 1:], self.centred)
 
-    def coordinates_of(self, grads: RowGrads) -> Tensor:
-        """Return the [B, F, 2] `coordinates` of `grads`, without materialising or rearranging them."""
-        if isinstance(grads, DenseGrads):
-            order = _order_within_rows(grads.grads)
-            centred = self.centred.view(1, *grads.grads.shape[1:]).permute(order).flatten(2)[0]
-            return RowPlanes(centred).coordinates(grads.grads.permute(order).flatten(2))
+    def coordinates_of(self, grads: RowFactors) -> Tensor:
+        """Return the [B, F, 2] `coordinates` of `grads`, without materialising them."""
         if isinstance(grads, GhostGrads):
             sums, along_centred = grads.filter_sums_and_products(self.centred)
         else:
@@ -69,20 +65,19 @@ class RowPlanes:
         return torch.stack([sums * self.level, along_centred], 2)
 
 
-def _order_within_rows(grads: Tensor) -> list[int]:
-    """Return an order of the axes of [B, F, ...] `grads` in which a row's values follow each other as in memory."""
-    return [0, 1, *sorted(range(2, grads.ndim), key=grads.stride, reverse=True)]
+def copy_of(grads: RowFactors) -> RowFactors:
+    """Return `grads` with factors that nothing else can write to."""
+    if isinstance(grads, GhostGrads):
+        factors = grads.factors
+        return GhostGrads(replace(factors, image=factors.image.clone(), signal=factors.signal.clone()))
+    return OuterGrads(grads.left.clone(), grads.right.clone())
 
 
-def _scaled_estimate(grads: RowGrads, scale: Tensor) -> tuple[Tensor, Tensor]:
+def _scaled_estimate(grads: RowFactors, scale: Tensor) -> tuple[Tensor, Tensor]:
     """Return `FactoredGrads.estimate` for `grads` with each row multiplied by its entry in [F] `scale`."""
     if isinstance(grads, GhostGrads):
         return grads.estimate(filter_scale=scale)
-    if isinstance(grads, OuterGrads):
-        return OuterGrads(grads.left * scale, grads.right).estimate()
-    by_row = row_squared_norms(grads.grads.flatten(0, 1)).view(-1, len(scale))
-    squared = (by_row * scale.square()).sum(1)
-    return squared, squared
+    return OuterGrads(grads.left * scale, grads.right).estimate()
 
 
 @dataclass(frozen=True)
@@ -118,7 +113,7 @@ class RowMappedGrads(FactoredGrads):
     scale, because the magnitudes allow for rounding errors of that size only.
     """
 
-    def __init__(self, grads: RowGrads, coordinates: Tensor, row_map: RowMap) -> None:
+    def __init__(self, grads: RowFactors, coordinates: Tensor, row_map: RowMap) -> None:
         self.grads = grads
         self.coordinates = coordinates
         self.row_map = row_map
@@ -134,9 +129,7 @@ class RowMappedGrads(FactoredGrads):
         return scaled_squared - taken_out + put_in, magnitude
 
     def contract(self, weights: Tensor) -> Tensor:
-        grads = self.grads
-        total = grads.weighted_sum(weights) if isinstance(grads, DenseGrads) else grads.contract(weights)
-        return self.row_map.apply(total[None])[0]
+        return self.row_map.apply(self.grads.contract(weights)[None])[0]
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
         return self.row_map.apply(self.grads.materialize(records))

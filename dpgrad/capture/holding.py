@@ -6,7 +6,6 @@ In each function, `together` are all parameters of the source, and `weight` has 
 from torch import Tensor
 
 from dpgrad.capture.parameters import TrackedParameter
-from dpgrad.capture.pending import PendingGrad
 
 # The limits count the values of pulled-back gradients over all records.
 _NORMALISED_LIMIT = 1 << 18
@@ -16,16 +15,12 @@ _DENSE_LIMIT = 1 << 25
 _FEWEST_RECORDS = 8
 
 
-def has_gradients(tracked: TrackedParameter) -> bool:
-    """Return whether another use of the parameter has given it per-record gradients already."""
-    pending = tracked.parameter.grad
-    return isinstance(pending, PendingGrad) and bool(pending.parts)
-
-
 def is_worth_probing(weight: Tensor, together: list[TrackedParameter], records: int) -> bool:
     """Return whether to test if `weight` is normalised row by row: see `normalised_weights.py`."""
     if together[0].conventions.sharded:
         return False  # The test reads the parameter, which may no longer be whole.
+    if any(tracked.looked_up for tracked in together):
+        return False  # A table's gradients touch few of its rows, and the test would fill them all.
     return records >= _FEWEST_RECORDS and records * weight.numel() >= _NORMALISED_LIMIT
 
 

@@ -11,14 +11,12 @@ In shapes, the weight has F rows of N values.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
 from dpgrad.grad_samplers.conv.ghost import GhostGrads
-from dpgrad.grad_samplers.linear import OuterGrads
-from dpgrad.grad_samplers.row_maps import RowGrads, RowMap, RowMappedGrads, RowPlanes
+from dpgrad.grad_samplers.row_maps import RowFactors, RowMap, RowMappedGrads, RowPlanes, copy_of
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, record_chunks
 
 # A shorter row has too little outside its plane to read the scale from.
@@ -58,8 +56,24 @@ class NormalisedWeight:
     #: One for each parameter. Exactly one of them is a `RowMap`.
     maps: list[RowMap | GainMap]
 
-    def pull_all(self, grads: RowGrads) -> list[SampleGrads]:
-        """Return each parameter's gradients, given the weight's `grads`. Those are kept as they are, and not copied."""
+    def suits(self, grads: RowFactors) -> bool:
+        """Return whether `pull_factors` takes `grads`."""
+        centred = self.planes.centred
+        if isinstance(grads, GhostGrads):
+            return grads.factors.dtype == centred.dtype
+        return grads.left.dtype == centred.dtype and grads.left.shape[2] == len(centred)
+
+    def pull_dense(self, grads: Tensor, places: Sequence[int]) -> list[Tensor]:
+        """Return the [n, *shape] gradients of the parameters at `places`, given the weight's for n records."""
+        rows = grads.flatten(2).to(self.planes.centred.dtype)
+        coordinates = self.planes.coordinates(rows)
+        maps = [self.maps[place] for place in places]
+        return [each.apply(rows, coordinates) if isinstance(each, RowMap) else each.apply(coordinates) for each in maps]
+
+    def pull_factors(self, grads: RowFactors) -> list[SampleGrads]:
+        """Return each parameter's gradients, given the weight's `grads`. The results read only copies of those."""
+        # The coordinates are taken now and the rest of each norm in the step, so the factors must not change between.
+        grads = copy_of(grads)
         coordinates = self.planes.coordinates_of(grads)
         shares: list[SampleGrads] = []
         for each in self.maps:
@@ -68,15 +82,6 @@ class NormalisedWeight:
             else:
                 shares.append(DenseGrads(each.apply(coordinates)))
         return shares
-
-
-def can_pull(grads: SampleGrads, weight: Tensor) -> TypeGuard[RowGrads]:
-    """Return whether `NormalisedWeight.pull_all` takes `grads` in this form, for a weight of the type of `weight`."""
-    if isinstance(grads, GhostGrads):
-        return grads.factors.dtype == weight.dtype
-    if isinstance(grads, OuterGrads):
-        return grads.left.dtype == weight.dtype and weight.ndim == 2
-    return isinstance(grads, DenseGrads) and grads.grads.dtype == weight.dtype
 
 
 def find_normalised(weight: Tensor, parameters: Sequence[Tensor], pull_back: PullBack) -> NormalisedWeight | None:

@@ -5,7 +5,7 @@ graph to the parameters.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -21,14 +21,15 @@ from dpgrad._base.torch_private import (
     enable_torch_function,
 )
 from dpgrad.capture.autograd_graph import Lookup, history, noted_lookup, transposes_leaf
-from dpgrad.capture.holding import has_gradients, is_too_large, is_worth_probing
-from dpgrad.capture.normalised_weights import NormalisedWeight, can_pull, find_normalised
+from dpgrad.capture.holding import is_too_large, is_worth_probing
+from dpgrad.capture.normalised_weights import NormalisedWeight, find_normalised
 from dpgrad.capture.parameters import TrackedParameter, diverting, find_tracked
 from dpgrad.capture.table_walk import Reached, TableWalk, empty_at
 from dpgrad.errors import InvalidArgumentError
 from dpgrad.grad_samplers.embedding import LookupGrads, lookup_grads
 from dpgrad.grad_samplers.linear import transposed
 from dpgrad.grad_samplers.precision import full_precision
+from dpgrad.grad_samplers.row_maps import RowFactors, RowMappedGrads
 from dpgrad.grad_samplers.sample_grads import (
     ChunkedGrads,
     DenseGrads,
@@ -46,6 +47,8 @@ _NORMALISED = "dpgrad normalised weight"
 
 #: A parameter with per-record gradients of its own. A parameter may have several shares, which add up.
 _Share = tuple[TrackedParameter, SampleGrads]
+#: Returns these parameters' gradients, given a source's for some records: see `Source._pull`.
+_Pull = Callable[[Tensor, list[TrackedParameter]], Sequence[Tensor]]
 
 
 class UntraceableError(Exception):
@@ -97,10 +100,8 @@ class Source:
             grads = _table_grads(self._lookup, grads, batch.size)
             source = self._at(self._lookup.table)
             inputs = []
-        if isinstance(grads, DenseGrads):
-            inputs = []  # Whatever form the shares take, they will not read these.
         for tracked, share in source._shares(grads, batch.size):
-            tracked.deliver(batch, share, inputs)
+            tracked.deliver(batch, share, [] if isinstance(share, RowMappedGrads) else inputs)  # That has copies.
 
     def note_looked_up(self) -> None:
         """Remember that the tensor is a table, so that its parameters are not copied for each record."""
@@ -181,13 +182,10 @@ class Source:
         """Pull `grads` back to all parameters."""
         if hasattr(self._edge.node, "variable"):
             return [(tracked, grads) for tracked in self.tracked_parameters]
-        if not can_pull(grads, empty_at(self._edge)) or (normalised := self._normalised(records)) is None:
-            return self._pull_with_autograd(grads, records)
-        shares = normalised.pull_all(grads)
-        if isinstance(grads, DenseGrads) and any(map(has_gradients, self.tracked_parameters)):
-            # Dense shares are added up as they come, so a weight that is used in a loop does not hold one for each use.
-            shares = [DenseGrads(share.materialize()) for share in shares]
-        return list(zip(self.tracked_parameters, shares, strict=True))
+        normalised = self._normalised(records)
+        if normalised is not None and isinstance(grads, RowFactors) and normalised.suits(grads):
+            return list(zip(self.tracked_parameters, normalised.pull_factors(grads), strict=True))
+        return self._pull_by_records(grads, records, normalised)
 
     def _normalised(self, records: int) -> NormalisedWeight | None:
         """Return the tensor's backward pass if it is a weight that is normalised row by row, and worth treating so."""
@@ -202,15 +200,16 @@ class Source:
             metadata[key] = find_normalised(weight, self.leaves(self.tracked_parameters), pull_back)
         return metadata[key]
 
-    def _pull_with_autograd(self, grads: SampleGrads, records: int) -> list[_Share]:
+    def _pull_by_records(self, grads: SampleGrads, records: int, normalised: NormalisedWeight | None) -> list[_Share]:
         """Pull each record's gradient back: now, or for a large parameter during the step."""
         parameter_values = sum(tracked.parameter.numel() for tracked in self.tracked_parameters)
         values_per_record = max(parameter_values, empty_at(self._edge).numel())
+        pull = self._pull if normalised is None else partial(self._pull_normalised, normalised)
         shares: list[_Share] = []
         dense = []
         for tracked in self.tracked_parameters:
             if is_too_large(tracked, self.tracked_parameters, records):
-                pull_chunk = partial(self._pull_chunk, grads, tracked)
+                pull_chunk = partial(_pull_chunk, pull, grads, tracked)
                 shares.append((tracked, ChunkedGrads(pull_chunk, records, values_per_record)))
             else:
                 dense.append(tracked)
@@ -219,15 +218,17 @@ class Source:
         buffers = [leaf.new_empty(records, *leaf.shape, dtype=wide_type(leaf)) for leaf in self.leaves(dense)]
         if dense and records:
             for chunk in record_chunks(records, values_per_record):
-                for buffer, part in zip(buffers, self._pull(grads.materialize(chunk), dense), strict=True):
+                for buffer, part in zip(buffers, pull(grads.materialize(chunk), dense), strict=True):
                     buffer[chunk] = part
         for tracked, buffer in zip(dense, buffers, strict=True):
             shares.append((tracked, DenseGrads(buffer)))
         return shares
 
-    def _pull_chunk(self, grads: SampleGrads, tracked: TrackedParameter, chunk: slice) -> Tensor:
-        """Return one parameter's gradients for the records in `chunk`."""
-        return self._pull(grads.materialize(chunk), [tracked])[0]
+    def _pull_normalised(
+        self, normalised: NormalisedWeight, grads: Tensor, tracked_parameters: list[TrackedParameter]
+    ) -> Sequence[Tensor]:
+        """Do `_pull` by the maps of `normalised`, so that a record's gradient does not depend on its layer's route."""
+        return normalised.pull_dense(grads, [self.tracked_parameters.index(tracked) for tracked in tracked_parameters])
 
     def _pull(self, grads: Tensor, tracked_parameters: list[TrackedParameter]) -> Sequence[Tensor]:
         """Return each parameter's [n, *shape] gradients, given the tensor's `grads` for n records."""
@@ -271,6 +272,11 @@ class Source:
             return torch.autograd.grad(
                 [self._edge], self.leaves(tracked_parameters), [grad], retain_graph=True, allow_unused=True
             )
+
+
+def _pull_chunk(pull: _Pull, grads: SampleGrads, tracked: TrackedParameter, chunk: slice) -> Tensor:
+    """Return one parameter's gradients for the records in `chunk`."""
+    return pull(grads.materialize(chunk), [tracked])[0]
 
 
 def _table_grads(lookup: Lookup, grads: SampleGrads, records: int) -> SampleGrads:

@@ -12,11 +12,12 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
-from dpgrad.capture import holding
+from dpgrad.capture import holding, sources
 from dpgrad.capture.normalised_weights import find_normalised
 from dpgrad.grad_samplers import conv, sample_grads
 from dpgrad.grad_samplers.conv import ROUTES, force_route
 from dpgrad.grad_samplers.linear import OuterGrads
+from dpgrad.grad_samplers.row_maps import RowFactors
 from dpgrad.grad_samplers.sample_grads import DenseGrads
 from tests.grad_samplers.conv_cases import assert_clipping_holds, assert_near, cases
 from tests.oracle import (
@@ -109,11 +110,14 @@ def form_of(model, batch, name):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("route", ["ghost", "split"])
 @pytest.mark.parametrize("name", NORMALISED)
-def test_a_normalised_weight_is_exact_and_keeps_its_layers_gradients(name, route, dtype):
+def test_a_normalised_weight_is_exact_and_is_pulled_back_by_its_map(name, route, dtype, monkeypatch):
+    found = []
+    monkeypatch.setattr(sources, "find_normalised", lambda *call: found.append(find_normalised(*call)) or found[-1])
     model, batch = convolution(NORMALISED[name], dtype)
     with force_route(route):
         assert_exact(model, batch)
-        assert form_of(model, batch, "w") == "RowMappedGrads"
+        assert form_of(model, batch, "w") == ("RowMappedGrads" if route == "ghost" else "dense")
+    assert found and None not in found
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
@@ -183,7 +187,7 @@ def test_a_weight_in_a_loop_adds_up_its_uses_as_they_come(route, name):
         assert_exact(model, batch)
         model, _, loader = privatize(model, batch)
         squared_error(model, *next(iter(loader))).backward()
-    assert len(model.w.grad.parts) <= 2
+    assert len(model.w.grad.parts) == 1
 
 
 def test_pieces_of_a_packed_weight_are_exact():
@@ -206,6 +210,12 @@ def normalised_backward(weight):
     return find_normalised(computed, [weight], pull_back), computed
 
 
+def mapped(normalised, grads):
+    if isinstance(grads, RowFactors):
+        return normalised.pull_factors(grads)[0]
+    return DenseGrads(normalised.pull_dense(grads.materialize(), [0])[0])
+
+
 @settings(max_examples=100)
 @given(case=cases(channels=(8, 9, 30)), route=st.sampled_from(ROUTES))
 def test_a_normalised_convolution_of_any_geometry_matches_autograd(case, route):
@@ -213,7 +223,7 @@ def test_a_normalised_convolution_of_any_geometry_matches_autograd(case, route):
     normalised, computed = normalised_backward(weight)
     tensors = case.tensors(torch.float64)
     with torch.no_grad():
-        (grads,) = normalised.pull_all(case.grads(*tensors, route))
+        grads = mapped(normalised, case.grads(*tensors, route))
     unpulled = case.autograd(*tensors).to(DEVICE)
     (expected,) = torch.autograd.grad(computed, weight, unpulled, is_grads_batched=True)
     weights = torch.linspace(0.3, 1, case.records, dtype=torch.float64, device=DEVICE)
@@ -225,7 +235,7 @@ def test_a_normalised_convolution_of_any_geometry_matches_autograd(case, route):
 def pulled_back(kind, weight, factors):
     """Return the gradients of a matrix `weight` that is standardised, in the form `kind`."""
     normalised, _ = normalised_backward(weight)
-    return normalised.pull_all(factors if kind == "row map" else DenseGrads(factors.materialize()))[0]
+    return mapped(normalised, factors if kind == "row map" else DenseGrads(factors.materialize()))
 
 
 @pytest.mark.parametrize("kind", ["row map", "dense row map"])
@@ -266,6 +276,8 @@ WRITES = {
     "the mask": lambda m, x: m.mask.bernoulli_(),
     "the mask's data": lambda m, x: m.mask.data.bernoulli_(),
     "the parameter": lambda m, x: m.w.clamp_(-0.1, 0.1),
+    "the input": lambda m, x: x.zero_(),
+    "the input's data": lambda m, x: x.data.mul_(2),
 }
 
 
@@ -276,6 +288,19 @@ def test_a_write_between_backward_and_step_changes_nothing(weight_of, write):
     model.register_buffer("mask", torch.empty(512, 512).bernoulli_())
     batch = [torch.randn(9, 512)]
     assert_same(grads_after(WRITES[write], model, batch), grads_after(lambda m, x: None, model, batch))
+
+
+@pytest.mark.parametrize("route", ["ghost", "unfold"])
+def test_a_normalised_convolution_lets_its_input_be_overwritten_before_the_step(route):
+    model, batch = convolution(NORMALISED["var_mean and a gain"])
+    with force_route(route):
+        assert_same(grads_after(WRITES["the input"], model, batch), grads_after(lambda m, x: None, model, batch))
+
+
+def test_a_normalised_weight_too_large_to_hold_is_mapped_in_chunks(monkeypatch):
+    monkeypatch.setattr(holding, "_DENSE_LIMIT", 0)
+    with force_route("unfold"):
+        assert_exact(*convolution(NORMALISED["var_mean and a gain"]))
 
 
 def test_a_computed_convolution_is_routed_as_one(monkeypatch):
