@@ -7,21 +7,24 @@ from torch import Tensor
 
 from dpgrad.capture.parameters import TrackedParameter
 
-# The limits count the values of pulled-back gradients over all records.
-_NORMALISED_LIMIT = 1 << 18
+# A weight of fewer values would not repay the work of probing it.
+_SMALLEST_PROBED = 1 << 13
+# These limits count the values of pulled-back gradients over all records.
 _DENSE_TABLE_LIMIT = 1 << 22
 _DENSE_LIMIT = 1 << 25
-# Probing takes some work for each weight, which fewer records would not repay.
-_FEWEST_RECORDS = 8
 
 
-def is_worth_probing(weight: Tensor, together: list[TrackedParameter], records: int) -> bool:
-    """Return whether to test if `weight` is normalised row by row: see `normalised_weights.py`."""
+def is_worth_probing(weight: Tensor, together: list[TrackedParameter]) -> bool:
+    """Return whether to test if `weight` is normalised row by row: see `normalised_weights.py`.
+
+    The number of records must play no part. The map that is read off may differ from autograd, as under a hook that
+    replaces NaN, so one more record could otherwise change what all the others add.
+    """
     if together[0].conventions.sharded:
         return False  # The test reads the parameter, which may no longer be whole.
     if any(tracked.looked_up for tracked in together):
         return False  # A table's gradients touch few of its rows, and the test would fill them all.
-    return records >= _FEWEST_RECORDS and records * weight.numel() >= _NORMALISED_LIMIT
+    return weight.numel() >= _SMALLEST_PROBED
 
 
 def is_too_large(tracked: TrackedParameter, together: list[TrackedParameter], records: int) -> bool:

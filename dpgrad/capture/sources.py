@@ -182,15 +182,15 @@ class Source:
         """Pull `grads` back to all parameters."""
         if hasattr(self._edge.node, "variable"):
             return [(tracked, grads) for tracked in self.tracked_parameters]
-        normalised = self._normalised(records)
+        normalised = self._normalised() if records else None
         if normalised is not None and isinstance(grads, RowFactors) and normalised.suits(grads):
             return list(zip(self.tracked_parameters, normalised.pull_factors(grads), strict=True))
         return self._pull_by_records(grads, records, normalised)
 
-    def _normalised(self, records: int) -> NormalisedWeight | None:
+    def _normalised(self) -> NormalisedWeight | None:
         """Return the tensor's backward pass if it is a weight that is normalised row by row, and worth treating so."""
         weight = empty_at(self._edge)
-        if self.tapped or not is_worth_probing(weight, self.tracked_parameters, records):
+        if self.tapped or not is_worth_probing(weight, self.tracked_parameters):
             return None
         # Every use of the tensor has a source of its own, so the result is kept in the graph, where all find it.
         metadata: Any = self._edge.node.metadata

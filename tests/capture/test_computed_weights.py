@@ -1,6 +1,7 @@
 """Large computed weights, whose pulled-back gradients are not held for every record."""
 
 import copy
+import warnings
 from functools import partial
 
 import pytest
@@ -40,8 +41,7 @@ ROW = (1, 2, 3)
 
 @pytest.fixture(autouse=True)
 def every_weight_is_large(monkeypatch):
-    for name in ("_NORMALISED_LIMIT", "_FEWEST_RECORDS"):
-        monkeypatch.setattr(holding, name, 0)
+    monkeypatch.setattr(holding, "_SMALLEST_PROBED", 0)
     monkeypatch.setattr(sample_grads, "_CHUNK_ELEMENTS", 12 * 432)
 
 
@@ -174,7 +174,7 @@ def test_autocast_gives_what_it_does_when_every_record_is_pulled_back(route, wei
     model, batch = convolution(weight_of, torch.float32)
     with force_route(route):
         found = private_grads(copy.deepcopy(model), loss, batch, 0.01)
-        monkeypatch.setattr(holding, "_FEWEST_RECORDS", 100)
+        monkeypatch.setattr(holding, "_SMALLEST_PROBED", 1000)
         assert_same(found, private_grads(model, loss, batch, 0.01))
 
 
@@ -202,6 +202,26 @@ def test_a_backward_that_is_not_linear_still_acts_on_each_record_alone():
     model, batch = convolution(weight_of)
     with force_route("ghost"):
         assert_exact(model, batch)
+
+
+def test_the_number_of_records_does_not_decide_what_a_record_adds(monkeypatch):
+    monkeypatch.undo()
+
+    def forward(m, x):  # No probe can tell this hook from a linear one.
+        return F.linear(x, hooked(standardised(m.w), lambda grad: grad.nan_to_num(0, 0, 0)))
+
+    def loss(model, x):
+        out = model(x)
+        return out.square().sum() + (0 * out[:, 0]).sqrt().sum()
+
+    model, x = Lambda(forward, w=(128, 256)), torch.randn(1, 256)
+    sums = [torch.zeros(128, 256)]
+    with warnings.catch_warnings(action="ignore"):
+        for records in range(1, 11):
+            sums.append(
+                private_grads(copy.deepcopy(model), loss, [x.repeat(records, 1)], 1.0, loss_reduction="sum")["w"]
+            )
+    assert torch.stack(sums).diff(dim=0).norm(dim=(1, 2)).max() <= 1 + 1e-5
 
 
 def normalised_backward(weight):
