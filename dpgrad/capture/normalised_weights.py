@@ -23,7 +23,9 @@ from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, record_ch
 _SHORTEST_ROW = 8
 # The map must agree with autograd to this many units in the last place.
 _TOLERANCE_ULPS = 256
-# The fourth gradient is this much larger than the others, so that a hook which clips or normalises gradients shows.
+# The first three gradients are tiny and the fourth is huge, so that a hook which clips, normalises or drops values
+# shows. Both factors are powers of two, which add no rounding error.
+_SMALL = 2.0**-40
 _LARGE = 2.0**20
 # No row's plane may be stretched by more than this many times the row's scale: see `RowMappedGrads`.
 _MOST_STRETCH = 2
@@ -101,9 +103,11 @@ def find_normalised(weight: Tensor, parameters: Sequence[Tensor], pull_back: Pul
     outside = planes.add(irregular, -planes.coordinates(irregular))[0]
     # The test has other values outside the planes, and about as much again inside them. All of it differs by row.
     in_planes = torch.stack([noise[:rows], noise[-rows:].flip(0)], 1) * width**0.5
-    test = planes.add(outside.flip(0, 1)[None], in_planes[None]).mul_(_LARGE)
+    test = planes.add(outside.flip(0, 1)[None], in_planes[None])
+    test.add_(test.sign())  # A value near zero would hide a mask at its place.
     first_axes = outside.new_full((), planes.level).expand_as(outside)
-    pulled = _pull_probes([first_axes, planes.centred, outside, test[0]], weight.shape, pull_back)
+    probes = [first_axes, planes.centred, outside, test[0]]
+    pulled = _pull_probes(probes, [_SMALL, _SMALL, _SMALL, _LARGE], weight.shape, pull_back)
 
     maps: list[RowMap | GainMap] = []
     for parameter, (of_first_axes, of_second_axes, of_outside, _) in zip(parameters, pulled, strict=True):
@@ -117,16 +121,22 @@ def find_normalised(weight: Tensor, parameters: Sequence[Tensor], pull_back: Pul
     return found if _agrees(found, test, [of_test for *_, of_test in pulled]) else None
 
 
-def _pull_probes(probes: list[Tensor], shape: torch.Size, pull_back: PullBack) -> list[list[Tensor]]:
+def _pull_probes(
+    probes: list[Tensor], sizes: list[float], shape: torch.Size, pull_back: PullBack
+) -> list[list[Tensor]]:
     """Return, for each parameter, its [F, ...] gradient for each of the [F, N] `probes` of a weight of `shape`.
 
-    As many as fit go back together, because a checkpoint around the weight is recomputed for every pass.
+    Each probe is multiplied by its entry in `sizes` on the way in, and the results are divided by it. As many as fit go
+    back together, because a checkpoint around the weight is recomputed for every pass.
     """
+    factors = probes[0].new_tensor(sizes).view(-1, 1, 1)
     by_chunk = []
     for chunk in record_chunks(len(probes), _TEMPORARIES * shape.numel()):
         # Stacking copies them, so a hook that writes to a gradient cannot change a probe.
-        by_chunk.append(pull_back(torch.stack(probes[chunk]).view(-1, *shape)))
-    return [[grad.reshape(shape[0], -1) for part in parts for grad in part] for parts in zip(*by_chunk, strict=True)]
+        stacked = torch.stack(probes[chunk]).mul_(factors[chunk])
+        parts = pull_back(stacked.view(-1, *shape))
+        by_chunk.append([part.reshape(len(part), shape[0], -1) / factors[chunk] for part in parts])
+    return [[grad for part in parts for grad in part] for parts in zip(*by_chunk, strict=True)]
 
 
 def _main_parameter(weight: Tensor, parameters: Sequence[Tensor]) -> Tensor | None:

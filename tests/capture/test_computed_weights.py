@@ -26,6 +26,7 @@ from tests.oracle import (
     assert_exact,
     assert_exact_on_draws,
     assert_same,
+    one_record_grads,
     private_grads,
     privatize,
     squared_error,
@@ -202,6 +203,28 @@ def test_a_backward_that_is_not_linear_still_acts_on_each_record_alone():
     model, batch = convolution(weight_of)
     with force_route("ghost"):
         assert_exact(model, batch)
+
+
+def summed_error(model, x):
+    return (model(x) - 0.3).square().sum()
+
+
+def test_a_hook_that_drops_small_gradients_is_not_taken_for_linear():
+    def forward(m, x):
+        return F.linear(x, hooked(standardised(m.w), lambda grad: grad * (grad.abs() > 1e-6)))
+
+    model, batch = Lambda(forward, w=(20, 64)), [torch.randn(5, 64) * 1e-6]
+    expected = one_record_grads(model, summed_error, batch)["w"].sum(0)
+    assert_same(private_grads(model, summed_error, batch, 1.0, loss_reduction="sum"), {"w": expected})
+
+
+def test_one_masked_value_in_a_long_row_is_noticed_wherever_it_is():
+    weight = torch.randn(1, 1 << 17, requires_grad=True)
+    probes = []
+    find_normalised(weight, [weight], lambda grads: probes.extend(grads) or [grads])
+    for place in probes[-1][0].abs().argsort()[:5]:  # The places at which the test is least sensitive.
+        mask = torch.arange(weight.numel()) != place
+        assert find_normalised(weight, [weight], lambda grads, mask=mask: [grads * mask]) is None
 
 
 def test_the_number_of_records_does_not_decide_what_a_record_adds(monkeypatch):
