@@ -17,7 +17,7 @@ from torch import Tensor
 from dpgrad.grad_samplers.conv.ghost import GhostGrads
 from dpgrad.grad_samplers.linear import OuterGrads
 from dpgrad.grad_samplers.precision import full_precision
-from dpgrad.grad_samplers.sample_grads import FactoredGrads
+from dpgrad.grad_samplers.sample_grads import FactoredGrads, row_squared_norms
 
 #: The forms of gradients that `RowMappedGrads` accepts.
 RowFactors = GhostGrads | OuterGrads
@@ -36,7 +36,8 @@ class RowPlanes:
         rows = weight.flatten(1).contiguous()
         centred = rows - rows.mean(1, keepdim=True)
         centred -= centred.mean(1, keepdim=True)  # Rounding leaves a mean behind, which matters if the spread is small.
-        lengths = torch.linalg.vector_norm(centred, dim=1, keepdim=True)
+        # A norm's subtraction magnifies any error in these lengths, so they are summed in blocks.
+        lengths = row_squared_norms(centred).sqrt()[:, None]
         return cls(centred.div_(torch.where(lengths > 0, lengths, 1)))
 
     @property

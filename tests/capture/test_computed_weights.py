@@ -18,7 +18,7 @@ from dpgrad.capture.normalised_weights import find_normalised
 from dpgrad.grad_samplers import conv, sample_grads
 from dpgrad.grad_samplers.conv import ROUTES, force_route
 from dpgrad.grad_samplers.linear import OuterGrads
-from dpgrad.grad_samplers.row_maps import RowFactors
+from dpgrad.grad_samplers.row_maps import RowFactors, RowPlanes
 from dpgrad.grad_samplers.sample_grads import DenseGrads
 from tests.grad_samplers.conv_cases import assert_clipping_holds, assert_near, cases
 from tests.oracle import (
@@ -302,6 +302,12 @@ def test_a_record_that_is_not_finite_is_dropped(kind, value):
     grads = pulled_back(kind, weight, OuterGrads(left, right))
     assert grads.squared_norms().isfinite().tolist() == [True, False, True]
     assert_near(grads.weighted_sum(torch.tensor([1.0, 0, 1])), expected, 1e-4)
+
+
+def test_the_axis_of_a_long_row_with_an_outlier_has_length_one():
+    weight = torch.randn(4, 1 << 17)
+    weight[:, 3] = 1e4
+    assert (RowPlanes.of(weight).centred.double().norm(dim=1) - 1).abs().max() < 1e-6
 
 
 def grads_after(between, model, batch):
