@@ -29,6 +29,11 @@ UNTRACED_PADDING = (
     "the loader, so it cannot tell which rows are copies. Tokenise and convert in the dataset or the collate function, "
     "and pass the model the loader's tensors or tensors that torch computes from them. Or remove pad_to_multiple_of."
 )
+#: What the report adds to its line on an unchecked step, if the loader pads.
+UNCHECKED_PADDING = (
+    "With pad_to_multiple_of, ε also needs every row that left torch to come back in its own place, or copies of a "
+    "record count as records. verify_step does not check that."
+)
 
 
 class Filled(NamedTuple):

@@ -20,6 +20,9 @@ from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows
 from dpgrad.tracing.treatments import rejoins_unlike_parts
 
+#: How the report's line on an unchecked step begins.
+UNCHECKED = "A step was not checked"
+
 
 class _ByPlace(str):
     """A doubt that is dropped if the value turns out to be an index of the record's own rows."""
@@ -32,7 +35,7 @@ def unchecked(doubt: str) -> str:
     values.
     """
     return (
-        f"A step was not checked: {doubt}. ε holds only if no record changes another's gradient there, which "
+        f"{UNCHECKED}: {doubt}. ε holds only if no record changes another's gradient there, which "
         "dpgrad.verify_step can check."
     )
 

@@ -15,10 +15,11 @@ from dpgrad.capture.parameters import (
     unclaimed_parameters,
 )
 from dpgrad.capture.pending import PendingGrad
+from dpgrad.data.filler import UNCHECKED_PADDING
 from dpgrad.data.loader_pass import SKIPPED
 from dpgrad.errors import DpgradError
 from dpgrad.mechanisms.packing import ScaledGrads
-from dpgrad.tracing.doubts import unchecked
+from dpgrad.tracing.doubts import UNCHECKED, unchecked
 from dpgrad.tracing.tags import Batch
 from dpgrad.training.unused_gradients import got_gradients, note_step
 
@@ -52,7 +53,11 @@ class Gradients:
             is_poisson = drawn.piece.draw.sample_rate is not None
             return SKIPPED if is_poisson and not looked_at else None
         if not self.batch.anonymous:
-            return next((grad.remark for grad in self.pending.values() if grad.remark is not None), None)
+            remark = next((grad.remark for grad in self.pending.values() if grad.remark is not None), None)
+            # The loader decides, and not this batch's padding, so that all steps give the same line.
+            if remark is not None and remark.startswith(UNCHECKED) and drawn.piece.draw.source.progress.pads:
+                return f"{remark} {UNCHECKED_PADDING}"
+            return remark
         # A gradient's own remark would give the same cause in other words, on some steps only.
         matched = "the model's input was matched to a drawn batch by its size alone"
         if drawn.left is not None:

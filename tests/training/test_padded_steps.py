@@ -400,6 +400,27 @@ def test_rows_that_left_torch_are_refused_and_nothing_is_charged(rows, multiple)
     assert engine.accountant.steps == 0
 
 
+def _beside_a_traced_call(model, x):
+    return model(x).square().mean() + model(torch.tensor(x.numpy()[::-1].copy())).square().mean()
+
+
+def _written_through_numpy(model, x):
+    array = x.numpy()
+    array[:] = array[::-1].copy()
+    return model(x).square().mean()
+
+
+@pytest.mark.parametrize("loss", [_beside_a_traced_call, _written_through_numpy])
+@pytest.mark.parametrize("multiple", [None, 2])
+def test_unchecked_step_says_once_what_padding_needs_if_the_loader_pads(loss, multiple):
+    run = Run(pad_to_multiple_of=multiple)
+    with run.reports("A step was not checked"):
+        for x, _ in run.loader:
+            loss(run.model, x).backward()
+            run.optimizer.step()
+    assert ("copies of a record count as records" in run.engine.ledger.broken[0]) == (multiple is not None)
+
+
 def test_another_engines_optimizer_refuses_padded_rows_that_left_torch():
     other = Run()
     padded = Run(collate_fn=as_lists, pad_to_multiple_of=8)
