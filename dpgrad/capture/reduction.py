@@ -64,10 +64,17 @@ class ReductionCheck:
                 continue
             # A term is recognised in later batches by its place in the loss and by its form.
             powers = tuple(factor.power for factor in factors)
-            trend = self._trend_of((len(terms), index, needed, powers))
+            form = (len(terms), index, needed, powers)
+            trend = self._trend_of(form)
             trend.add(batch.size, multiplier)
             observed = trend.divisions()
             is_wrong_across_batches = observed is not None and observed != needed
+            if batch.padding:
+                # Padding can keep the size the same while the number of records changes. What is left of the factors
+                # after the needed divisions must not follow that number either.
+                by_records = self._trend_of((form, "records"))
+                by_records.add(batch.records, multiplier * batch.size**needed)
+                is_wrong_across_batches |= by_records.divisions() not in (None, 0)
             if is_wrong_across_batches or _is_wrong_in_one_batch(factors, needed, batch, trend.has_one_size):
                 return _NOT_A_MEAN if is_mean_declared else _NOT_A_SUM
         return None

@@ -299,6 +299,25 @@ def test_loss_is_compared_with_its_declaration_even_if_all_batches_have_one_size
             run.optimizer.step()
 
 
+@pytest.mark.parametrize(
+    ("declared", "reduce"),
+    [
+        ("sum", lambda losses, records: losses.sum() / records),
+        ("mean", lambda losses, records: losses.mean() * records),
+        ("mean", lambda losses, records: losses.mean() * (len(losses) / records)),
+    ],
+)
+@pytest.mark.parametrize("multiple", [16, 64])
+def test_loss_that_is_scaled_by_the_number_of_real_records_is_reported(declared, reduce, multiple):
+    run = Run(600, loss_reduction=declared, pad_to_multiple_of=multiple)
+    with run.reports(f"is not the {declared}"):
+        for x, y in run.loader:
+            run.optimizer.zero_grad()
+            records = len(x[:, 0].unique())
+            reduce(F.cross_entropy(run.model(x), y, reduction="none"), records).backward()
+            run.optimizer.step()
+
+
 def test_copies_of_one_record_do_not_use_up_a_check_of_what_the_model_reads():
     class Scaled(nn.Linear):
         def forward(self, x):
