@@ -69,13 +69,15 @@ class ReductionCheck:
             trend.add(batch.size, multiplier)
             observed = trend.divisions()
             is_wrong_across_batches = observed is not None and observed != needed
+            is_first_size = trend.has_one_size
             if batch.padding:
                 # Padding can keep the size the same while the number of records changes. What is left of the factors
                 # after the needed divisions must not follow that number either.
                 by_records = self._trend_of((form, "records"))
                 by_records.add(batch.records, multiplier * batch.size**needed)
                 is_wrong_across_batches |= by_records.divisions() not in (None, 0)
-            if is_wrong_across_batches or _is_wrong_in_one_batch(factors, needed, batch, trend.has_one_size):
+                is_first_size = is_first_size and by_records.has_one_size
+            if is_wrong_across_batches or _is_wrong_in_one_batch(factors, needed, batch, is_first_size):
                 return _NOT_A_MEAN if is_mean_declared else _NOT_A_SUM
         return None
 

@@ -1,6 +1,7 @@
 """Steps on batches that `pad_to_multiple_of` has filled up: padding counts for nothing, on any route."""
 
 import copy
+import warnings
 from itertools import islice
 
 import pytest
@@ -458,3 +459,14 @@ def test_verify_step_takes_a_padded_loader_and_refuses_what_training_would():
 
     with pytest.raises(dpgrad.DpgradError, match=UNTRACED):
         dpgrad.verify_step(model, loader, through_numpy)
+
+
+def test_annealed_weight_over_a_padded_size_that_never_changes_is_not_reported():
+    run = Run(600, pad_to_multiple_of=64)
+    with warnings.catch_warnings(action="error", category=dpgrad.PrivacyWarning):
+        for step, (x, y) in enumerate(run.loader):
+            run.optimizer.zero_grad()
+            losses = F.cross_entropy(run.model(x), y, reduction="none")
+            (losses.sum() * ((step + 1) / 37 / len(losses))).backward()
+            run.optimizer.step()
+    assert run.engine.ledger.accountant.steps > 3
