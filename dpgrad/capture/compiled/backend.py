@@ -65,7 +65,9 @@ def _compiled(options: CompileOptions, module: fx.GraphModule, examples: Sequenc
 def _new_examples(examples: Sequence[Any], plan: Plan) -> list[Any]:
     """Return the example inputs of the rewritten graph: the old ones with the parameters detached, and the carriers."""
     new_examples = list(examples)
-    with active_fake_mode(examples) as mode:
+    mode = active_fake_mode(examples)
+    assert mode is not None
+    with mode:
         for position in plan.kinds.parameters:
             new_examples[position] = mode.from_tensor(examples[position], static_shapes=True).detach()
         for shape, dtype, device in plan.carriers:

@@ -106,7 +106,8 @@ def outer_products(left: Tensor, right: Tensor) -> Tensor:
 def pointwise_convolution(stride: Sequence[int], records: int, grad: Tensor, inputs: Tensor) -> Tensor:
     """Return the dense gradients of a convolution whose kernel has one position, with one row for each record."""
     if any(step != 1 for step in stride):
-        inputs = inputs[(..., *[slice(None, None, step) for step in stride])]
+        index: Any = (..., *[slice(None, None, step) for step in stride])
+        inputs = inputs[index]
     dtype = torch.promote_types(wide_type(grad), wide_type(inputs))
     return torch.bmm(grad.flatten(2).to(dtype), inputs.flatten(2).to(dtype).mT)
 

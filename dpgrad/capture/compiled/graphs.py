@@ -39,6 +39,11 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def argument(node: fx.Node, position: int, keyword: str = "") -> Any:
+    """Return one of a node's arguments, which may be a node, or None if it is not given."""
+    return node.args[position] if position < len(node.args) else node.kwargs.get(keyword)
+
+
 def name_of(node: fx.Node) -> str:
     """Return the name of a node's function or method, without underscores at its ends."""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
@@ -78,7 +83,7 @@ def _copy_body(module: fx.GraphModule, inputs: list[Any], flat: fx.Graph, region
         if node.op == "output":
             return _copied(node.args[0], copies)
         if node.target is checkpoint_operator():
-            body = getattr(module, node.args[0].target)
+            body = getattr(module, argument(node, 0).target)
             if has_checkpoint_policy(body):
                 raise NotCompiled("it has a checkpoint with a context_fn")
             copies[node] = _copy_body(body, list(_copied(node.args[1:], copies)), flat, region or node.name)
@@ -134,7 +139,7 @@ def _spell_out_expansion(node: fx.Node) -> None:
         return
     tensor, other = node.args
     sizes = []
-    for axis, size in enumerate(example_of(other).shape):
+    for axis, size in enumerate(example_of(argument(node, 1)).shape):
         if isinstance(size, torch.SymInt):
             with node.graph.inserting_before(node):
                 size_node = node.graph.call_method("size", (other, axis))
@@ -159,7 +164,7 @@ def run_checkpoint(body: fx.GraphModule, *inputs: Any) -> Any:
 
 def with_checkpoints(flat: fx.Graph) -> fx.GraphModule:
     """Return the module for a graph, with the nodes of each checkpoint in a graph of their own. `flat` is changed."""
-    bodies = {}
+    bodies: dict[str, fx.GraphModule] = {}
     in_order = list(flat.nodes)  # The graph's own iterator starts again once it has ended.
     regions = [(region, list(nodes)) for region, nodes in groupby(in_order, lambda node: node.meta.get(CHECKPOINT))]
     for region, nodes in regions:

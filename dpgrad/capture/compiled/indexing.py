@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from dpgrad.capture.compiled.fallback import NotCompiled
-from dpgrad.capture.compiled.graphs import describe, example_of
+from dpgrad.capture.compiled.graphs import argument, describe, example_of
 from dpgrad.capture.compiled.sizes import Placed, are_equal, expression, shape_of
 from dpgrad.tracing.index_rules import MASK_DTYPES
 
@@ -25,7 +25,8 @@ def check_index(node: fx.Node, indexed: Placed, tagged: set[fx.Node]) -> list[fx
     `tagged` has the node's arguments that come from the records. If the rows are indexed with `arange(B)`, return the
     nodes that compute it, which nothing may write to.
     """
-    items = list(node.args[1]) if isinstance(node.args[1], tuple) else [node.args[1]]
+    index = argument(node, 1)
+    items = list(index) if isinstance(index, tuple) else [index]
     row_item = _item_for_axis(node, items, indexed.layout.axis, len(indexed.shape))
     if isinstance(row_item, slice) and _is_whole(row_item, indexed.length):
         return []

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, fx
 
 from dpgrad.capture.compiled.collector import Delivery
+from dpgrad.capture.compiled.findings import Proof
 from dpgrad.capture.compiled.graphs import example_of
 from dpgrad.capture.compiled.inputs import InputKinds
 from dpgrad.capture.compiled.prologue import Prologue
-from dpgrad.capture.compiled.proof import Proof
 from dpgrad.capture.compiled.scaling import OpenFactor
+from dpgrad.capture.compiled.sites import Carrier
 from dpgrad.capture.compiled.sizes import Symbols, expression, is_symbolic_number
-from dpgrad.capture.compiled.uses import Carrier
 
 # For how many different sizes the carriers and the numbers are kept.
 _KEPT_SIZES = 128
@@ -42,7 +42,7 @@ class Plan:
         self.prologue = Prologue(graph, computed, proof.unrepeatable | records)
         self._add_deliveries({source: position for position, source in enumerate([*parameters, *computed])})
         #: The positions of the inputs that gradients may go on reading until the step.
-        self.read_inputs = {delivery.read_input for delivery in self.deliveries} - {None}
+        self.read_inputs = {each.read_input for each in self.deliveries if each.read_input is not None}
 
         for lined_up in proof.lined_up:
             self._extra(lined_up.constant)

@@ -7,8 +7,7 @@ rows and totals, the graph is not compiled, and the eager capture then accepts, 
 import operator
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,71 +15,32 @@ from torch import Tensor, fx, nn
 
 from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import enter_autocast, exit_autocast
+from dpgrad.capture.compiled.constants import is_filling, lined_up_among, must_be_read
 from dpgrad.capture.compiled.fallback import NotCompiled
-from dpgrad.capture.compiled.graphs import STATE_CALLS, call, describe, example_of, name_of
+from dpgrad.capture.compiled.findings import LinedUp, Output, Proof
+from dpgrad.capture.compiled.graphs import STATE_CALLS, argument, call, describe, example_of, name_of
 from dpgrad.capture.compiled.guessing import guessed_axis, guessed_input
 from dpgrad.capture.compiled.indexing import check_index
-from dpgrad.capture.compiled.scaling import OpenTerm, Scaling
+from dpgrad.capture.compiled.scaling import OpenFactor
+from dpgrad.capture.compiled.sites import Site, Use
 from dpgrad.capture.compiled.sizes import (
     Layout,
     Placed,
-    are_equal,
     by_chance,
     check_padding,
     check_rows,
     expression,
     place,
-    shape_of,
 )
-from dpgrad.capture.compiled.uses import Site, Use, expansion, use_at
+from dpgrad.capture.compiled.uses import expansion, use_at
 from dpgrad.capture.compiled.witness import Memory, Witness
 from dpgrad.capture.rules.class_losses import CLASS_LOSSES, class_loss, unreduced_arguments
 from dpgrad.tracing.origins import Origin, origin_of
-from dpgrad.tracing.places import varies_by_record
 from dpgrad.tracing.scope import Scope, current
 from dpgrad.tracing.storage import is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows
 from dpgrad.tracing.tracer import untraced
 from dpgrad.tracing.unwinding import undoing
-
-_FILLING = {form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")}
-
-
-class Output(NamedTuple):
-    """What one of a graph's results depends on."""
-
-    #: Its rows, a total's tag, or None if it depends on no record.
-    tag: Layout | Pooled | None
-    terms: tuple[OpenTerm, ...] = ()
-    origin: Origin | None = None
-    #: Whether it is a view of an input, and so has that one's tag already.
-    is_view: bool = False
-
-
-class LinedUp(NamedTuple):
-    """A constant that a call lines up with the rows, such as a mask. Each call must show that its rows are alike."""
-
-    constant: fx.Node
-    layout: Layout
-
-
-@dataclass
-class Proof:
-    """What a rehearsal has shown."""
-
-    uses: dict[fx.Node, Use] = field(default_factory=dict)
-    #: The model's own mean cross-entropies, each with the layout of its tokens' losses.
-    losses: dict[fx.Node, Layout] = field(default_factory=dict)
-    #: Each such constant, with the name of the first call that uses it.
-    lined_up: dict[LinedUp, str] = field(default_factory=dict)
-    outputs: list[Output] = field(default_factory=list)
-    scaling: Scaling = field(default_factory=Scaling)
-    #: The Python numbers that operators are given, each with the operator's name.
-    numbers: set[tuple[str, float]] = field(default_factory=set)
-    #: The nodes whose values are drawn at random, or are written to. They cannot be computed a second time.
-    unrepeatable: set[fx.Node] = field(default_factory=set)
-    #: For each node that is a view of an input, that input.
-    views: dict[fx.Node, fx.Node] = field(default_factory=dict)
 
 
 class _Draw:
@@ -153,7 +113,7 @@ class _Rehearsal:
         self.records = expression(self.symbolic_size)
         for position, (node, value) in enumerate(zip(nodes, inputs, strict=True)):
             if position in self.axes:
-                value = value.detach().requires_grad_(value.requires_grad).clone()
+                value = _copy_with_strides(value)
                 set_tag(value, Rows(self.batch, self.axes[position]))
                 self.proof.scaling.mark_input(node, value)
                 self.private.add(node)
@@ -176,7 +136,7 @@ class _Rehearsal:
         last_users = {used: node for node in self.graph.nodes for used in node.all_input_nodes}
         for node in self.graph.nodes:
             if node.op == "output":
-                self._finish(node.args[0])
+                self._finish(argument(node, 0))
             elif node.target in STATE_CALLS:
                 self._change_state(node)
             elif node.op != "placeholder":
@@ -196,10 +156,10 @@ class _Rehearsal:
 
     def _run_call(self, node: fx.Node) -> None:
         """Make one call, and check and note all that it does to records and sources."""
-        arguments = {argument: self.values[argument] for argument in node.all_input_nodes}
-        if any(argument in self.private for argument in arguments):
+        arguments = {each: self.values[each] for each in node.all_input_nodes}
+        if not self.private.isdisjoint(arguments):
             self.private.add(node)
-        if node.target is operator.getitem and not isinstance(arguments.get(node.args[0]), Tensor):
+        if node.target is operator.getitem and not isinstance(arguments.get(argument(node, 0)), Tensor):
             self._store(node, call(node, *fx.map_arg((node.args, node.kwargs), arguments.__getitem__)))
             return  # It takes one of several results, which have all been checked.
 
@@ -209,20 +169,23 @@ class _Rehearsal:
             self._guess_input(node, arguments)
             tensors = _tensor_arguments(arguments)
         tagged = {each for each, tensor in tensors.items() if is_tagged(tensor)}
-        placed = {each: self._placed(node, example_of(each), tensors[each]) for each in tensors if each in tagged}
-        placed = {each: rows for each, rows in placed.items() if rows is not None}
+        described = {each: self._placed(node, example_of(each), tensors[each]) for each in tensors if each in tagged}
+        placed = {each: rows for each, rows in described.items() if rows is not None}
         constants = {each: tensor for each, tensor in tensors.items() if each not in tagged}
 
         uniform = {each for each, tensor in constants.items() if self._is_uniform(tensor)}
         result, questions = self._traced_call(node, arguments, placed, tagged)
         # An assignment has no result but the tensor that it writes to.
-        target = node.args[0] if result is None and node.args and node.args[0] in tensors else node
+        target = argument(node, 0) if result is None and argument(node, 0) in tensors else node
         outputs = tensors_in(result if target is node else tensors[target])
         out_rows = [self._placed(node, *pair) for pair in zip(tensors_in(example_of(target)), outputs, strict=True)]
         self._check_sizes(node, placed, [rows for rows in out_rows if rows is not None], constants, tagged)
         # Instance norm repeats its weights for each record itself, so they are alike.
         if questions and node.target is not F.instance_norm:
-            self._note_lined_up(node, constants, uniform, list(placed.values()), questions[0])
+            rows = next(iter(placed.values()), Placed(Layout(0, None), (self.records,), 1))
+            for lined_up in lined_up_among(node, constants, rows, questions):
+                if lined_up.constant not in uniform:
+                    self._require_alike(node, lined_up, constants[lined_up.constant])
         for out in outputs:
             self.proof.scaling.follow(node, arguments, out)
 
@@ -244,8 +207,8 @@ class _Rehearsal:
         witness = self.witness
         witness.arguments = list(_tensor_arguments(arguments).values())
         witness.counts_rows = witness.is_random = False
-        if name_of(node) in ("getitem", "setitem") and node.args[0] in placed:
-            counting = check_index(node, placed[node.args[0]], tagged)
+        if name_of(node) in ("getitem", "setitem") and argument(node, 0) in placed:
+            counting = check_index(node, placed[argument(node, 0)], tagged)
             witness.counts_rows = bool(counting)
             self.read_only.update(counting)
         is_mean_loss = node.target in CLASS_LOSSES and tagged and unreduced_arguments(node.target, args, kwargs)
@@ -290,7 +253,7 @@ class _Rehearsal:
         tagged: set[fx.Node],
     ) -> None:
         """Raise unless a call's results have their rows at all sizes."""
-        if outputs and name_of(node) in ("view_as", "reshape_as") and node.args[0] not in placed:
+        if outputs and name_of(node) in ("view_as", "reshape_as") and argument(node, 0) not in placed:
             raise by_chance(node)
         check_rows(node, list(placed.values()), outputs)
         if placed and name_of(node) in ("pad", "constant_pad_nd"):
@@ -306,47 +269,18 @@ class _Rehearsal:
             if node in self.private:
                 self.private.add(constant)
 
-    def _note_lined_up(
-        self,
-        node: fx.Node,
-        constants: dict[fx.Node, Tensor],
-        uniform: set[fx.Node],
-        placed: list[Placed],
-        question: tuple[Tensor, Rows],
-    ) -> None:
-        """Note which of a call's `constants` made the tracer ask its `question`, and so must be read in every call."""
-        asked, asked_rows = question
-        assert asked_rows.axis is not None
-        length, inner = (placed[0].length, placed[0].layout.inner) if placed else (self.records, None)
-        found = False
-        for constant, tensor in constants.items():
-            axes = [axis for axis, size in enumerate(shape_of(example_of(constant))) if are_equal(size, length)]
-            if len(axes) > 1 and tensor.shape == asked.shape:
-                axes = [axis for axis in axes if axis == asked_rows.axis]
-            for axis in axes:
-                found = True
-                if constant not in uniform:
-                    self._require_alike(node, constant, tensor, Layout(axis, inner))
-        if not found:
-            raise by_chance(node)
-
     def _is_uniform(self, constant: Tensor) -> bool:
         """Return whether the graph has filled a constant with one number, and has not written to it since."""
         memory = Memory(constant)
-        maker = self.owners[memory][0]
-        return maker.op != "placeholder" and name_of(maker) in _FILLING and memory not in self.witness.written
+        return is_filling(self.owners[memory][0]) and memory not in self.witness.written
 
-    def _require_alike(self, node: fx.Node, constant: fx.Node, tensor: Tensor, layout: Layout) -> None:
-        """Have every call check that a constant is the same for all records, unless it is so by construction."""
-        if origin_of(tensor) is Origin.RANDOM or tensor.stride(layout.axis) == 0:
-            return
-        if is_tagged(tensor) or varies_by_record(tensor, layout.rows(tensor, self.batch)):
-            raise NotCompiled(f"{describe(node)} uses a constant that may differ from record to record")
-        self.proof.lined_up.setdefault(LinedUp(constant, layout), describe(node))
-        self.read_only.add(constant)
+    def _require_alike(self, node: fx.Node, lined_up: LinedUp, tensor: Tensor) -> None:
+        if must_be_read(node, tensor, lined_up.layout.rows(tensor, self.batch)):
+            self.proof.lined_up.setdefault(lined_up, describe(node))
+            self.read_only.add(lined_up.constant)
 
     def _note_loss(self, node: fx.Node, placed: dict[fx.Node, Placed]) -> None:
-        scores = node.args[0] if node.args else node.kwargs["input"]
+        scores = argument(node, 0, "input")
         if scores not in placed:
             raise NotCompiled(f"{describe(node)} has scores that do not come from the records")
         layout = placed[scores].layout
@@ -379,13 +313,13 @@ class _Rehearsal:
         constant = guessed_input(node, self.records)
         if constant is not None and not arguments[constant].requires_grad:
             self.has_guessed = True
-            self._require_alike(node, constant, arguments[constant], Layout(0, None))
+            self._require_alike(node, LinedUp(constant, Layout(0, None)), arguments[constant])
             arguments[constant] = self._with_rows(arguments[constant], 0)
 
     def _guess_expansion(self, node: fx.Node, arguments: Any, sources: list[fx.Node], result: Any) -> Any:
         """Return a call's result, with rows if it seems to be a source that was copied for each record."""
         axis = guessed_axis(node, self.records)
-        if axis is None or sources != [node.args[0]]:
+        if axis is None or sources != [argument(node, 0)]:
             return result
         self.has_guessed = True
         self.read_only.add(node)  # Its tap must not be bypassed.
@@ -410,7 +344,7 @@ class _Rehearsal:
         proof.unrepeatable |= written
         proof.outputs = [self._output(node) for node in results]
         factors = [factor for out in proof.outputs for term in out.terms for factor in term.factors]
-        self.read_only.update(factor.node for factor in factors if hasattr(factor, "node"))
+        self.read_only.update(factor.node for factor in factors if isinstance(factor, OpenFactor))
         self.read_only.update(use.ids[0] for use in proof.uses.values() if use.ids)
         for node in self.read_only & written:
             raise NotCompiled(f"the result of {describe(node)} is changed in place")
@@ -438,14 +372,21 @@ class _Rehearsal:
 def _tensor_arguments(arguments: dict[fx.Node, Any]) -> dict[fx.Node, Tensor]:
     """Return those of a call's arguments that are tensors. Raise if one is a whole list of another call's results."""
     tensors = {}
-    for argument, value in arguments.items():
+    for node, value in arguments.items():
         if isinstance(value, Tensor):
             if value.layout is not torch.strided or value.is_nested:
                 raise NotCompiled("it has a sparse or nested tensor")
-            tensors[argument] = value
+            tensors[node] = value
         elif tensors_in(value):
-            raise NotCompiled(f"the results of {describe(argument)} are passed on as a whole")
+            raise NotCompiled(f"the results of {describe(node)} are passed on as a whole")
     return tensors
+
+
+def _copy_with_strides(tensor: Tensor) -> Tensor:
+    """Return a copy that is laid out just as `tensor` is, so that the same calls make views of both."""
+    length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.detach().as_strided((length,), (1,)).clone()
+    return memory.as_strided(tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
 
 
 def _device_type(devices: set[torch.device]) -> str:

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from dpgrad.capture.compiled.findings import Proof
 from dpgrad.capture.compiled.formulas import Formula, lined_up, mean_within_records, tap
 from dpgrad.capture.compiled.graphs import CHECKPOINT, as_function, example_of, with_checkpoints
-from dpgrad.capture.compiled.proof import Proof
-from dpgrad.capture.compiled.uses import Share, Use
+from dpgrad.capture.compiled.sites import Share, Use
 from dpgrad.capture.rules.class_losses import CLASS_LOSSES
 
 
@@ -27,7 +27,7 @@ def rewritten(graph: fx.Graph, proof: Proof, records: tuple[int, int], extras: S
     new = fx.Graph()
     inputs = graph.find_nodes(op="placeholder")
     copies = {node: new.node_copy(node) for node in inputs}
-    carriers = {}
+    carriers: dict[int, list[fx.Node]] = {}
     for use in proof.uses.values():
         for share in use.shares:
             names = [f"carrier_{len(carriers)}_{index}" for index in range(len(share.carriers))]

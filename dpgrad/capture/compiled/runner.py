@@ -9,8 +9,8 @@ from torch import Tensor, fx
 
 from dpgrad.capture.compiled.collector import Collector, Run, refuse_second_order
 from dpgrad.capture.compiled.fallback import NotCompiled, NotCompiledNow
+from dpgrad.capture.compiled.findings import Output
 from dpgrad.capture.compiled.plan import Plan
-from dpgrad.capture.compiled.proof import Output
 from dpgrad.capture.compiled.scaling import closed_terms
 from dpgrad.capture.compiled.sizes import Layout
 from dpgrad.capture.sources import Source, find_source
@@ -21,7 +21,7 @@ from dpgrad.tracing.factors import set_terms
 from dpgrad.tracing.origins import set_origin
 from dpgrad.tracing.places import is_by_place
 from dpgrad.tracing.scope import current, note_work_on
-from dpgrad.tracing.storage import add_doubt, set_tag, tag_of
+from dpgrad.tracing.storage import add_doubt, is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Mixed, Rows
 
 _MOVED = Mixed("the compiler has laid two of a layer's results out in one block of memory")
@@ -99,17 +99,15 @@ class GraphRunner:
 
         pairs = [pair for pair in zip(outputs, proof.outputs, strict=True) if isinstance(pair[0], Tensor)]
         for out, expected in pairs:
-            if expected.is_view:
+            if expected.is_view and (expected.tag is None or is_tagged(out)):
                 continue
             set_origin(out, expected.origin)
             if expected.tag is not None:
-                is_total = not isinstance(expected.tag, Layout)
-                set_tag(out, expected.tag if is_total else expected.tag.rows(out, batch))
+                set_tag(out, expected.tag.rows(out, batch) if isinstance(expected.tag, Layout) else expected.tag)
                 set_terms(out, closed_terms(expected.terms, value_of))
                 add_doubt(out, doubt)
-        if len(pairs) > 1:
-            for out, expected in pairs:
-                _check_tag(out, expected, batch)
+        for out, expected in pairs:
+            _check_tag(out, expected, batch)
         for out, _ in pairs:
             follow(out)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from dpgrad.capture.compiled.fallback import NotCompiled
-from dpgrad.capture.compiled.graphs import describe, example_of, name_of
+from dpgrad.capture.compiled.graphs import argument, describe, example_of, name_of
 from dpgrad.tracing.tags import Batch, Rows
 
 #: The types of Dynamo's numbers that can differ from call to call.
@@ -100,7 +100,7 @@ def check_rows(node: fx.Node, inputs: Sequence[Placed], outputs: Sequence[Placed
     """Raise unless a call's `outputs` have the rows of its `inputs` at all sizes."""
     tensors = [*inputs, *outputs]
     has_symbols = any(size.free_symbols for tensor in tensors for size in tensor.shape)
-    if not has_symbols:
+    if not has_symbols and not any(map(is_symbolic_number, node.all_input_nodes)):
         return
     if name_of(node) in _RESHAPES:
         # A second input gives only its shape.
@@ -114,7 +114,7 @@ def check_rows(node: fx.Node, inputs: Sequence[Placed], outputs: Sequence[Placed
 
 def check_padding(node: fx.Node, padded: Placed) -> None:
     """Raise if a call of `pad` could shift the rows, by amounts that happen to be zero now."""
-    amounts = node.args[1] if len(node.args) > 1 else node.kwargs["pad"]
+    amounts = argument(node, 1, "pad")
     start = 2 * (len(padded.shape) - 1 - padded.layout.axis)
     if isinstance(amounts, fx.Node) or any(isinstance(amount, fx.Node) for amount in amounts[start : start + 2]):
         raise by_chance(node)

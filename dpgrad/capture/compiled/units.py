@@ -21,6 +21,7 @@ from dpgrad._base.torch_private import (
     disable_torch_function,
     dynamo_settings,
     in_backward,
+    in_function_transform,
     innermost_modes,
     saved_tensor_hooks,
 )
@@ -72,6 +73,8 @@ def _obstacle(scope: Scope) -> str | None:
         return "it is not called on a whole batch"
     if batch.size < 2 or batch.fills is not None:
         return "the batch is too small"
+    if in_function_transform():
+        return "it is called inside a transform of torch.func"
     if scope.doubt or scope.escapes:
         return "values of the records have left torch"
     if saved_tensor_hooks() is not None or scope.wrappers:

@@ -11,6 +11,7 @@ from torch import nn
 
 import dpgrad
 from dpgrad import DpgradError, PrivacyWarning
+from dpgrad.tracing.storage import tag_of
 from tests.capture import test_refusals as eager
 from tests.capture.compiled.compiling import always_compiling
 from tests.oracle import privatize, squared_error
@@ -239,6 +240,14 @@ def test_tensors_that_a_call_leaves_behind_are_followed(kept, compiler):
         with pytest.raises(DpgradError, match="cannot be split by record"):
             (out * other.mean(0)).mean().backward()
     compiler.assert_whole()
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(1, 3)])
+def test_result_that_may_be_a_view_of_an_argument_is_followed(columns, compiler):
+    model, _, loader = privatize(Lambda(lambda m, x: x.contiguous()[:], w=(1,)), [reals(5, 4)])
+    (x,) = next(iter(loader))
+    assert tag_of(model(x[:, columns])) == tag_of(x)
+    assert compiler.calls == 1
 
 
 @pytest.mark.parametrize(

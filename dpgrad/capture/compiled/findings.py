@@ -1,0 +1,51 @@
+"""What a proof has shown about a graph."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import fx
+
+from dpgrad.capture.compiled.scaling import OpenTerm, Scaling
+from dpgrad.capture.compiled.sites import Use
+from dpgrad.capture.compiled.sizes import (
+    Layout,
+)
+from dpgrad.tracing.origins import Origin
+from dpgrad.tracing.tags import Pooled
+
+
+class Output(NamedTuple):
+    """What one of a graph's results depends on."""
+
+    #: Its rows, a total's tag, or None if it depends on no record.
+    tag: Layout | Pooled | None
+    terms: tuple[OpenTerm, ...] = ()
+    origin: Origin | None = None
+    #: Whether it is a view of an input, and so has that one's tag already.
+    is_view: bool = False
+
+
+class LinedUp(NamedTuple):
+    """A constant that a call lines up with the rows, such as a mask. Each call must show that its rows are alike."""
+
+    constant: fx.Node
+    layout: Layout
+
+
+@dataclass
+class Proof:
+    """What a rehearsal has shown."""
+
+    uses: dict[fx.Node, Use] = field(default_factory=dict)
+    #: The model's own mean cross-entropies, each with the layout of its tokens' losses.
+    losses: dict[fx.Node, Layout] = field(default_factory=dict)
+    #: Each such constant, with the name of the first call that uses it.
+    lined_up: dict[LinedUp, str] = field(default_factory=dict)
+    outputs: list[Output] = field(default_factory=list)
+    scaling: Scaling = field(default_factory=Scaling)
+    #: The Python numbers that operators are given, each with the operator's name.
+    numbers: set[tuple[str, float]] = field(default_factory=set)
+    #: The nodes whose values are drawn at random, or are written to. They cannot be computed a second time.
+    unrepeatable: set[fx.Node] = field(default_factory=set)
+    #: For each node that is a view of an input, that input.
+    views: dict[fx.Node, fx.Node] = field(default_factory=dict)
