@@ -100,7 +100,8 @@ def check_rows(node: fx.Node, inputs: Sequence[Placed], outputs: Sequence[Placed
     """Raise unless a call's `outputs` have the rows of its `inputs` at all sizes."""
     tensors = [*inputs, *outputs]
     has_symbols = any(size.free_symbols for tensor in tensors for size in tensor.shape)
-    if not has_symbols and not any(map(is_symbolic_number, node.all_input_nodes)):
+    has_symbols = has_symbols or any(map(is_symbolic_number, node.all_input_nodes))
+    if not tensors or not has_symbols:
         return
     if name_of(node) in _RESHAPES:
         # A second input gives only its shape.
