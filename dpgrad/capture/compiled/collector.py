@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dpgrad._base.torch_private import disable_autocast, disable_torch_function
+from dpgrad._base.torch_private import disable_autocast, disable_torch_function, make_subclass
 from dpgrad.capture.compiled.formulas import SECOND_ORDER
 from dpgrad.capture.compiled.sizes import Layout
 from dpgrad.capture.parameters import TrackedParameter
@@ -20,6 +20,7 @@ from dpgrad.capture.taps import is_wanted_now
 from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.sample_grads import SampleGrads
 from dpgrad.tracing.tags import Batch, Rows, by_record
+from dpgrad.tracing.tracer import untraced
 
 
 class Delivery(NamedTuple):
@@ -68,7 +69,7 @@ class Collector(torch.autograd.Function):
         wanted = {tracked for tracked, (accumulator, _) in edges if is_wanted_now(accumulator, tracked)}
         if wanted:
             with disable_autocast():
-                _deliver(run, grads, wanted)
+                _deliver(run, [_plain(grad) for grad in grads], wanted)
         return (None,) * len(ctx.needs_input_grad)
 
 
@@ -76,6 +77,14 @@ def refuse_second_order(name: str, *grads: Any) -> None:
     """Raise if the running backward pass builds a graph of its own. `name` is that of a parameter that it reaches."""
     if torch.is_grad_enabled():
         raise DpgradError(SECOND_ORDER.format(name))
+
+
+def _plain(grad: Tensor | None) -> Tensor | None:
+    """Return a gradient that reports no calls. One does if it is computed from the loop's `backward(gradient)`."""
+    if grad is None or type(grad) is Tensor:
+        return grad
+    with disable_torch_function(), untraced():
+        return make_subclass(Tensor, grad)
 
 
 def _remark(run: Run, grads: Sequence[Tensor | None]) -> str | None:
