@@ -219,7 +219,8 @@ def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _note_size(tensor: Tensor, count: int | None) -> None:
     """Note that the user's code has asked for the sizes of `tensor`, or for its `count` of elements."""
     batch = drawn_batch(tag_of(tensor)) if current.scope is None else current.drawn
-    if batch is None:
+    # A size that is read while gradients are computed, as in a compiled backward pass, is too late to scale the loss.
+    if batch is None or (not torch.is_grad_enabled() and in_backward()):
         return
     batch.size_read = True
     if count is None:

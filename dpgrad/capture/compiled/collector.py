@@ -64,7 +64,7 @@ class Collector(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         run = ctx.run
-        refuse_second_order(run.parameters[0].name)
+        _refuse_second_order(run.parameters[0].name)
         edges = zip(run.parameters, ctx.next_functions, strict=True)
         wanted = {tracked for tracked, (accumulator, _) in edges if is_wanted_now(accumulator, tracked)}
         if wanted:
@@ -73,7 +73,16 @@ class Collector(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
-def refuse_second_order(name: str, *grads: Any) -> None:
+def before_graph(name: str, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """The hook on a graph's results. It runs also in a pass that is not for the parameters, such as `name`.
+
+    A compiled backward pass takes only plain tensors.
+    """
+    _refuse_second_order(name)
+    return tuple(map(_plain, grads))
+
+
+def _refuse_second_order(name: str) -> None:
     """Raise if the running backward pass builds a graph of its own. `name` is that of a parameter that it reaches."""
     if torch.is_grad_enabled():
         raise DpgradError(SECOND_ORDER.format(name))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from dpgrad.capture.compiled.collector import Collector, Run, refuse_second_order
+from dpgrad.capture.compiled.collector import Collector, Run, before_graph
 from dpgrad.capture.compiled.fallback import NotCompiled, NotCompiledNow
 from dpgrad.capture.compiled.findings import Output
 from dpgrad.capture.compiled.plan import Plan
@@ -65,8 +65,9 @@ class GraphRunner:
         outputs = results[: len(plan.proof.outputs)]
         extras = [extra.detach() for extra in results[len(outputs) :]]
         run.extras = extras
-        if carriers:
-            _guard_second_order(outputs, parameters[0].name)
+        hook = partial(before_graph, parameters[0].name if parameters else "a compiled layer")
+        for node in {out.grad_fn for out in outputs if isinstance(out, Tensor) and out.grad_fn is not None}:
+            node.register_prehook(hook)
         self._tag(outputs, partial(plan.value_of, inputs, extras), batch)
         return outputs
 
@@ -128,10 +129,3 @@ def _check_tag(out: Tensor, expected: Output, batch: Batch) -> None:
         holds = expected.tag is None or type(tag) is type(expected.tag)
     if not holds:
         set_tag(out, _MOVED)
-
-
-def _guard_second_order(outputs: Sequence[Any], name: str) -> None:
-    """Refuse `create_graph=True` as a tap does, also in a pass that is not for the parameters."""
-    nodes = {out.grad_fn for out in outputs if isinstance(out, Tensor) and out.grad_fn is not None}
-    for node in nodes:
-        node.register_prehook(partial(refuse_second_order, name))

@@ -12,6 +12,7 @@ from torch import nn
 import dpgrad
 from dpgrad import DpgradError, PrivacyWarning
 from dpgrad.tracing.storage import tag_of
+from tests.capture import test_losses
 from tests.capture import test_refusals as eager
 from tests.capture.compiled.compiling import always_compiling
 from tests.oracle import privatize, squared_error
@@ -267,6 +268,11 @@ def test_models_own_reduction_is_checked(reduce, is_mean, compiler):
     remarks = remarks_of(model, lambda model, x: model(x))
     assert ["is not the mean" in remark for remark in remarks] == ([] if is_mean else [True])
     compiler.assert_whole()
+
+
+def test_compiled_pass_does_not_count_as_a_read_of_the_batchs_size(compiler):
+    test_losses.test_sum_under_a_weight_that_warms_up_is_remarked()
+    assert compiler.calls
 
 
 def test_factors_of_an_argument_reach_the_loss(compiler):

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import dpgrad
 from dpgrad import DpgradError
 from tests.capture.compiled.compiling import Compiler, listening
+from tests.loops import assert_right
 from tests.oracle import (
     assert_exact,
     assert_exact_on_draws,
@@ -313,6 +314,20 @@ def test_two_calls_two_passes_and_a_gradient_of_the_input_are_exact(compiler):
 
     assert_exact(mlp(), [reals(5, 4)], loss)
     compiler.assert_whole(most_graphs=2)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_gradient_that_the_loop_passes_to_backward_is_exact(backend, compiler):
+    compiler.inner = backend
+
+    def step(model, x, y):
+        out = model(x)
+        cut = out.detach().requires_grad_()
+        F.cross_entropy(cut, y).backward()
+        out.backward(cut.grad)
+
+    assert_right(mlp(), step, table())
+    compiler.assert_whole()
 
 
 def test_compiled_model_is_copied_clean_and_freed(compiler):
