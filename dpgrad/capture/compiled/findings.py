@@ -1,5 +1,6 @@
 """What a proof has shown about a graph."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -7,9 +8,8 @@ from torch import fx
 
 from dpgrad.capture.compiled.scaling import OpenTerm, Scaling
 from dpgrad.capture.compiled.sites import Use
-from dpgrad.capture.compiled.sizes import (
-    Layout,
-)
+from dpgrad.capture.compiled.sizes import Layout
+from dpgrad.capture.compiled.witness import Memory
 from dpgrad.tracing.origins import Origin
 from dpgrad.tracing.tags import Pooled
 
@@ -47,5 +47,10 @@ class Proof:
     numbers: set[tuple[str, float]] = field(default_factory=set)
     #: The nodes whose values are drawn at random, or are written to. They cannot be computed a second time.
     unrepeatable: set[fx.Node] = field(default_factory=set)
-    #: For each node that is a view of an input, that input.
-    views: dict[fx.Node, fx.Node] = field(default_factory=dict)
+    #: The memory of each node whose value is a tensor.
+    memories: dict[fx.Node, Memory] = field(default_factory=dict)
+
+    def aliases(self, node: fx.Node, others: Sequence[fx.Node]) -> list[int]:
+        """Return the positions of those `others` that share their memory with `node`, a tensor."""
+        memory = self.memories[node]
+        return [position for position, other in enumerate(others) if self.memories.get(other) == memory]

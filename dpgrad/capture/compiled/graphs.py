@@ -44,6 +44,11 @@ def argument(node: fx.Node, position: int, keyword: str = "") -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(keyword)
 
 
+def results_of(graph: fx.Graph) -> list[fx.Node]:
+    """Return the nodes whose values a graph returns."""
+    return list(argument(graph.output_node(), 0))
+
+
 def name_of(node: fx.Node) -> str:
     """Return the name of a node's function or method, without underscores at its ends."""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))

@@ -67,8 +67,8 @@ class Plan:
             if use.ids is not None:
                 read, layout = use.ids
                 ids = self._extra(read), layout
-            viewed = None if read is None else self.proof.views.get(read)
-            read_input = None if viewed is None else self.positions[viewed]
+            viewed = [] if read is None else self.proof.aliases(read, list(self.positions))
+            read_input = viewed[0] if viewed else None
             for share in use.shares:
                 carriers = slice(len(self.carriers), len(self.carriers) + len(share.carriers))
                 self.carriers += share.carriers

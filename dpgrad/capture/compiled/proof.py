@@ -122,10 +122,9 @@ class _Rehearsal:
     def _store(self, node: fx.Node, value: Any) -> None:
         self.values[node] = value
         for tensor in tensors_in(value):
-            owners = self.owners.setdefault(Memory(tensor), [])
-            owners.append(node)
-            if owners[0].op == "placeholder":
-                self.proof.views[node] = owners[0]
+            self.owners.setdefault(Memory(tensor), []).append(node)
+        if isinstance(value, Tensor):
+            self.proof.memories[node] = Memory(value)
 
     def _leave_autocasts(self) -> None:
         while self.autocasts:
@@ -353,7 +352,7 @@ class _Rehearsal:
         value = self.values[node]
         if not isinstance(value, Tensor):
             return Output(None)
-        is_view = node in self.proof.views
+        is_view = self.owners[Memory(value)][0].op == "placeholder"
         tag = tag_of(value)
         if value.requires_grad and (is_view or tag is None):
             raise NotCompiled("it returns a view of an argument, or a tensor that is computed from parameters alone")

@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from dpgrad.capture.compiled.findings import Proof
 from dpgrad.capture.compiled.formulas import Formula, lined_up, mean_within_records, tap
-from dpgrad.capture.compiled.graphs import CHECKPOINT, as_function, example_of, with_checkpoints
+from dpgrad.capture.compiled.graphs import CHECKPOINT, as_function, example_of, results_of, with_checkpoints
 from dpgrad.capture.compiled.sites import Share, Use
 from dpgrad.capture.rules.class_losses import CLASS_LOSSES
 
@@ -35,11 +36,15 @@ def rewritten(graph: fx.Graph, proof: Proof, records: tuple[int, int], extras: S
 
     position, axis = records
     writer = _Writer(new, copies, carriers, new.call_method("size", (copies[inputs[position]], axis)))
+    results = results_of(graph)
     for node in graph.nodes:
         if node.op == "output":
-            new.output(tuple(copies[result] for result in (*node.args[0], *extras)))
+            new.output(tuple(copies[result] for result in (*results, *extras)))
         elif node.op != "placeholder":
             writer.copy(node, proof)
+            is_tapped = node in proof.uses and proof.uses[node].leader is None
+            if is_tapped and any(results[alias] is not node for alias in proof.aliases(node, results)):
+                writer.give_own_memory(node)
     return with_checkpoints(new)
 
 
@@ -89,6 +94,14 @@ class _Writer:
             self.copies[node] = self.new.node_copy(node, arguments.__getitem__)
         if example_of(node) is not None:
             self.copies[node].meta["example_value"] = example_of(node)
+
+    def give_own_memory(self, node: fx.Node) -> None:
+        """Replace the result of the use that was added last by a copy, because the graph returns a view of it.
+
+        AOTAutograd makes such a view again outside the graph, from all the view calls that led to it. Those would
+        include the tap's `detach`, and no gradient would come back through the view.
+        """
+        self.copies[node] = self._call(torch.clone, self.copies[node])
 
     def _tap(self, out: fx.Node, shares: list[Share], use: Use) -> fx.Node:
         formula = partial(_all_results, [share.formula for share in shares])
