@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dpgrad._base.torch_private import disable_autocast, disable_torch_function, make_subclass
+from dpgrad._base.torch_private import disable_autocast, disable_torch_function, make_subclass, version_of
 from dpgrad.capture.compiled.formulas import SECOND_ORDER
 from dpgrad.capture.compiled.sizes import Layout
 from dpgrad.capture.parameters import TrackedParameter
@@ -33,8 +33,8 @@ class Delivery(NamedTuple):
     sampler: Callable[..., SampleGrads]
     #: For a lookup, the position of the ids among the graph's extra outputs, and their layout.
     ids: tuple[int, Layout] | None
-    #: The position of the graph's input that the gradients may go on reading, if there is one.
-    read_input: int | None
+    #: The positions, among the graph's inputs followed by its results, of those that share memory with the use's input.
+    reads: Sequence[int]
 
 
 @dataclass
@@ -45,10 +45,22 @@ class Run:
     deliveries: Sequence[Delivery]
     parameters: list[TrackedParameter]
     computed_sources: list[Source]
-    #: By their positions, the inputs that gradients may go on reading.
-    read_inputs: dict[int, Tensor]
     #: The graph's extra outputs, once it has run.
     extras: Sequence[Tensor] = field(default=())
+    #: By their positions, the tensors that the deliveries read, each with its version when the graph had run.
+    reads: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
+
+    def note_read(self, position: int, tensor: Tensor) -> None:
+        """Keep an input or a result that gradients are computed from, so that a write to it is noticed."""
+        self.reads[position] = tensor.detach(), version_of(tensor)
+
+    def check_reads(self) -> None:
+        """Raise if one of those has been written to. Autograd would miss that for ids, and for a backend's aliases."""
+        if any(version_of(tensor) != version for tensor, version in self.reads.values()):
+            raise DpgradError(
+                "An argument or a result of a compiled module was changed in place before backward(), and gradients "
+                "are computed from it. Change a copy instead."
+            )
 
 
 class Collector(torch.autograd.Function):
@@ -68,6 +80,7 @@ class Collector(torch.autograd.Function):
         edges = zip(run.parameters, ctx.next_functions, strict=True)
         wanted = {tracked for tracked, (accumulator, _) in edges if is_wanted_now(accumulator, tracked)}
         if wanted:
+            run.check_reads()
             with disable_autocast():
                 _deliver(run, [_plain(grad) for grad in grads], wanted)
         return (None,) * len(ctx.needs_input_grad)
@@ -136,5 +149,5 @@ def _deliver(run: Run, grads: Sequence[Tensor | None], wanted: set[TrackedParame
             factors += (by_record(ids, layout.rows(ids, batch)),)
             for tracked in reached:
                 tracked.looked_up = True
-        read = [] if delivery.read_input is None else [run.read_inputs[delivery.read_input]]
+        read = [run.reads[position][0] for position in delivery.reads]
         receiver.deliver(batch, delivery.sampler(*factors), read)

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from dpgrad.capture.compiled.collector import Delivery
 from dpgrad.capture.compiled.findings import Proof
-from dpgrad.capture.compiled.graphs import example_of
+from dpgrad.capture.compiled.graphs import example_of, results_of
 from dpgrad.capture.compiled.inputs import InputKinds
 from dpgrad.capture.compiled.prologue import Prologue
 from dpgrad.capture.compiled.scaling import OpenFactor
@@ -40,9 +40,10 @@ class Plan:
         computed = [source for source in sources if source not in self.positions]
         records = {inputs[position] for position in kinds.axes}
         self.prologue = Prologue(graph, computed, proof.unrepeatable | records)
-        self._add_deliveries({source: position for position, source in enumerate([*parameters, *computed])})
-        #: The positions of the inputs that gradients may go on reading until the step.
-        self.read_inputs = {each.read_input for each in self.deliveries if each.read_input is not None}
+        source_positions = {source: position for position, source in enumerate([*parameters, *computed])}
+        self._add_deliveries(source_positions, [*inputs, *results_of(graph)])
+        #: The positions, among the inputs followed by the results, of all that gradients are computed from.
+        self.reads = {position for delivery in self.deliveries for position in delivery.reads}
 
         for lined_up in proof.lined_up:
             self._extra(lined_up.constant)
@@ -60,20 +61,20 @@ class Plan:
             self.extras.append(node)
         return self.extras.index(node)
 
-    def _add_deliveries(self, source_positions: dict[fx.Node, int]) -> None:
+    def _add_deliveries(self, source_positions: dict[fx.Node, int], outside: Sequence[fx.Node]) -> None:
+        """`outside` has the nodes whose values the code around the graph can write to: its inputs and results."""
         for use in self.proof.uses.values():
             ids = None
             read = use.saved[0] if use.saved else None
             if use.ids is not None:
                 read, layout = use.ids
                 ids = self._extra(read), layout
-            viewed = [] if read is None else self.proof.aliases(read, list(self.positions))
-            read_input = viewed[0] if viewed else None
+            reads = [] if read is None else self.proof.aliases(read, outside)
             for share in use.shares:
                 carriers = slice(len(self.carriers), len(self.carriers) + len(share.carriers))
                 self.carriers += share.carriers
                 source = source_positions[share.source]
-                self.deliveries.append(Delivery(source, carriers, share.sampler, ids, read_input))
+                self.deliveries.append(Delivery(source, carriers, share.sampler, ids, reads))
 
     def _zeros(self, symbol_values: tuple[int, ...]) -> list[Tensor]:
         """Return zeros in the shape of each carrier. Carriers of one shape share a tensor, which holds one value."""

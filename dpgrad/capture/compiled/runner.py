@@ -50,8 +50,7 @@ class GraphRunner:
         value_of = partial(plan.value_of, inputs, ())
         if current.numbers:
             self._check_read_numbers(value_of, batch)
-        read_inputs = {position: inputs[position].detach() for position in plan.read_inputs}
-        run = Run(batch, plan.deliveries, parameters, self._computed_sources(value_of), read_inputs)
+        run = Run(batch, plan.deliveries, parameters, self._computed_sources(value_of))
 
         progress.has_started = True
         carriers = ()
@@ -65,6 +64,9 @@ class GraphRunner:
         outputs = results[: len(plan.proof.outputs)]
         extras = [extra.detach() for extra in results[len(outputs) :]]
         run.extras = extras
+        inputs_and_outputs = (*inputs, *outputs)
+        for position in plan.reads:
+            run.note_read(position, inputs_and_outputs[position])
         hook = partial(before_graph, parameters[0].name if parameters else "a compiled layer")
         for node in {out.grad_fn for out in outputs if isinstance(out, Tensor) and out.grad_fn is not None}:
             node.register_prehook(hook)

@@ -24,3 +24,31 @@ def test_gradients_come_back_through_views_of_a_layers_result(name, compiler):
     model = Lambda(lambda m, x: VIEWS[name](m.a(x)), a=nn.Linear(4, 4)).double()
     assert_exact(model, [reals(5, 4)], lambda model, x: sum(out.sin().mean() for out in model(x)))
     compiler.assert_whole()
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_result_that_changes_before_the_step_is_refused_if_gradients_read_it(backend, compiler):
+    compiler.inner = backend
+
+    def with_features(m, x):
+        features = m.a(x).sin()
+        return m.b(features), features.detach()
+
+    model = Lambda(with_features, a=nn.Linear(4, 80), b=nn.Linear(80, 80)).double()
+    model, optimizer, loader = privatize(model, [reals(5, 4)])
+    out, features = model(*next(iter(loader)))
+    out.square().mean().backward()
+    features -= features.mean(0)
+    with pytest.raises(DpgradError, match=r"b\.weight was changed in place"):
+        optimizer.step()
+    compiler.assert_whole()
+
+
+def test_ids_that_change_before_the_backward_pass_are_refused(compiler):
+    model, _, loader = privatize(nn.Sequential(nn.Embedding(9, 4)).double(), [torch.randint(9, (5, 3))])
+    (ids,) = next(iter(loader))
+    loss = squared_error(model, ids)
+    ids.copy_(ids.flip(0))
+    with pytest.raises(DpgradError, match="changed in place before backward"):
+        loss.backward()
+    compiler.assert_whole()
