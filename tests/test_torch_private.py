@@ -674,6 +674,21 @@ def test_the_backend_of_a_running_or_a_stored_compile_is_found():
     assert private.callback_of(None) is None
 
 
+def test_a_stance_that_overrides_the_options_of_compile_is_told_from_one_that_does_not():
+    assert not private.stance_overrides_compile()
+    with torch.compiler.set_stance("eager_on_recompile"):
+        assert not private.stance_overrides_compile()
+    for keywords in ({"stance": "eager_then_compile"}, {"force_backend": "eager"}, {"skip_guard_eval_unsafe": True}):
+        with torch.compiler.set_stance(**keywords):
+            assert private.stance_overrides_compile()
+
+
+def test_a_hook_for_all_modules_is_found():
+    assert not private.has_global_module_hooks()
+    with nn.modules.module.register_module_forward_pre_hook(lambda module, args: None):
+        assert private.has_global_module_hooks()
+
+
 def test_blocks_and_checkpoints_are_calls_in_a_graph():
     def function(x):
         nn.Identity()

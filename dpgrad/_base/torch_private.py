@@ -285,6 +285,17 @@ def innermost_modes() -> tuple[Any, Any]:
     return torch.overrides._get_current_function_mode(), _python_dispatch._get_current_dispatch_mode()
 
 
+def stance_overrides_compile() -> bool:
+    """Return whether `torch.compiler.set_stance` replaces a compiled function's backend or `fullgraph`, or its guards."""
+    stance = torch._dynamo.eval_frame._stance
+    keeps_options = stance.stance in ("default", "force_eager", "eager_on_recompile", "fail_on_recompile")
+    return not keeps_options or stance.backend is not None or stance.skip_guard_eval_unsafe
+
+
+#: Return something true if there are hooks for all modules. Dynamo does not notice one that is added later.
+has_global_module_hooks: Callable[[], Any] = torch.nn.modules.module._has_any_global_hook
+
+
 def callback_of(compiled: Any) -> Any:
     """Return the `dynamo_callback` under which a function from `torch.compile` runs, or None for any other object."""
     if not inspect.isfunction(compiled) or not hasattr(compiled, "_torchdynamo_inline"):

@@ -20,10 +20,12 @@ from dpgrad._base.torch_private import (
     count_dispatch_modes,
     disable_torch_function,
     dynamo_settings,
+    has_global_module_hooks,
     in_backward,
     in_function_transform,
     innermost_modes,
     saved_tensor_hooks,
+    stance_overrides_compile,
 )
 from dpgrad.capture.compiled.arguments import PlainArguments
 from dpgrad.capture.compiled.backend import compile_graph
@@ -75,6 +77,10 @@ def _obstacle(scope: Scope) -> str | None:
         return "the batch is too small"
     if in_function_transform():
         return "it is called inside a transform of torch.func"
+    if stance_overrides_compile():
+        return "torch.compiler.set_stance would bypass dpgrad's backend or torch's guards"
+    if has_global_module_hooks():
+        return "there is a hook for all modules"
     if scope.doubt or scope.escapes:
         return "values of the records have left torch"
     if saved_tensor_hooks() is not None or scope.wrappers:
