@@ -286,7 +286,7 @@ def innermost_modes() -> tuple[Any, Any]:
 
 
 def stance_overrides_compile() -> bool:
-    """Return whether `torch.compiler.set_stance` replaces a compiled function's backend or `fullgraph`, or its guards."""
+    """Return whether `torch.compiler.set_stance` replaces a compiled function's backend, `fullgraph` or guards."""
     stance = torch._dynamo.eval_frame._stance
     keeps_options = stance.stance in ("default", "force_eager", "eager_on_recompile", "fail_on_recompile")
     return not keeps_options or stance.backend is not None or stance.skip_guard_eval_unsafe

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dpgrad._base.containers import find_tensors, map_tensors
 from dpgrad._base.torch_private import make_subclass, mark_dynamic
+from dpgrad.capture.backward import follow_leaves
 from dpgrad.capture.compiled.fallback import NotCompiled, NotCompiledNow
 from dpgrad.capture.compiled.inputs import record_axis
 from dpgrad.capture.traced_tensors import Traced, Watched, follow
@@ -50,6 +51,7 @@ class PlainArguments:
         tagged = [tensor for tensor in find_tensors(arguments) if is_tagged(tensor)]
         if not tagged:
             raise NotCompiledNow("none of its arguments holds the records")
+        follow_leaves(tagged)  # The tracer will not see how their gradients are computed.
         for tensor in tagged:
             if id(tensor) not in self._aliases:
                 alias = self._alias_of(tensor)

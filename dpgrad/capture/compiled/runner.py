@@ -1,6 +1,7 @@
 """One call of a compiled graph: the checks before it, and the tags of its results."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -20,11 +21,12 @@ from dpgrad.tracing.escapes import could_be_read_number
 from dpgrad.tracing.factors import set_terms
 from dpgrad.tracing.origins import set_origin
 from dpgrad.tracing.places import is_by_place
-from dpgrad.tracing.scope import current, note_work_on
+from dpgrad.tracing.scope import Scope, current, note_work_on
 from dpgrad.tracing.storage import add_doubt, is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Mixed, Rows
 
 _MOVED = Mixed("the compiler has laid two of a layer's results out in one block of memory")
+_READ_GRADIENT = "the model runs a backward pass through compiled code, and may read gradients that nothing has traced"
 
 
 class _Progress(threading.local):
@@ -44,8 +46,9 @@ class GraphRunner:
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         plan = self._plan
-        assert current.scope is not None and current.scope.batch is not None
-        batch = current.scope.batch
+        scope = current.scope
+        assert scope is not None and scope.batch is not None
+        batch = scope.batch
         parameters = plan.kinds.check(inputs)
         value_of = partial(plan.value_of, inputs, ())
         if current.numbers:
@@ -67,7 +70,8 @@ class GraphRunner:
         inputs_and_outputs = (*inputs, *outputs)
         for position in plan.reads:
             run.note_read(position, inputs_and_outputs[position])
-        hook = partial(before_graph, parameters[0].name if parameters else "a compiled layer")
+        # The model may keep a result, which must not keep the model in turn.
+        hook = partial(_before_backward, weakref.ref(scope), parameters[0].name if parameters else "a compiled layer")
         for node in {out.grad_fn for out in outputs if isinstance(out, Tensor) and out.grad_fn is not None}:
             node.register_prehook(hook)
         self._tag(outputs, partial(plan.value_of, inputs, extras), batch)
@@ -120,6 +124,15 @@ class GraphRunner:
             if is_by_place(constant, layout.rows(constant, batch), batch):
                 return str(by_place(user))  # As a plain string, it cannot be dropped as the doubt about an index can.
         return None
+
+
+def _before_backward(scope_reference: "weakref.ref[Scope]", name: str, grads: Any) -> Any:
+    """Do as `before_graph` does. Doubt the model's results if it runs this pass itself, and has a hook to read it."""
+    scope = scope_reference()
+    # A scope gets its last node when the model returns.
+    if scope is not None and scope.last_node is None and scope.may_read_gradients:
+        scope.doubt = scope.doubt or _READ_GRADIENT
+    return before_graph(name, grads)
 
 
 def _check_tag(out: Tensor, expected: Output, batch: Batch) -> None:

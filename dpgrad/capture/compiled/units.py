@@ -19,6 +19,7 @@ from dpgrad._base.torch_private import (
     CALL_IMPL,
     count_dispatch_modes,
     disable_torch_function,
+    dual_level,
     dynamo_settings,
     has_global_module_hooks,
     in_backward,
@@ -75,8 +76,10 @@ def _obstacle(scope: Scope) -> str | None:
         return "it is not called on a whole batch"
     if batch.size < 2 or batch.fills is not None:
         return "the batch is too small"
-    if in_function_transform():
-        return "it is called inside a transform of torch.func"
+    if in_function_transform() or dual_level() >= 0:
+        return "it is called inside a transform of torch.func, or with forward-mode gradients"
+    if scope.may_read_gradients:
+        return "the model may read a gradient that comes back through it"
     if stance_overrides_compile():
         return "torch.compiler.set_stance would bypass dpgrad's backend or torch's guards"
     if has_global_module_hooks():

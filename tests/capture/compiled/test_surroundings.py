@@ -3,8 +3,9 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
-from dpgrad import DpgradError
+from dpgrad import DpgradError, PrivacyWarning
 from tests.oracle import assert_exact, privatize, squared_error
 from tests.toy_models import Lambda, mlp, reals
 
@@ -34,3 +35,62 @@ def test_hook_for_all_modules_that_is_added_later_is_run(compiler):
     ):
         squared_error(model, x).backward()
     assert compiler.calls == 1
+
+
+# --- A model that differentiates one of its own modules ---
+
+
+def differentiating(gradient_of):
+    """Return a model that adds `gradient_of(inner, x)` to its input."""
+    inner = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    return Lambda(lambda m, x: m.out(x + gradient_of(m.inner, x)), inner=inner, out=nn.Linear(4, 4)).double()
+
+
+def of_a_shared_leaf(inner, x):
+    shift = torch.zeros(4, dtype=x.dtype, requires_grad=True)
+    return torch.autograd.grad(inner(x + shift).sum(), shift)[0]
+
+
+def mean_from_a_hook(inner, x, is_late=False):
+    leaf = x.detach().clone().requires_grad_()
+    hooked = leaf * 1
+    means = []
+    out = inner(hooked) if is_late else None
+    hooked.register_hook(lambda grad: means.append(grad.mean(0)))
+    torch.autograd.grad((out if is_late else inner(hooked)).sum(), leaf)
+    return means[0]
+
+
+def of_its_own_leaf(inner, x):
+    leaf = x.detach().clone().requires_grad_()
+    inner(leaf).sum().backward(inputs=[leaf])
+    return leaf.grad
+
+
+@pytest.mark.parametrize("gradient_of", [of_a_shared_leaf, mean_from_a_hook])
+def test_gradient_that_mixes_records_is_refused(gradient_of, compiler):
+    model, _, loader = privatize(differentiating(gradient_of), [reals(5, 4)])
+    with pytest.raises(DpgradError, match="cannot be split by record"):
+        squared_error(model, *next(iter(loader))).backward()
+
+
+def test_gradient_hook_that_is_added_after_the_compiled_call_is_reported(compiler):
+    model = differentiating(lambda inner, x: mean_from_a_hook(inner, x, is_late=True))
+    model, optimizer, loader = privatize(model, [reals(5, 4)])
+    squared_error(model, *next(iter(loader))).backward()
+    with pytest.warns(PrivacyWarning, match="backward pass through compiled code"):
+        optimizer.step()
+
+
+def test_gradient_of_a_records_own_leaf_is_checked(compiler):
+    assert_exact(differentiating(of_its_own_leaf), [reals(5, 4)])
+    assert compiler.calls == 1
+
+
+def test_forward_mode_gradient_is_kept(compiler):
+    def tangent(m, x):
+        torch._dynamo.graph_break()
+        with forward_ad.dual_level():
+            return m.out(forward_ad.unpack_dual(m.inner(forward_ad.make_dual(x, x.sin()))).tangent)
+
+    assert_exact(Lambda(tangent, inner=nn.Sequential(nn.Tanh()), out=nn.Linear(4, 4)).double(), [reals(5, 4)])
