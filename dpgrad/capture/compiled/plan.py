@@ -30,6 +30,9 @@ class Plan:
         inputs = graph.find_nodes(op="placeholder")
         #: The position of each input.
         self.positions = {node: position for position, node in enumerate(inputs)}
+        position, axis = next(iter(kinds.axes.items()))
+        #: Whether the graph is for one number of records only.
+        self.has_fixed_size = not expression(example_of(inputs[position]).shape[axis]).free_symbols
         self.carriers: list[Carrier] = []
         self.deliveries: list[Delivery] = []
         #: The tensors that the rewritten graph returns after its own results.

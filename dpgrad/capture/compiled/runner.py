@@ -100,7 +100,8 @@ class GraphRunner:
         batch.used = True
         batch.has_own_loss |= bool(proof.losses)
         doubt = self._doubt_about_places(value_of, batch) if note_work_on(batch) else None
-        if proof.scaling.numbers or not all(isinstance(out, Tensor) for out in outputs):
+        # Dynamo turns a size that is fixed into a plain number, so such a graph does not show whether it was read.
+        if self._plan.has_fixed_size or proof.scaling.numbers or not all(isinstance(out, Tensor) for out in outputs):
             batch.size_read = True
             batch.counts_read.update(n for node, _ in proof.scaling.numbers if type(n := value_of(node)) is int)
 

@@ -275,6 +275,19 @@ def test_compiled_pass_does_not_count_as_a_read_of_the_batchs_size(compiler):
     assert compiler.calls
 
 
+@pytest.mark.parametrize("is_mean", [True, False])
+def test_size_that_is_fixed_in_the_graph_counts_as_read(is_mean, compiler):
+    def loss(m, x):
+        losses = m.a(x).square().sum(1)
+        return losses.sum() * (0.4 / len(x)) if is_mean else losses.mean() * len(x)
+
+    model = Lambda(loss, a=nn.Linear(4, 4)).double()
+    options = {"compile": {"dynamic": False}, "poisson_sampling": is_mean}
+    remarks = remarks_of(model, lambda model, x: model(x), records=16, **options)
+    assert any("is not the mean" in remark for remark in remarks) != is_mean
+    assert compiler.calls == 2
+
+
 def test_factors_of_an_argument_reach_the_loss(compiler):
     def broken(m, x):
         torch._dynamo.graph_break()
