@@ -683,6 +683,13 @@ def test_a_stance_that_overrides_the_options_of_compile_is_told_from_one_that_do
             assert private.stance_overrides_compile()
 
 
+def test_what_a_backend_has_saved_is_found():
+    x = leaf(3)
+    out = torch.compile(lambda x: x.sin(), backend="aot_eager")(x)
+    assert [tensor.data_ptr() for tensor in private.saved_by_backend(out.grad_fn)] == [x.data_ptr()]
+    assert private.saved_by_backend(x.sin().grad_fn) == []
+
+
 def test_a_hook_for_all_modules_is_found():
     assert not private.has_global_module_hooks()
     with nn.modules.module.register_module_forward_pre_hook(lambda module, args: None):

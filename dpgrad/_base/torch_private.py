@@ -275,6 +275,14 @@ def keeping_saved_tensors() -> Iterator[None]:
         metadata.bw_donated_idxs = []
 
 
+def saved_by_backend(node: Any) -> list[Tensor]:
+    """Return the tensors that an autograd node has saved, if it stands for a graph that AOTAutograd has compiled."""
+    if node.name() != "CompiledFunctionBackward":
+        return []
+    saved = (*node.saved_tensors, *getattr(node, "_tensors_no_vc_check", ()))
+    return [tensor for tensor in saved if isinstance(tensor, Tensor)]
+
+
 def has_checkpoint_policy(body: torch.fx.GraphModule) -> bool:
     """Return whether the graph of a `checkpoint_operator` was given a `context_fn`."""
     return "_checkpoint_context_fn" in body.meta

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dpgrad._base.torch_private import disable_autocast, disable_torch_function, make_subclass, version_of
+from dpgrad._base.torch_private import disable_autocast, disable_torch_function, make_subclass
 from dpgrad.capture.compiled.formulas import SECOND_ORDER
+from dpgrad.capture.compiled.reads import Reads
 from dpgrad.capture.compiled.sizes import Layout
 from dpgrad.capture.parameters import TrackedParameter
 from dpgrad.capture.passes import remark_on, running_pass
 from dpgrad.capture.sources import Source
 from dpgrad.capture.taps import is_wanted_now
 from dpgrad.errors import DpgradError
-from dpgrad.grad_samplers.sample_grads import SampleGrads
+from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
 from dpgrad.tracing.tags import Batch, Rows, by_record
 from dpgrad.tracing.tracer import untraced
 
@@ -33,8 +34,6 @@ class Delivery(NamedTuple):
     sampler: Callable[..., SampleGrads]
     #: For a lookup, the position of the ids among the graph's extra outputs, and their layout.
     ids: tuple[int, Layout] | None
-    #: The positions, among the graph's inputs followed by its results, of those that share memory with the use's input.
-    reads: Sequence[int]
 
 
 @dataclass
@@ -47,20 +46,7 @@ class Run:
     computed_sources: list[Source]
     #: The graph's extra outputs, once it has run.
     extras: Sequence[Tensor] = field(default=())
-    #: By their positions, the tensors that the deliveries read, each with its version when the graph had run.
-    reads: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
-
-    def note_read(self, position: int, tensor: Tensor) -> None:
-        """Keep an input or a result that gradients are computed from, so that a write to it is noticed."""
-        self.reads[position] = tensor.detach(), version_of(tensor)
-
-    def check_reads(self) -> None:
-        """Raise if one of those has been written to. Autograd would miss that for ids, and for a backend's aliases."""
-        if any(version_of(tensor) != version for tensor, version in self.reads.values()):
-            raise DpgradError(
-                "An argument or a result of a compiled module was changed in place before backward(), and gradients "
-                "are computed from it. Change a copy instead."
-            )
+    reads: Reads = field(default_factory=Reads)
 
 
 class Collector(torch.autograd.Function):
@@ -80,7 +66,7 @@ class Collector(torch.autograd.Function):
         edges = zip(run.parameters, ctx.next_functions, strict=True)
         wanted = {tracked for tracked, (accumulator, _) in edges if is_wanted_now(accumulator, tracked)}
         if wanted:
-            run.check_reads()
+            run.reads.check()
             with disable_autocast():
                 _deliver(run, [_plain(grad) for grad in grads], wanted)
         return (None,) * len(ctx.needs_input_grad)
@@ -149,5 +135,5 @@ def _deliver(run: Run, grads: Sequence[Tensor | None], wanted: set[TrackedParame
             factors += (by_record(ids, layout.rows(ids, batch)),)
             for tracked in reached:
                 tracked.looked_up = True
-        read = [run.reads[position][0] for position in delivery.reads]
+        read = [] if delivery.sampler is DenseGrads else run.reads.behind(factors)
         receiver.deliver(batch, delivery.sampler(*factors), read)

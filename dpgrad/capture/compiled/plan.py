@@ -43,10 +43,11 @@ class Plan:
         computed = [source for source in sources if source not in self.positions]
         records = {inputs[position] for position in kinds.axes}
         self.prologue = Prologue(graph, computed, proof.unrepeatable | records)
-        source_positions = {source: position for position, source in enumerate([*parameters, *computed])}
-        self._add_deliveries(source_positions, [*inputs, *results_of(graph)])
-        #: The positions, among the inputs followed by the results, of all that gradients are computed from.
-        self.reads = {position for delivery in self.deliveries for position in delivery.reads}
+        self._add_deliveries({source: position for position, source in enumerate([*parameters, *computed])})
+        use_inputs = [use.ids[0] if use.ids else use.saved[0] for use in proof.uses.values() if use.ids or use.saved]
+        outside = [*inputs, *results_of(graph)]
+        #: The positions, among the inputs followed by the results, of those that share memory with a use's input.
+        self.reads = {position for node in use_inputs for position in proof.aliases(node, outside)}
 
         for lined_up in proof.lined_up:
             self._extra(lined_up.constant)
@@ -64,20 +65,17 @@ class Plan:
             self.extras.append(node)
         return self.extras.index(node)
 
-    def _add_deliveries(self, source_positions: dict[fx.Node, int], outside: Sequence[fx.Node]) -> None:
-        """`outside` has the nodes whose values the code around the graph can write to: its inputs and results."""
+    def _add_deliveries(self, source_positions: dict[fx.Node, int]) -> None:
         for use in self.proof.uses.values():
             ids = None
-            read = use.saved[0] if use.saved else None
             if use.ids is not None:
-                read, layout = use.ids
-                ids = self._extra(read), layout
-            reads = [] if read is None else self.proof.aliases(read, outside)
+                node, layout = use.ids
+                ids = self._extra(node), layout
             for share in use.shares:
                 carriers = slice(len(self.carriers), len(self.carriers) + len(share.carriers))
                 self.carriers += share.carriers
                 source = source_positions[share.source]
-                self.deliveries.append(Delivery(source, carriers, share.sampler, ids, reads))
+                self.deliveries.append(Delivery(source, carriers, share.sampler, ids))
 
     def _zeros(self, symbol_values: tuple[int, ...]) -> list[Tensor]:
         """Return zeros in the shape of each carrier. Carriers of one shape share a tensor, which holds one value."""

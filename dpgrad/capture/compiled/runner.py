@@ -8,10 +8,12 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from dpgrad._base.torch_private import next_sequence_number
 from dpgrad.capture.compiled.collector import Collector, Run, before_graph
 from dpgrad.capture.compiled.fallback import NotCompiled, NotCompiledNow
 from dpgrad.capture.compiled.findings import Output
 from dpgrad.capture.compiled.plan import Plan
+from dpgrad.capture.compiled.reads import Reads, saved_among
 from dpgrad.capture.compiled.scaling import closed_terms
 from dpgrad.capture.compiled.sizes import Layout
 from dpgrad.capture.sources import Source, find_source
@@ -43,6 +45,8 @@ class GraphRunner:
     def __init__(self, compiled: Callable[..., Sequence[Any]], plan: Plan) -> None:
         self._compiled = compiled
         self._plan = plan
+        #: As the plan's `reads`, with those that the backend saves. They are the same in every call.
+        self._reads: set[int] | None = None
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         plan = self._plan
@@ -63,19 +67,29 @@ class GraphRunner:
         detached = list(inputs)
         for position in plan.kinds.parameters:
             detached[position] = inputs[position].detach()
+        first_node = next_sequence_number()
         results = self._compiled(*detached, *carriers)
         outputs = results[: len(plan.proof.outputs)]
         extras = [extra.detach() for extra in results[len(outputs) :]]
         run.extras = extras
-        inputs_and_outputs = (*inputs, *outputs)
-        for position in plan.reads:
-            run.note_read(position, inputs_and_outputs[position])
+        self._note_reads(run.reads, inputs, outputs, first_node)
+        name = parameters[0].name if parameters else "a compiled layer"
         # The model may keep a result, which must not keep the model in turn.
-        hook = partial(_before_backward, weakref.ref(scope), parameters[0].name if parameters else "a compiled layer")
+        hook = partial(_before_backward, weakref.ref(scope), run.reads, name)
         for node in {out.grad_fn for out in outputs if isinstance(out, Tensor) and out.grad_fn is not None}:
             node.register_prehook(hook)
         self._tag(outputs, partial(plan.value_of, inputs, extras), batch)
         return outputs
+
+    def _note_reads(self, reads: Reads, inputs: Sequence[Any], outputs: Sequence[Any], first_node: int) -> None:
+        """Add the inputs and the results that gradients are computed from to `reads`."""
+        values = (*inputs, *outputs)
+        if self._reads is None:
+            saved = saved_among(values, outputs, first_node)
+            records_and_results = {*self._plan.kinds.axes, *range(len(inputs), len(values))}
+            self._reads = self._plan.reads | (saved & records_and_results)
+        for position in self._reads:
+            reads.add(values[position])
 
     def _check_read_numbers(self, value_of: Callable[[fx.Node], Any], batch: Batch) -> None:
         """Raise if the graph may compute with a number that the training loop has read from a whole batch."""
@@ -127,10 +141,11 @@ class GraphRunner:
         return None
 
 
-def _before_backward(scope_reference: "weakref.ref[Scope]", name: str, grads: Any) -> Any:
-    """Do as `before_graph` does. Doubt the model's results if it runs this pass itself, and has a hook to read it."""
+def _before_backward(scope_reference: "weakref.ref[Scope]", reads: Reads, name: str, grads: Any) -> Any:
+    """Check a backward pass that has reached a graph's results, and return the gradients that go on."""
+    reads.check()
     scope = scope_reference()
-    # A scope gets its last node when the model returns.
+    # A scope has no last node until the model returns, so this pass is the model's own.
     if scope is not None and scope.last_node is None and scope.may_read_gradients:
         scope.doubt = scope.doubt or _READ_GRADIENT
     return before_graph(name, grads)

@@ -52,3 +52,29 @@ def test_ids_that_change_before_the_backward_pass_are_refused(compiler):
     with pytest.raises(DpgradError, match="changed in place before backward"):
         loss.backward()
     compiler.assert_whole()
+
+
+@pytest.mark.parametrize("is_before_backward", [True, False])
+def test_result_that_the_backend_has_merged_with_a_saved_tensor_is_not_changed_unnoticed(is_before_backward, compiler):
+    def without_copies(graph, examples):
+        """Do as Inductor may: take a result that is a copy from the memory of its original."""
+        for node in graph.graph.find_nodes(op="call_method", target="clone"):
+            node.target = "detach"
+        graph.recompile()
+        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+
+    def with_features(m, x):
+        features = m.a(x).sin()
+        return m.b(features), features.detach().clone()
+
+    compiler.inner = without_copies
+    model = Lambda(with_features, a=nn.Linear(4, 80), b=nn.Linear(80, 80)).double()
+    model, optimizer, loader = privatize(model, [reals(5, 4)])
+    out, features = model(*next(iter(loader)))
+    loss = out.square().mean()
+    if not is_before_backward:
+        loss.backward()
+    features -= features.mean(0)
+    with pytest.raises(DpgradError, match="changed in place"):
+        loss.backward() if is_before_backward else optimizer.step()
+    compiler.assert_whole()
