@@ -690,6 +690,18 @@ def test_what_a_backend_has_saved_is_found():
     assert private.saved_by_backend(x.sin().grad_fn) == []
 
 
+def test_a_function_whose_graphs_are_forgotten_is_compiled_again():
+    def function(x):
+        return x.sin()
+
+    graphs = []
+    compiled = torch.compile(function, backend=lambda graph, examples: graphs.append(graph) or graph)
+    compiled(torch.ones(2))
+    private.forget_graphs(function.__code__)
+    compiled(torch.ones(2))
+    assert len(graphs) == 2
+
+
 def test_a_hook_for_all_modules_is_found():
     assert not private.has_global_module_hooks()
     with nn.modules.module.register_module_forward_pre_hook(lambda module, args: None):

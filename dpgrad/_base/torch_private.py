@@ -316,6 +316,11 @@ def backend_of(callback: Any) -> Any:
     return torch._dynamo.eval_frame.innermost_backend(callback)
 
 
+def forget_graphs(code: Any) -> None:
+    """Drop what Dynamo has compiled for a code object. It would otherwise keep that until the process ends."""
+    torch._dynamo.reset_code(code)
+
+
 def never_compile(function: Any) -> Any:
     """Keep Dynamo from compiling a function's own frames. Unlike `torch.compiler.disable`, it can still be traced."""
     torch._dynamo.eval_frame.skip_code(function.__code__)

@@ -8,6 +8,7 @@ import itertools
 import logging
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from dpgrad._base.torch_private import (
     disable_torch_function,
     dual_level,
     dynamo_settings,
+    forget_graphs,
     has_global_module_hooks,
     in_backward,
     in_function_transform,
@@ -183,5 +185,6 @@ class Unit:
         # Dynamo keeps its graphs, its limit on them and the sizes that it has seen by code object and by name.
         name = f"private_call_{next(_numbers)}"
         entry = types.FunctionType(_entry.__code__.replace(co_name=name), _entry.__globals__, name)
+        weakref.finalize(self, forget_graphs, entry.__code__).atexit = False
         backend = partial(compile_graph, self.options)
         return torch.compile(entry, backend=backend, fullgraph=True, dynamic=self.options.dynamic)

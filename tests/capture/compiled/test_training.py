@@ -330,6 +330,18 @@ def test_gradient_that_the_loop_passes_to_backward_is_exact(backend, compiler):
     compiler.assert_whole()
 
 
+def test_graphs_are_freed_with_their_model():
+    def backend(graph, examples):
+        graphs.append(weakref.ref(graph))
+        return graph
+
+    graphs = []
+    private_grads(mlp(), classify, table(), 0.1, compile={"backend": backend})
+    gc.collect()  # This frees the model, and only then can the graph be collected.
+    gc.collect()
+    assert [graph() for graph in graphs] == [None]
+
+
 def test_compiled_model_is_copied_clean_and_freed(compiler):
     model, optimizer, loader = privatize(mlp(), table())
     classify(model, *next(iter(loader))).backward()
