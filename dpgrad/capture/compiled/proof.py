@@ -178,6 +178,10 @@ class _Rehearsal:
         target = argument(node, 0) if result is None and argument(node, 0) in tensors else node
         outputs = tensors_in(result if target is node else tensors[target])
         out_rows = [self._placed(node, *pair) for pair in zip(tensors_in(example_of(target)), outputs, strict=True)]
+        if not any(map(is_tagged, outputs)):
+            self.private.discard(node)  # It has taken only a size or a type from the records.
+        if node not in self.private and any(isinstance(tag_of(out), Pooled) for out in outputs):
+            raise NotCompiled(f"{describe(node)} adds up rows that are only guessed")
         self._check_sizes(node, placed, [rows for rows in out_rows if rows is not None], constants, tagged)
         # Instance norm repeats its weights for each record itself, so they are alike.
         if questions and node.target is not F.instance_norm:

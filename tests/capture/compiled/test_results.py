@@ -78,3 +78,21 @@ def test_result_that_the_backend_has_merged_with_a_saved_tensor_is_not_changed_u
     with pytest.raises(DpgradError, match="changed in place"):
         loss.backward() if is_before_backward else optimizer.step()
     compiler.assert_whole()
+
+
+def test_result_with_guessed_rows_may_be_used_across_them(compiler):
+    def with_positions(m, x):
+        return m.a(x), m.table(torch.zeros_like(x[:, 0], dtype=torch.int64))
+
+    def loss(model, x):
+        out, positions = model(x)
+        return (out + positions.mean(0)).square().mean()
+
+    assert_exact(Lambda(with_positions, a=nn.Linear(4, 4), table=nn.Embedding(2, 4)).double(), [reals(5, 4)], loss)
+
+
+def test_total_of_guessed_rows_is_refused_as_in_eager_mode(compiler):
+    model = Lambda(lambda m, x: m.a(x).mean() + m.token.expand(x.size(0), -1).mean(), a=nn.Linear(4, 4), token=(1, 4))
+    model, _, loader = privatize(model.double(), [reals(5, 4)])
+    with pytest.raises(DpgradError, match="cannot be split by record"):
+        model(*next(iter(loader))).backward()
