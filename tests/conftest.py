@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from dpgrad.training import ledger_keeper
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -16,3 +18,9 @@ if torch.cuda.is_available():  # The oracle runs on the CPU, without TF32.
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_loaders_of_other_files():
+    """An untagged batch is matched by its size against all loaders that are alive, even those of finished tests."""
+    ledger_keeper._engine_loaders.clear()
