@@ -70,9 +70,11 @@ class InputKinds:
                 raise NotCompiled(_CHANGED)
         for position, origin in self._constants.items():
             constant = inputs[position]
-            # Nothing can write records into a parameter of the model, so a frozen one needs no look.
-            if find_tracked(constant) is None and (is_tagged(constant) or origin_of(constant) is not origin):
+            if is_tagged(constant) or origin_of(constant) is not origin:
                 raise NotCompiled(_CHANGED)
+        # A write of records to a parameter is refused, but `parameter.data = values` replaces its memory.
+        if any(is_tagged(inputs[position]) for position in self.parameters):
+            raise NotCompiled("one of its parameters holds values of the records")
 
         tracked_parameters: list[Any] = [find_tracked(inputs[position]) for position in self.parameters]
         if None in tracked_parameters or len({tracked.conventions for tracked in tracked_parameters}) > 1:

@@ -150,6 +150,19 @@ def test_model_that_starts_to_mix_at_step_100_is_refused_at_that_step(name, is_c
         assert len(compiler.graphs) == 2  # Dynamo takes the step for a constant at first.
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_parameter_whose_data_is_replaced_by_records_is_refused(is_frozen, compiler):
+    model = around(lambda m, h: h.tanh())
+    model.a.bias.requires_grad_(not is_frozen)
+    model, _, loader = privatize(model, [reals(5, 4)])
+    for (x,) in loader:
+        model(x)
+        model.a.bias.data = x.mean(0)
+        with pytest.raises(DpgradError, match="cannot be split by record"):
+            squared_error(model, x).backward()
+    assert compiler.calls == 1
+
+
 # --- Proofs that hold only by chance ---
 
 
