@@ -739,6 +739,14 @@ def test_a_marked_axis_is_symbolic_unless_the_code_fixes_it():
     assert len(graphs_of(lambda x: x + torch.ones(3, 2), x)) == 1
 
 
+def test_the_marks_that_dynamo_sets_on_a_tensor_are_recognised():
+    x = leaf(3, 2)
+    private.mark_dynamic(x, 0)
+    torch._dynamo.mark_dynamic(x, 1)
+    assert vars(x)
+    assert all(map(private.is_dynamo_mark, vars(x)))
+
+
 def test_a_copied_graph_keeps_its_parameters_static():
     ((graph, _, _),) = graphs_of(nn.Linear(2, 2), leaf(3, 2))
     new = torch.fx.GraphModule(nn.Module(), copy.deepcopy(graph.graph))

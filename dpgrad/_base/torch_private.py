@@ -321,6 +321,11 @@ def forget_graphs(code: Any) -> None:
     torch._dynamo.reset_code(code)
 
 
+def is_dynamo_mark(name: str) -> bool:
+    """Return whether a tensor's attribute is one that `mark_dynamic` or the like has set."""
+    return name.startswith(("_dynamo_", "_has_dynamo_")) or name == "_specialize_on"
+
+
 def never_compile(function: Any) -> Any:
     """Keep Dynamo from compiling a function's own frames. Unlike `torch.compiler.disable`, it can still be traced."""
     torch._dynamo.eval_frame.skip_code(function.__code__)

@@ -1,17 +1,20 @@
 """Handing a call's tensors to Dynamo, which cannot trace dpgrad's own tensor classes."""
 
 from collections import UserDict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dpgrad._base.containers import find_tensors, map_tensors
-from dpgrad._base.torch_private import make_subclass, mark_dynamic
+from dpgrad._base.torch_private import backward_hooks_of, is_dynamo_mark, make_subclass, mark_dynamic
 from dpgrad.capture.backward import follow_leaves
 from dpgrad.capture.compiled.fallback import NotCompiled, NotCompiledNow
 from dpgrad.capture.compiled.inputs import record_axis
 from dpgrad.capture.traced_tensors import Traced, Watched, follow
+from dpgrad.tracing.scope import current
 from dpgrad.tracing.storage import is_tagged
 from dpgrad.tracing.tags import Batch
 from dpgrad.tracing.tracer import untraced
@@ -67,6 +70,7 @@ class PlainArguments:
             raise NotCompiledNow("an argument does not have exactly one row for each record, or is in doubt")
         with untraced():
             alias = _Alias.apply(tensor) if tensor.requires_grad else make_subclass(Tensor, tensor)
+        vars(alias).update(_own_attributes(tensor))
         if self._is_dynamic:
             mark_dynamic(alias, axis)
         return alias
@@ -93,14 +97,43 @@ class PlainArguments:
         return map_tensors(lambda tensor: self._originals.get(id(tensor), tensor), value, enters=_is_builtin)
 
     def restore(self) -> None:
-        """Put the originals back. The call may have kept an alias, so from now on those report their calls."""
+        """Put the originals back, with any attributes and hooks that the call has given their aliases.
+
+        The call may have kept an alias, so from now on those report their calls.
+        """
         for container in self._changed:
             for key, item in _items(container):
                 original = self.original_of(item)
                 if original is not item:
                     container[key] = original
         for alias in self._aliases.values():
+            original = self._originals[id(alias)]
+            vars(original).update(_own_attributes(alias))
+            _move_hooks(alias, original)
             follow(alias)
+
+
+def _own_attributes(tensor: Tensor) -> dict[str, Any]:
+    """Return the attributes that a program has set on a tensor."""
+    return {name: value for name, value in vars(tensor).items() if not is_dynamo_mark(name)}
+
+
+def _move_hooks(alias: Tensor, original: Tensor) -> None:
+    """Have an alias's hooks run on the original, whose gradient includes that of its uses outside the call."""
+    hooks = backward_hooks_of(alias) or {}
+    for key, hook in hooks.items():
+        hooks[key] = _do_nothing  # The key stays, since the hook's handle removes it from this dict.
+        original.register_hook(partial(_unless_removed, hooks, key, hook))
+        assert current.scope is not None
+        current.scope.may_read_gradients = True
+
+
+def _do_nothing(grad: Tensor) -> None:
+    pass
+
+
+def _unless_removed(hooks: dict[int, Any], key: int, hook: Callable[[Tensor], Any], grad: Tensor) -> Any:
+    return hook(grad) if key in hooks else None
 
 
 def _is_builtin(container: Any) -> bool:

@@ -37,6 +37,52 @@ def test_hook_for_all_modules_that_is_added_later_is_run(compiler):
     assert compiler.calls == 1
 
 
+# --- What a compiled module does to its arguments ---
+
+
+def eager_parent(outer, inner):
+    """Return a model that runs `outer(module, hidden)` eagerly. The module runs `inner(module, hidden)` compiled."""
+
+    def forward(m, x):
+        torch._dynamo.graph_break()
+        return outer(m.inner, m.first(x))
+
+    return Lambda(forward, first=nn.Linear(4, 4), inner=Lambda(inner, a=nn.Linear(4, 4))).double()
+
+
+@pytest.mark.parametrize("has_graph", [False, True])
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_hook_on_an_argument_gets_the_gradient_of_all_its_uses(has_graph, is_removed, compiler):
+    def inner(m, h, handles):
+        handles.append(h.register_hook(lambda grad: -grad))
+        return m.a(h) if has_graph else h
+
+    def outer(module, h):
+        handles = []
+        out = h + module(h, handles)
+        if is_removed:
+            handles[0].remove()
+        return module.a(out)
+
+    assert_exact(eager_parent(outer, inner), [reals(5, 4)])
+    assert bool(compiler.calls) == has_graph
+
+
+def test_attributes_of_an_argument_pass_in_and_out(compiler):
+    def inner(m, h):
+        h.outer_scale = 3
+        return m.a(h) * getattr(h, "inner_scale", 1)
+
+    def outer(module, h):
+        h.inner_scale = 2
+        out = module(h) * getattr(h, "outer_scale", 1)
+        assert set(vars(h)) == {"inner_scale", "outer_scale"}
+        return out
+
+    assert_exact(eager_parent(outer, inner), [reals(5, 4)])
+    assert compiler.calls
+
+
 # --- A model that differentiates one of its own modules ---
 
 
