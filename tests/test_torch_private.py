@@ -747,6 +747,16 @@ def test_the_marks_that_dynamo_sets_on_a_tensor_are_recognised():
     assert all(map(private.is_dynamo_mark, vars(x)))
 
 
+def test_the_error_at_the_recompile_limit_is_recognised():
+    compiled = torch.compile(lambda x, name: x + len(name), backend="eager", fullgraph=True)
+    with private.dynamo_settings(1):
+        compiled(leaf(2), "a")
+        with pytest.raises(Exception, match="fullgraph") as caught:
+            compiled(leaf(2), "bc")
+    assert private.is_recompile_limit(caught.value)
+    assert not private.is_recompile_limit(RuntimeError())
+
+
 def test_a_copied_graph_keeps_its_parameters_static():
     ((graph, _, _),) = graphs_of(nn.Linear(2, 2), leaf(3, 2))
     new = torch.fx.GraphModule(nn.Module(), copy.deepcopy(graph.graph))

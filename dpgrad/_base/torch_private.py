@@ -326,6 +326,11 @@ def is_dynamo_mark(name: str) -> bool:
     return name.startswith(("_dynamo_", "_has_dynamo_")) or name == "_specialize_on"
 
 
+def is_recompile_limit(error: Exception) -> bool:
+    """Return whether `error` says that a function has been compiled as often as torch allows."""
+    return isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+
 def never_compile(function: Any) -> Any:
     """Keep Dynamo from compiling a function's own frames. Unlike `torch.compiler.disable`, it can still be traced."""
     torch._dynamo.eval_frame.skip_code(function.__code__)

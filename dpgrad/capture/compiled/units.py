@@ -27,6 +27,7 @@ from dpgrad._base.torch_private import (
     in_backward,
     in_function_transform,
     innermost_modes,
+    is_recompile_limit,
     saved_tensor_hooks,
     stance_overrides_compile,
 )
@@ -42,6 +43,11 @@ from dpgrad.tracing.unwinding import undoing
 
 #: What `Unit.call` returns if the call has to be made eagerly.
 EAGER = object()
+
+_TOO_MANY_GRAPHS = (
+    "it has reached torch's limit on recompilations (keep a number that changes from step to step in a tensor, or "
+    'raise compile["recompile_limit"])'
+)
 
 _log = logging.getLogger("dpgrad")
 _numbers = itertools.count()
@@ -179,6 +185,8 @@ class Unit:
             if progress.has_started:
                 raise
             self._has_failed = True
+            if is_recompile_limit(error):
+                raise NotCompiled(_TOO_MANY_GRAPHS) from error
             raise NotCompiled(f"torch cannot compile it: {summary(error)}") from error
 
     def _compile(self) -> Callable[..., Any]:

@@ -170,6 +170,7 @@ def test_model_that_reaches_the_recompile_limit_runs_eagerly(compiler):
         optimizer.step()
         assert_same(grads_of(model), clipped_mean(one_record_grads(plain, squared_error, batch), 0.1))
     assert (len(compiler.graphs), len(compiler.warnings)) == (2, 1)
+    assert "limit on recompilations" in compiler.warnings[0]
 
 
 def test_backend_that_fails_is_logged():
