@@ -20,6 +20,14 @@ from dpgrad.capture.compiled.sizes import Symbols, expression, is_symbolic_numbe
 _KEPT_SIZES = 128
 
 
+def _may_read(graph: fx.Graph, size: Any) -> bool:
+    """Return whether a graph may compute with `size`, an expression."""
+    if not size.free_symbols:
+        return True  # Dynamo turns a size that is fixed into a plain number, so the graph does not show it.
+    numbers = [expression(example_of(node)) for node in graph.nodes if node.users and is_symbolic_number(node)]
+    return any(number.free_symbols & size.free_symbols for number in numbers)
+
+
 class Plan:
     """The carriers, the extra outputs and the deliveries of one graph."""
 
@@ -31,8 +39,8 @@ class Plan:
         #: The position of each input.
         self.positions = {node: position for position, node in enumerate(inputs)}
         position, axis = next(iter(kinds.axes.items()))
-        #: Whether the graph is for one number of records only.
-        self.has_fixed_size = not expression(example_of(inputs[position]).shape[axis]).free_symbols
+        #: Whether the traced code may have read the number of records.
+        self.reads_size = _may_read(graph, expression(example_of(inputs[position]).shape[axis]))
         self.carriers: list[Carrier] = []
         self.deliveries: list[Delivery] = []
         #: The tensors that the rewritten graph returns after its own results.

@@ -79,6 +79,9 @@ class GraphRunner:
         for node in {out.grad_fn for out in outputs if isinstance(out, Tensor) and out.grad_fn is not None}:
             node.register_prehook(hook)
         self._tag(outputs, partial(plan.value_of, inputs, extras), batch)
+        # Dynamo's code may go on to use an argument, as it does to return `x.shape`.
+        for position in plan.kinds.axes:
+            follow(inputs[position])
         return outputs
 
     def _note_reads(self, reads: Reads, inputs: Sequence[Any], outputs: Sequence[Any], first_node: int) -> None:
@@ -114,8 +117,7 @@ class GraphRunner:
         batch.used = True
         batch.has_own_loss |= bool(proof.losses)
         doubt = self._doubt_about_places(value_of, batch) if note_work_on(batch) else None
-        # Dynamo turns a size that is fixed into a plain number, so such a graph does not show whether it was read.
-        if self._plan.has_fixed_size or proof.scaling.numbers or not all(isinstance(out, Tensor) for out in outputs):
+        if self._plan.reads_size or proof.scaling.numbers or not all(isinstance(out, Tensor) for out in outputs):
             batch.size_read = True
             batch.counts_read.update(n for node, _ in proof.scaling.numbers if type(n := value_of(node)) is int)
 

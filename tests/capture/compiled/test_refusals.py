@@ -301,6 +301,21 @@ def test_size_that_is_fixed_in_the_graph_counts_as_read(is_mean, compiler):
     assert compiler.calls == 2
 
 
+def test_size_that_divides_a_constant_tensor_counts_as_read(compiler):
+    model = Lambda(lambda m, x: m.a(x).square().sum() * (torch.tensor(0.4) / len(x)), a=nn.Linear(4, 4)).double()
+    assert not remarks_of(model, lambda model, x: model(x))
+    compiler.assert_whole()
+
+
+def test_shape_that_a_model_returns_counts_as_read(compiler):
+    def loss(model, x):
+        out, shape = model(x)
+        return out.square().sum() * (0.4 / shape[0])
+
+    assert not remarks_of(Lambda(lambda m, x: (m.a(x), x.shape), a=nn.Linear(4, 4)).double(), loss)
+    compiler.assert_whole()
+
+
 def test_factors_of_an_argument_reach_the_loss(compiler):
     def broken(m, x):
         torch._dynamo.graph_break()
