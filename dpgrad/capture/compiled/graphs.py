@@ -55,12 +55,17 @@ def name_of(node: fx.Node) -> str:
     return name.strip("_")
 
 
+def layer_types_of(node: fx.Node) -> list[Any]:
+    """Return the classes of the layers inside which a node's call is made, outermost first."""
+    return [layer_type for _, layer_type in node.meta.get("nn_module_stack", {}).values()]
+
+
 def describe(node: fx.Node) -> str:
     """Name a node's call, and the class of the layer that makes it, for a message."""
-    layers = list(node.meta.get("nn_module_stack", {}).values())
-    if not layers:
+    layer_types = layer_types_of(node)
+    if not layer_types:
         return f"`{name_of(node)}`"
-    _, layer_class = layers[-1]
+    layer_class = layer_types[-1]
     return f"`{name_of(node)}` in {getattr(layer_class, '__name__', layer_class)}"
 
 

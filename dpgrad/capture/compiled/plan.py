@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from dpgrad.capture.compiled.collector import Delivery
 from dpgrad.capture.compiled.findings import Proof
-from dpgrad.capture.compiled.graphs import example_of, results_of
+from dpgrad.capture.compiled.graphs import example_of, layer_types_of, results_of
 from dpgrad.capture.compiled.inputs import InputKinds
 from dpgrad.capture.compiled.prologue import Prologue
 from dpgrad.capture.compiled.scaling import OpenFactor
@@ -41,6 +41,8 @@ class Plan:
         position, axis = next(iter(kinds.axes.items()))
         #: Whether the traced code may have read the number of records.
         self.reads_size = _may_read(graph, expression(example_of(inputs[position]).shape[axis]))
+        #: The classes of the layers whose calls are a part of the graph.
+        self.layer_types = {layer_type for node in graph.nodes for layer_type in layer_types_of(node)}
         self.carriers: list[Carrier] = []
         self.deliveries: list[Delivery] = []
         #: The tensors that the rewritten graph returns after its own results.

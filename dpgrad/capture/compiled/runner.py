@@ -16,6 +16,7 @@ from dpgrad.capture.compiled.plan import Plan
 from dpgrad.capture.compiled.reads import Reads, saved_among
 from dpgrad.capture.compiled.scaling import closed_terms
 from dpgrad.capture.compiled.sizes import Layout
+from dpgrad.capture.rules.registered import any_has_sampler
 from dpgrad.capture.sources import Source, find_source
 from dpgrad.capture.traced_tensors import follow
 from dpgrad.tracing.doubts import by_place
@@ -54,6 +55,9 @@ class GraphRunner:
         assert scope is not None and scope.batch is not None
         batch = scope.batch
         parameters = plan.kinds.check(inputs)
+        # The module's own layers have been looked at already, but it may also call one that it is handed.
+        if any_has_sampler(plan.layer_types):
+            raise NotCompiled("it calls a layer that has a sampler")
         value_of = partial(plan.value_of, inputs, ())
         if current.numbers:
             self._check_read_numbers(value_of, batch)

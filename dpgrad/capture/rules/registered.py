@@ -5,7 +5,7 @@ A layer with a sampler runs with its own parameters detached, and one tap on its
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -74,6 +74,11 @@ def register_grad_sampler(layer_type: type[nn.Module] | Sequence[type[nn.Module]
 def has_sampler(layer: nn.Module) -> bool:
     """Return whether a registered rule describes what calling `layer` does. Hooks could change that."""
     return type(layer) in _samplers and not (forward_hooks_of(layer) or forward_pre_hooks_of(layer))
+
+
+def any_has_sampler(layer_types: Iterable[type]) -> bool:
+    """Return whether a rule is registered for one of these classes."""
+    return not _samplers.keys().isdisjoint(layer_types)
 
 
 def call_with_sampler(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from dpgrad import DpgradError, PrivacyWarning
+from dpgrad import DpgradError, PrivacyWarning, register_grad_sampler
 from tests.oracle import assert_exact, privatize, squared_error
 from tests.toy_models import Lambda, mlp, reals
 
@@ -35,6 +35,33 @@ def test_hook_for_all_modules_that_is_added_later_is_run(compiler):
     ):
         squared_error(model, x).backward()
     assert compiler.calls == 1
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_layer_that_is_handed_to_a_compiled_module_keeps_its_sampler(is_late, compiler):
+    class Head(nn.Linear):
+        pass
+
+    calls = []
+
+    def sampler(layer, activations, backprops):
+        calls.append(layer)
+        return {layer.weight: torch.einsum("bo,bi->boi", backprops, activations[0])}
+
+    def forward(m, x):
+        torch._dynamo.graph_break()
+        return m.block(x, m.head)
+
+    block = Lambda(lambda m, x, head: head(m.a(x)), a=nn.Linear(4, 4))
+    model, optimizer, loader = privatize(Lambda(forward, block=block, head=Head(4, 4, False)).double(), [reals(5, 4)])
+    (x,) = next(iter(loader))
+    if is_late:
+        model(x)
+    register_grad_sampler(Head)(sampler)
+    squared_error(model, x).backward()
+    optimizer.step()
+    assert calls
+    assert compiler.calls == is_late
 
 
 # --- What a compiled module does to its arguments ---
