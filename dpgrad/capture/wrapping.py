@@ -24,8 +24,9 @@ from dpgrad._base.torch_private import (
     submodules_of,
 )
 from dpgrad.capture.backward import follow_leaves
+from dpgrad.capture.compiled.modules import CompiledModule
 from dpgrad.capture.compiled.options import CompileOptions, options_in_force
-from dpgrad.capture.compiled.units import EAGER, Unit, is_own_trace
+from dpgrad.capture.compiled.units import EAGER, is_own_trace
 from dpgrad.capture.empty_batch import run_empty
 from dpgrad.capture.escape_probe import Probe
 from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
@@ -79,11 +80,8 @@ class _Call:
         self.tracked_parameters: list[TrackedParameter] = []
         #: The arguments that have been found not to hold records: see `declare_batch`.
         self._shared_arguments: set[Path] = set()
-        #: How the module and those inside it are compiled, if they are.
-        self.compile_options: CompileOptions | None = None
-        self._unit: Unit | None = None
-        #: Whether a layer inside it has a sampler or a problem. Compiled code would not call that layer's wrapping.
-        self._needs_its_layers = False
+        #: None unless the module is to be compiled.
+        self.compiled: CompiledModule | None = None
 
     @property
     def module(self) -> nn.Module:
@@ -94,6 +92,11 @@ class _Call:
     def __reduce__(self) -> tuple[Any, ...]:
         # An RNN has its own `__getstate__`, which keeps the attribute. There, this object is unpickled as None.
         return type(None), ()
+
+    def compile_with(self, options: CompileOptions | None) -> None:
+        """Have the module compiled, and from the next `refresh` on those inside it. None changes nothing."""
+        if options is not None:
+            self.compiled = CompiledModule(self.label, not self.path, options, self.model.logged)
 
     def refresh(self, buffers_before: list[_SavedBuffers]) -> None:
         """Track new parameters, wrap new submodules, and guard the parameters that have been unfrozen.
@@ -110,9 +113,9 @@ class _Call:
         buffers = buffers_of(module)
         if buffers:
             buffers_before.append((module, prefix, dict(buffers)))
-        if self.compile_options is not None:
-            has_problem = isinstance(module, CHECKED_LAYERS) and layer_problem(self.label, module) is not None
-            self._needs_its_layers = has_problem or has_sampler(module)
+        compiled = self.compiled
+        if compiled is not None:
+            compiled.refresh(module)
         for name, child in submodules_of(module).items():
             if child is None:
                 continue
@@ -125,10 +128,11 @@ class _Call:
                         tracked_parameters.append(self._track(parameter, f"{prefix}{name}.{parameter_name}"))
                     continue
                 call = _install(child, prefix + name, self.model)
-            if call.compile_options is None and self.compile_options is not None:
-                call.compile_options = self.compile_options
+            if compiled is not None and call.compiled is None:
+                call.compile_with(compiled.options)
             call.refresh(buffers_before)
-            self._needs_its_layers |= call._needs_its_layers
+            if compiled is not None:
+                compiled.include(call.compiled)
 
     def _track(self, parameter: Tensor, name: str) -> TrackedParameter:
         """Return the `TrackedParameter` of `parameter`, made if need be, and guarded as a part of this model."""
@@ -161,8 +165,8 @@ class _Call:
     @torch.compiler.disable
     def _leave_compiler(self, callback: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make a call from inside the user's own `torch.compile`, whose options dpgrad takes over."""
-        if self.compile_options is None and callback:
-            self.compile_options = options_in_force(callback)
+        if self.compiled is None and callback:
+            self.compile_with(options_in_force(callback))
             with disable_torch_function():
                 self.refresh([])
         return self._enter(args, kwargs)
@@ -184,28 +188,13 @@ class _Call:
         try:
             if has_sampler(module) and scope.traced and torch.is_grad_enabled():
                 return call_with_sampler(module, args, kwargs)
-            if self.compile_options is not None and scope.traced:
-                result = self._compiled_call(scope, (args, kwargs))
+            if self.compiled is not None and scope.traced:
+                result = self.compiled.call(module, scope, (args, kwargs), self.model.conventions.sharded)
                 if result is not EAGER:
                     return result
             return getattr(type(module), CALL_IMPL)(module, *args, **kwargs)
         finally:
             scope.layers.pop()
-
-    def _compiled_call(self, scope: Scope, arguments: Any) -> Any:
-        """Return the result of the module's compiled call, or `EAGER`."""
-        module = self.module
-        if self.path and not submodules_of(module):
-            return EAGER  # A graph for a single layer would cost more than it saves.
-        if self._unit is None:
-            assert self.compile_options is not None
-            self._unit = Unit(self.label, self.compile_options, self.model.logged)
-        problem = None
-        if self.model.conventions.sharded:
-            problem = "the model is sharded"
-        elif self._needs_its_layers:
-            problem = "one of its layers has a sampler, or is set up in a way that dpgrad refuses"
-        return self._unit.call(module, scope, arguments, problem)
 
     def _in_scope(self, scope: Scope, arguments: Any) -> Any:
         """Run the module on (args, kwargs), with `scope` as the current one."""
@@ -294,7 +283,7 @@ def _install(module: nn.Module, path: str, model: _Model) -> _Call:
     if isinstance(earlier, _Call):
         call.tracked_parameters = earlier.tracked_parameters
     else:
-        call.compile_options = options_in_force(callback_of(earlier))  # `module.compile()` keeps its result there.
+        call.compile_with(options_in_force(callback_of(earlier)))  # `module.compile()` keeps its result there.
     setattr(module, CALL_OVERRIDE, call)
     return call
 
@@ -302,7 +291,7 @@ def _install(module: nn.Module, path: str, model: _Model) -> _Call:
 def wrap(module: nn.Module, conventions: Conventions, compile_options: CompileOptions | None = None) -> None:
     """Capture per-record gradients of `module` from now on, and drop any gradient that it holds."""
     call = _install(module, "", _Model(conventions, Settings(module)))
-    call.compile_options = compile_options or call.compile_options
+    call.compile_with(compile_options)
     vars(module)[CALL_IMPL] = _RootCall(call)
     call.refresh([])  # This wraps all submodules.
     guarded.add(module)
