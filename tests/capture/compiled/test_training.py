@@ -100,16 +100,20 @@ def test_model_that_the_user_has_compiled_uses_that_backend(order):
     plain, batch = nn.Sequential(block(), block()).double(), [reals(6, 4)]
     expected = clipped_mean(one_record_grads(plain, squared_error, batch), 0.1)
     with listening(Compiler()) as compiler:
+
+        def backend(graph, inputs):  # Once imported, Lightning deep-copies the backend, and a method's object with it.
+            return compiler.backend(graph, inputs)
+
         if order == "in place before":
-            plain.compile(backend=compiler.backend)
+            plain.compile(backend=backend)
         if order == "one part":
-            plain[1].compile(backend=compiler.backend)
-        given = torch.compile(plain, backend=compiler.backend) if order == "before" else plain
+            plain[1].compile(backend=backend)
+        given = torch.compile(plain, backend=backend) if order == "before" else plain
         model, optimizer, loader = privatize(given, batch, 0.1)
         if order == "in place after":
-            model.compile(backend=compiler.backend)
+            model.compile(backend=backend)
         if order == "after":
-            model = torch.compile(model, backend=compiler.backend)
+            model = torch.compile(model, backend=backend)
         for _ in range(2):
             optimizer.zero_grad()
             squared_error(model, *next(iter(loader))).backward()
