@@ -1,5 +1,6 @@
 """Training with `PrivacyEngine(ledger_path=)`. Run as a program, this file is the process that the tests kill."""
 
+import atexit
 import contextlib
 import datetime
 import os
@@ -282,6 +283,9 @@ def one_of_two_ranks(path, store, rank):
         run.train(1)
     assert run.train(2).engine.accountant.steps == 14
     dist.destroy_process_group()
+    # A gloo thread that is still alive can abort the process while Python shuts down. So only the exit handlers run.
+    atexit._run_exitfuncs()
+    os._exit(0)
 
 
 if __name__ == "__main__":
