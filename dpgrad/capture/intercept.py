@@ -281,7 +281,7 @@ class _ModelMode(InterceptMode):
             if shortcut is None:
                 if func in _METADATA:
                     return _read_metadata(func, args, kwargs)
-            elif args and (scope := current.scope) is not None and can_take_shortcuts(1):
+            elif args and (scope := current.scope) is not None and can_take_shortcuts(dispatch_modes=1):
                 batch = scope.batch
                 # Only the tracer passes on a doubt about the call, sees values come back, tags the tensors that a call
                 # saves for the backward pass and does not return, or follows parts of a batch.

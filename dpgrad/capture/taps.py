@@ -31,6 +31,15 @@ Rule = Callable[..., Iterable[SampleGrads]]
 _PLAIN = frozenset({Tensor})
 
 
+def second_order_error(name: str) -> DpgradError:
+    """Return the refusal of a backward pass that builds a graph of its own. `name` says what it goes through."""
+    return DpgradError(
+        f"create_graph=True differentiates through {name} twice, as a gradient penalty does, and dpgrad has "
+        "per-record gradients of the first order only. Use a finite-difference penalty, spectral normalisation or "
+        "weight clipping instead."
+    )
+
+
 def is_wanted_now(accumulator: Any, tracked: TrackedParameter) -> bool:
     """Return whether this backward pass is for the parameter behind `accumulator`, and not only for an input."""
     if tracked.diverted is not None:
@@ -111,11 +120,7 @@ class _Tap(torch.autograd.Function):
         sources = ctx.sources
         batch = ctx.tapped_rows.batch
         if torch.is_grad_enabled():
-            raise DpgradError(
-                f"create_graph=True differentiates through {sources[0].name} twice, as a gradient penalty "
-                "does, and dpgrad has per-record gradients of the first order only. Use a finite-difference penalty, "
-                "spectral normalisation or weight clipping instead."
-            )
+            raise second_order_error(sources[0].name)
         wanted = _wanted_sources(ctx, sources)
         if grad is None or not wanted:
             return input_grads

@@ -76,12 +76,12 @@ def pack(parameters: list[Tensor], grads: ScaledGrads) -> list[Pack]:
         sample, scale = entry
         if type(sample) is not DenseGrads and _is_cheaper_dense(sample, p):
             sample = DenseGrads(sample.materialize())
-        kind = (_kind_of(sample) or id(p), id(scale))
-        found = alike.get(kind)
-        if found is None:
-            found = alike[kind] = ([], [], scale)
-        found[0].append(p)
-        found[1].append(sample)
+        kind = (_kind_of(sample) or id(p), id(scale))  # One that cannot be joined is a kind of its own.
+        if kind not in alike:
+            alike[kind] = ([], [], scale)
+        members, samples, _ = alike[kind]
+        members.append(p)
+        samples.append(sample)
     return [Pack(members, _joined(samples), scale) for members, samples, scale in alike.values()]
 
 

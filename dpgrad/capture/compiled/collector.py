@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from dpgrad._base.torch_private import disable_autocast, disable_torch_function, make_subclass
-from dpgrad.capture.compiled.formulas import SECOND_ORDER
 from dpgrad.capture.compiled.reads import Reads
 from dpgrad.capture.compiled.sizes import Layout
 from dpgrad.capture.parameters import TrackedParameter
 from dpgrad.capture.passes import remark_on, running_pass
 from dpgrad.capture.sources import Source
-from dpgrad.capture.taps import is_wanted_now
-from dpgrad.errors import DpgradError
+from dpgrad.capture.taps import is_wanted_now, second_order_error
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
 from dpgrad.tracing.tags import Batch, Rows, by_record
 from dpgrad.tracing.tracer import untraced
@@ -84,7 +82,7 @@ def before_graph(name: str, grads: Sequence[Tensor | None]) -> tuple[Tensor | No
 def _refuse_second_order(name: str) -> None:
     """Raise if the running backward pass builds a graph of its own. `name` is that of a parameter that it reaches."""
     if torch.is_grad_enabled():
-        raise DpgradError(SECOND_ORDER.format(name))
+        raise second_order_error(name)
 
 
 def _plain(grad: Tensor | None) -> Tensor | None:

@@ -14,17 +14,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from dpgrad._base.torch_private import disable_autocast
 from dpgrad.capture.compiled.sizes import Layout
-from dpgrad.errors import DpgradError
+from dpgrad.capture.taps import second_order_error
 from dpgrad.grad_samplers.sample_grads import wide_type, widen
 
 #: `formula(records, grad, *saved)`.
 Formula = Callable[..., Sequence[Tensor]]
-
-SECOND_ORDER = (
-    "create_graph=True differentiates through {} twice, as a gradient penalty does, and dpgrad has per-record "
-    "gradients of the first order only. Use a finite-difference penalty, spectral normalisation or weight clipping "
-    "instead."
-)
 
 
 class _Tap(torch.autograd.Function):
@@ -41,7 +35,7 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if torch.is_grad_enabled():
-            raise DpgradError(SECOND_ORDER.format("a compiled layer"))
+            raise second_order_error("a compiled layer")
         saved = ctx.saved_tensors
         with disable_autocast():
             results = ctx.formula(ctx.records, grad, *saved)

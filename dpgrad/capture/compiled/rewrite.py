@@ -16,7 +16,7 @@ from dpgrad.capture.compiled.findings import Proof
 from dpgrad.capture.compiled.formulas import Formula, lined_up, mean_within_records, tap
 from dpgrad.capture.compiled.graphs import CHECKPOINT, as_function, example_of, results_of, with_checkpoints
 from dpgrad.capture.compiled.sites import Share, Use
-from dpgrad.capture.rules.class_losses import CLASS_LOSSES
+from dpgrad.capture.rules.class_losses import unreduced_arguments
 
 
 def rewritten(graph: fx.Graph, proof: Proof, records: tuple[int, int], extras: Sequence[fx.Node]) -> fx.GraphModule:
@@ -53,9 +53,8 @@ def _all_results(formulas: Sequence[Formula], *arguments: Any) -> list[Tensor]:
 
 
 def _mean_loss(func: Any, layout: Any, records: int, *args: Any, **kwargs: Any) -> Tensor:
-    arguments = CLASS_LOSSES[func].bind(*args, **kwargs)
-    arguments.apply_defaults()
-    unreduced = {**arguments.arguments, "size_average": None, "reduce": None, "reduction": "none"}
+    unreduced = unreduced_arguments(func, args, kwargs)
+    assert unreduced is not None  # The proof has found the call to be a mean over class indices.
     return mean_within_records(func, layout, records, **unreduced)
 
 

@@ -34,7 +34,7 @@ _IN_PLACE = frozenset({Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_, Tenso
 _NEGATIONS = frozenset({torch.neg, Tensor.neg})
 
 
-def _unless_in_place(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+def _try_on_constants(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """Try a call without rows as one on constants. A write is left to the tracer, since it may change an origin."""
     if func in _IN_PLACE or kwargs.get("inplace") or "out" in kwargs:
         return None
@@ -49,7 +49,7 @@ def _unary(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     x = args[0]
     rows = plain_rows(x, batch)
     if rows is None:
-        return _unless_in_place(batch, func, args, kwargs)
+        return _try_on_constants(batch, func, args, kwargs)
     if (len(args) > 1 and not are_options(args[1:])) or (kwargs and not are_options(kwargs.values())):
         return None
     # torch.nn.functional hands `inplace` on as a keyword, however it was given.
@@ -112,7 +112,9 @@ def _with_number(func: Any, x: Tensor, rows: PlainRows, number: float) -> Tensor
     return _finish(func, x, number, rows, terms)
 
 
-def _with_rows(func: Any, first: Tensor, rows: PlainRows, second: Tensor, second_rows: PlainRows) -> Tensor | None:
+def _with_other_rows(
+    func: Any, first: Tensor, rows: PlainRows, second: Tensor, second_rows: PlainRows
+) -> Tensor | None:
     """Combine two tensors whose rows must be lined up."""
     from_end = first.ndim - rows.axis
     if second.ndim - second_rows.axis != from_end or rows.inner != second_rows.inner:
@@ -162,14 +164,14 @@ def _arithmetic(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str
         return _with_number(func, first, rows, second)
     second_rows = plain_rows(second, batch)
     if rows is not None and second_rows is not None:
-        return _with_rows(func, first, rows, second, second_rows)
+        return _with_other_rows(func, first, rows, second, second_rows)
     if rows is not None:
         return _with_shared(func, first, rows, second, is_x_first=True)
     if second_rows is not None:
         return _with_shared(func, second, second_rows, first, is_x_first=False)
     if current.numbers and type(second) in (int, float) and _may_scale_by_read(second):
         return None
-    return _unless_in_place(batch, func, args, kwargs)
+    return _try_on_constants(batch, func, args, kwargs)
 
 
 def _masked_fill(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

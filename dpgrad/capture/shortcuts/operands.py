@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dpgrad.capture.sources import Source, UntraceableError, find_source
 from dpgrad.capture.traced_tensors import Traced, Watched
-from dpgrad.tracing.factors import TERMS_KEY, UNSCALED, Terms
+from dpgrad.tracing.factors import TERMS_KEY, UNSCALED, Terms, set_terms
 from dpgrad.tracing.origins import ORIGIN_KEY, Origin, set_origin
 from dpgrad.tracing.periodic_rows import Periodic, locate
 from dpgrad.tracing.places import is_by_place
@@ -195,11 +195,7 @@ def can_overwrite(tensor: Tensor) -> bool:
 def overwritten(tensor: Tensor, rows: Rows, terms: Terms) -> Tensor:
     """Note the `terms` that an in-place call has left in a tensor for which `can_overwrite` holds, and return it."""
     note_use(rows.batch)
-    notes = tensor.untyped_storage().__dict__
-    if terms is UNSCALED:
-        notes.pop(TERMS_KEY, None)
-    else:
-        notes[TERMS_KEY] = terms
+    set_terms(tensor, terms)
     if type(tensor) is Tensor:
         tensor.__class__ = Traced
     return tensor
