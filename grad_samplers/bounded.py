@@ -4,6 +4,7 @@ L layers of one shape are *stacked*, so that they share their launches. The fact
 `right`, [L, B, T, N], for B records with T terms each.
 """
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -35,6 +36,21 @@ class BoundedGrads(SampleGrads):
         self.rounding = Rounding.of(self.left, self.right, self.tf32)
         #: [4, L, B], as `tensor_cores.gram_sums` returns them.
         self._gram_sums: Tensor | None = None
+        self._extra_roundings = 0
+
+    def with_factors(self, left: Tensor, right: Tensor, rows_each: int) -> "BoundedGrads":
+        """Return gradients whose stacked factors are these ones', with `rows_each` records joined into one.
+
+        Their bounds hold for this stack's `weighted_sum` too, if the records that were joined have equal weights.
+        """
+        joined = copy.copy(self)
+        joined.left, joined.right = left, right
+        joined._gram_sums = None
+        # A kernel multiplies each record by its weight. That rounds once for each, no more than adding a term does.
+        joined._extra_roundings = rows_each - 1
+        rounding = Rounding.of(left, right, self.tf32)
+        joined.rounding = rounding._replace(most_terms=rounding.most_terms + joined._extra_roundings)
+        return joined
 
     def _stacked(self, factors: Sequence[Tensor]) -> Tensor:
         stack = factors[0][None] if len(factors) == 1 else torch.stack(list(factors))
@@ -51,6 +67,8 @@ class BoundedGrads(SampleGrads):
             self.measure_together([self], max(self.nbytes, least_room()))
         assert self._gram_sums is not None
         squared, left_size, right_size, term_count = self._gram_sums
+        if self._extra_roundings:
+            term_count = term_count + self._extra_roundings
         return Measures(squared, left_size * right_size, term_count)
 
     def squared_norms(self) -> Tensor:

@@ -55,6 +55,10 @@ class LookupGrads(SampleGrads):
         self.table_size = table_size
         self.row_shape = rows.shape[2:] if row_shape is None else torch.Size(row_shape)
 
+    @property
+    def record_count(self) -> int:
+        return self.ids.shape[0]
+
     @cached_property
     def _distinct(self) -> tuple[Tensor, Tensor]:
         """`ids` and `rows`, after the rows of each id that repeats within a record have been added up.
@@ -66,6 +70,26 @@ class LookupGrads(SampleGrads):
         self.ids = torch.zeros_like(self.ids).scatter_(1, numbers, self.ids)
         self.rows = _add_rows(numbers, self.rows, count=numbers.shape[1])
         return self.ids, self.rows
+
+    def with_distinct(self, ids: Tensor, rows: Tensor) -> "LookupGrads":
+        """Return gradients of the same table, in which a record has at most one row that is not zero for each id."""
+        grads = LookupGrads(ids, rows, self.table_size, self.row_shape)
+        grads._distinct = grads.ids, grads.rows
+        return grads
+
+    def without_repeats_in(self, owners: Tensor) -> "LookupGrads":
+        """Return gradients in which no two records of one owner, and no two lookups of a record, add to the same id.
+
+        [B] `owners` must be sorted. The lookups move between an owner's records, whose sum stays the same.
+        """
+        keys = torch.add(self.ids, owners[:, None], alpha=self.table_size).flatten()
+        # Sorted by their keys, each owner's lookups still fill the places of that owner's records.
+        sorted_keys = keys.sort().values
+        first_places = torch.searchsorted(sorted_keys, keys)
+        rows = self.rows.flatten(0, 1)
+        sums = rows.new_zeros(rows.shape).index_add_(0, first_places, rows)
+        ids = sorted_keys.remainder_(self.table_size)
+        return self.with_distinct(ids.view(self.ids.shape), sums.view(self.rows.shape))
 
     def squared_norms(self) -> Tensor:
         _, rows = self._distinct

@@ -115,6 +115,10 @@ class OuterGrads(FactoredGrads):
         self.left, self.right = in_one_type(left, right, keep_narrow=self.is_bounded)
         self.shape = shape
 
+    @property
+    def record_count(self) -> int:
+        return self.left.shape[0]
+
     @cached_property
     def bounded(self) -> BoundedGrads:
         """These gradients as a stack of one layer."""
@@ -178,13 +182,14 @@ class OuterGrads(FactoredGrads):
             return self._shaped(_outer_sums(self.left, self.right))
         return self._shaped(_outer_sums(self.left[records], self.right[records]))
 
-    def prefers_dense(self) -> bool:
-        """Return whether the gradients are cheaper dense than in factors.
+    def prefers_dense(self, rows_each: int = 1) -> bool:
+        """Return whether the gradients, added up `rows_each` at a time, are cheaper dense than in factors.
 
         For each record, factors hold T(M + N) values until the step and take T²(M + N) operations for the norm. A dense
         gradient holds M N values.
         """
         _, terms, m = self.left.shape
+        terms *= rows_each
         n = self.right.shape[2]
         if self.is_bounded:
             return is_dense_smaller(terms, m, n, self.left.element_size())

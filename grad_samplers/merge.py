@@ -28,6 +28,10 @@ class TiedGrads(FactoredGrads):
         self.outer = outer
         self.is_bounded = outer.is_bounded
 
+    @property
+    def record_count(self) -> int:
+        return self.outer.record_count
+
     def squared_norms(self) -> Tensor:
         return tied_squared_bounds(self.lookup, self.outer.bounded) if self.is_bounded else super().squared_norms()
 

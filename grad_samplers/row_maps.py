@@ -120,6 +120,10 @@ class RowMappedGrads(FactoredGrads):
         self.coordinates = coordinates
         self.row_map = row_map
 
+    @property
+    def record_count(self) -> int:
+        return self.grads.record_count
+
     def estimate(self) -> tuple[Tensor, Tensor]:
         scale = self.row_map.scale
         scaled_squared, scaled_magnitude = _scaled_estimate(self.grads, scale)

@@ -135,6 +135,11 @@ class SampleGrads(ABC):
     #: Whether `squared_norms` are raised by a bound on rounding errors. If terms cancel, that may be by far.
     is_bounded = False
 
+    @property
+    def record_count(self) -> int:
+        """B. The usual forms know it without computing anything."""
+        return len(self.squared_norms())
+
     @abstractmethod
     def squared_norms(self) -> Tensor:
         """Return the [B] squared norms of exactly the gradients that `weighted_sum` adds, or upper bounds on them."""
@@ -168,6 +173,10 @@ class DenseGrads(SampleGrads):
         """The gradients, in float32 or wider."""
         self.stored = widen(self.stored)
         return self.stored
+
+    @property
+    def record_count(self) -> int:
+        return self.stored.shape[0]
 
     def squared_norms(self) -> Tensor:
         return row_squared_norms(self.stored)
@@ -230,6 +239,10 @@ class MovedGrads(SampleGrads):
         self.axis = axis
         self.is_bounded = grads.is_bounded
 
+    @property
+    def record_count(self) -> int:
+        return self.grads.record_count
+
     def squared_norms(self) -> Tensor:
         return self.grads.squared_norms()
 
@@ -250,7 +263,12 @@ class ChunkedGrads(SampleGrads):
     def __init__(self, compute: Callable[[slice], Tensor], records: int, elements: int) -> None:
         self._compute = compute
         self._records = records
+        self.elements = elements
         self._chunks = record_chunks(records, elements)
+
+    @property
+    def record_count(self) -> int:
+        return self._records
 
     def squared_norms(self) -> Tensor:
         # All norms go into one tensor, allocated early. If a small result were kept for each chunk, those would lie

@@ -22,22 +22,44 @@ class StackedGrads(FactoredGrads):
     """
 
     def __init__(self, layers: Sequence[OuterGrads]) -> None:
-        self._layers = len(layers)
-        self._records = layers[0].left.shape[0]
+        left = torch.cat([each.left for each in layers])
+        right = torch.cat([each.right for each in layers])
+        self._hold(OuterGrads(left, right), len(layers))
+
+    @classmethod
+    def of_factors(cls, left: Tensor, right: Tensor) -> "StackedGrads":
+        """Return the gradients whose factors are [L, B, T, M] `left` and [L, B, T, N] `right`."""
+        stack = cls.__new__(cls)
+        stack._hold(OuterGrads(left.flatten(0, 1), right.flatten(0, 1)), len(left))
+        return stack
+
+    def _hold(self, rows: OuterGrads, layers: int) -> None:
         #: It has L B rows: all the records of the first matrix, then those of the second, and so on.
-        self._rows = OuterGrads(torch.cat([each.left for each in layers]), torch.cat([each.right for each in layers]))
+        self.rows = rows
+        self._layers = layers
+        self._records = rows.left.shape[0] // layers
+
+    @property
+    def left(self) -> Tensor:
+        """[L, B, T, M]"""
+        return torch.unflatten(self.rows.left, 0, (self._layers, self._records))
+
+    @property
+    def right(self) -> Tensor:
+        """[L, B, T, N]"""
+        return torch.unflatten(self.rows.right, 0, (self._layers, self._records))
 
     def estimate(self) -> tuple[Tensor, Tensor]:
-        squared, magnitude = self._rows.estimate()
+        squared, magnitude = self.rows.estimate()
         by_layer = (self._layers, self._records)
         return squared.view(by_layer).sum(0), magnitude.view(by_layer).sum(0)
 
     def contract(self, weights: Tensor) -> Tensor:
         row_weights = torch.cat([weights] * self._layers)
-        return self._sum(self._rows.without_unweighted(row_weights), row_weights)
+        return self._sum(self.rows.without_unweighted(row_weights), row_weights)
 
     def contract_finite(self, weights: Tensor) -> Tensor:
-        return self._sum(self._rows, torch.cat([weights] * self._layers))
+        return self._sum(self.rows, torch.cat([weights] * self._layers))
 
     def _sum(self, rows: OuterGrads, row_weights: Tensor) -> Tensor:
         left, right = weighted_factors(rows.left, rows.right, row_weights)
@@ -48,8 +70,6 @@ class StackedGrads(FactoredGrads):
             return torch.bmm(left.reshape(self._layers, count, m).mT, right.reshape(self._layers, count, n))
 
     def materialize(self, records: slice = slice(None)) -> Tensor:
-        by_layer = (self._layers, self._records)
-        left = self._rows.left.unflatten(0, by_layer)[:, records]
-        right = self._rows.right.unflatten(0, by_layer)[:, records]
+        left, right = self.left[:, records], self.right[:, records]
         with full_precision_products(left):
             return (left.mT @ right).transpose(0, 1)

@@ -19,6 +19,7 @@ from dpgrad.distributed.buckets import scatter
 from dpgrad.distributed.shards import is_any_sharded
 from dpgrad.errors import InvalidArgumentError
 from dpgrad.grad_samplers.factored import check_cancellation
+from dpgrad.grad_samplers.units import Units
 from dpgrad.mechanisms.packing import Pack, ScaledGrads, pack
 
 _NAMES = ("flat", "per_layer", "per_group", "automatic", "adaptive")
@@ -184,7 +185,9 @@ class ClippedSum:
     def parameters(self) -> list[Tensor]:
         return [p for group in self.groups for p in group.parameters]
 
-    def add(self, grads: ScaledGrads, padding: int = 0, postpone: bool = False) -> Tensor | None:
+    def add(
+        self, grads: ScaledGrads, padding: int = 0, postpone: bool = False, unit_sizes: Sequence[int] | None = None
+    ) -> Tensor | None:
         """Clip and add one piece. Return which of its records were finite, or None if it has no gradients.
 
         The last `padding` rows of `grads` are no records: they are in neither the sum, the counts nor the result.
@@ -192,20 +195,30 @@ class ClippedSum:
 
         With `postpone`, the records are clipped now, but each sum is computed only when `take_sum` asks for it. The
         gradients stay in memory until then, so that is for a step's last piece.
+
+        With `unit_sizes`, a record is a privacy unit of that many consecutive rows, and its gradient is the mean of
+        theirs. If one row is not finite, its unit is not. Units that are sorted by their sizes take the fewest calls.
         """
+        units = None if unit_sizes is None else _units_of(unit_sizes, padding, grads)
         for p in list(self._postponed):
             self._catch_up(p)
         # No rank has room for the whole sum of a sharded model, so it is split between them at once.
         is_model_sharded = is_any_sharded(self.parameters)
         with_gradients = set(grads) if is_model_sharded else set()
-        packs = [pack(group.parameters, grads) for group in self.groups]
+        packs = [pack(group.parameters, grads, units) for group in self.groups]
         finite = None
         weighted: list[_Weighted] = []
         if any(packs):
-            norms = _without_padding(_norms(packs), padding)
+            norms = _norms(packs)
+            if units is not None:  # The packs hold each unit's sum, and its gradient is the mean.
+                norms /= units.size_tensor(norms.device)
+            norms = _without_padding(norms, padding)
             finite = norms.amax(0) < math.inf  # The maximum is NaN if any norm is.
             self._count(norms, finite)
-            weighted = _take_weighted(packs, self._weights(norms, finite, padding))
+            weights = self._weights(norms, finite, padding)
+            if units is not None:
+                weights /= units.size_tensor(weights.device)
+            weighted = _take_weighted(packs, weights)
         if is_model_sharded:
             self._accumulate(scatter(_in_order(self.parameters, _sums_of(weighted), with_gradients)))
         elif postpone:
@@ -252,6 +265,19 @@ class ClippedSum:
         counts = like.new_zeros(2) if self.counts is None else self.counts.to(like)
         self.counts = None
         return counts
+
+
+def _units_of(sizes: Sequence[int], padding: int, grads: ScaledGrads) -> Units | None:
+    """Return the units of a piece, where each row of padding is one more. Return None if no unit has several rows."""
+    if min(sizes, default=1) < 1:
+        raise ValueError("A unit must have at least one row.")
+    units = Units([*sizes, *[1] * padding])
+    for sample, _ in grads.values():
+        if sample.record_count != units.row_count:
+            raise ValueError(
+                f"Units of {sum(sizes)} rows and {padding} of padding do not make a batch of {sample.record_count}."
+            )
+    return units if units.row_count > len(units) else None
 
 
 def _take_weighted(packs: list[list[Pack]], weights: Tensor) -> list[_Weighted]:

@@ -20,6 +20,8 @@ from dpgrad.grad_samplers.linear import OuterGrads
 from dpgrad.grad_samplers.merge import TiedGrads
 from dpgrad.grad_samplers.sample_grads import DenseGrads, JoinedGrads, SampleGrads
 from dpgrad.grad_samplers.stacked import StackedGrads
+from dpgrad.grad_samplers.unit_sums import bounded_forms, unit_sums
+from dpgrad.grad_samplers.units import Units
 
 #: Copying this many values costs about as much as the calls that it saves.
 SMALL = 1 << 16
@@ -40,6 +42,8 @@ class Pack(NamedTuple):
     parameters: list[Tensor]
     grads: SampleGrads
     scale: Any
+    #: The class of the joined gradients of the rows, which says how a sum is divided between the parameters.
+    joined_as: type[SampleGrads]
 
     def sums(self, scaled_weights: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
         """Return each parameter with its weighted sum. `scaled_weights` are the records' weights times `scale`.
@@ -50,11 +54,11 @@ class Pack(NamedTuple):
         if scaled_weights.device != first.device and not is_sharded(first):
             scaled_weights = scaled_weights.to(first.device)
         total = self.grads.weighted_sum(scaled_weights)
-        if type(self.grads) is BoundedGrads:
+        if self.joined_as is BoundedGrads:
             return [(p, matrix.view(p.shape)) for p, matrix in zip(self.parameters, total, strict=True)]
         if len(self.parameters) == 1:
             return [(first, total)]
-        totals = total.unbind() if type(self.grads) is StackedGrads else split_like(total, self.parameters)
+        totals = total.unbind() if self.joined_as is StackedGrads else split_like(total, self.parameters)
         return zip(self.parameters, totals, strict=True)
 
 
@@ -76,15 +80,16 @@ def split_like(flat: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
     return pieces
 
 
-def pack(parameters: list[Tensor], grads: ScaledGrads) -> list[Pack]:
+def pack(parameters: list[Tensor], grads: ScaledGrads, units: Units | None = None) -> list[Pack]:
     """Take the gradients of `parameters` out of `grads`, and join the small ones that are alike.
 
-    The packs are in the order of their first parameters.
+    The packs are in the order of their first parameters. With `units`, they hold the sum of each unit's rows.
     """
     is_on_cpu = all(p.is_cpu for p in parameters)
     room = least_room() if is_on_cpu else _room(grads[p][0] for p in parameters if p in grads)
-    packs = [Pack(each.parameters, _joined(each.samples), each.scale) for each in _sorted_out(parameters, grads, room)]
-    stacks = [stack for each in packs if (stack := _stack_in(each.grads)) is not None]
+    packs = [_pack_of(members, units) for members in _sorted_out(parameters, grads, room)]
+    forms = [form for each in packs if each.grads.is_bounded for form in bounded_forms(each.grads)]
+    stacks = [stack for form in forms if (stack := _stack_in(form)) is not None]
     BoundedGrads.measure_together(stacks, room)
     return packs
 
@@ -97,6 +102,15 @@ class _Members:
     parameters: list[Tensor] = field(default_factory=list)
     samples: list[SampleGrads] = field(default_factory=list)
     device_bytes: int = 0
+
+
+def _pack_of(members: _Members, units: Units | None) -> Pack:
+    """Return the pack of `members`. Its units are added up at once, so that its dense rows are freed early."""
+    rows = _joined(members.samples)
+    if units is None:
+        return Pack(members.parameters, rows, members.scale, type(rows))
+    elements = sum(p.numel() for p in members.parameters)
+    return Pack(members.parameters, unit_sums(rows, units, elements), members.scale, type(rows))
 
 
 def _sorted_out(parameters: list[Tensor], grads: ScaledGrads, room: int) -> list[_Members]:

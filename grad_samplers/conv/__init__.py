@@ -88,7 +88,7 @@ def conv_weight_grads(
 
     route = route or _forced_route
     if route:
-        return _take_route(route, image, signal, shape)
+        return take_route(route, image, signal, shape)
     return _take_cheapest(image, signal, shape, records, computed)
 
 
@@ -108,7 +108,7 @@ def _take_cheapest(image: Tensor, signal: Tensor, shape: ConvShape, records: int
     """Return the gradients by the cheapest of the routes that the selected backend allows."""
     selected = backend.selected_backend()
     if selected == "triton":
-        return _take_route(kernel_route(shape), image, signal, shape)
+        return take_route(kernel_route(shape), image, signal, shape)
     if selected == "auto":
         grads = faster_kernel_grads(image, signal, shape, computed)
         if grads is not None:
@@ -117,10 +117,19 @@ def _take_cheapest(image: Tensor, signal: Tensor, shape: ConvShape, records: int
         route = cheapest_route(ROUTES, shape, typical_records(records), result_type(image, signal), computed)
     else:
         route = device_route(shape, torch.promote_types(image.dtype, signal.dtype))
-    return _take_route(route, image, signal, shape)
+    return take_route(route, image, signal, shape)
 
 
-def _take_route(route: str, image: Tensor, signal: Tensor, shape: ConvShape) -> SampleGrads:
+def cheaper_dense_route(factors: ConvFactors) -> str | None:
+    """Return a route to dense gradients that is cheaper for `factors` than the `ghost` route, if there is one."""
+    if not factors.image.is_cpu:
+        return None  # No other device takes the `ghost` route unless that is forced.
+    route = cheapest_route(ROUTES, factors.shape, typical_records(factors.records), factors.dtype)
+    return None if route == "ghost" else route
+
+
+def take_route(route: str, image: Tensor, signal: Tensor, shape: ConvShape) -> SampleGrads:
+    """Return the gradients by `route`."""
     if route == "outer" and shape.groups == 1:
         return outer_grads(image, signal, shape)
     if route == "rounded_product":

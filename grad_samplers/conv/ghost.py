@@ -159,6 +159,10 @@ class GhostGrads(FactoredGrads):
     def __init__(self, factors: ConvFactors) -> None:
         self.factors = factors
 
+    @property
+    def record_count(self) -> int:
+        return self.factors.records
+
     def estimate(self, filter_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """If `filter_scale` is given, measure the gradients with each filter multiplied by its entry in that."""
         factors, shape = self.factors, self.factors.shape

@@ -26,6 +26,7 @@ TABLES = [
     "grad_samplers/test_layers.py",
     "grad_samplers/test_unfolding.py",
     "mechanisms/test_clipping.py",
+    "mechanisms/test_unit_means.py",
 ]
 
 
