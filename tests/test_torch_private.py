@@ -850,6 +850,18 @@ def test_packing_and_padding_reach_the_modes_under_their_private_names():
     assert functions.calls[private.pad_packed][0] is packed.data
 
 
+def test_a_grouped_product_reaches_both_kinds_of_mode_under_its_private_name():
+    x, weight, offsets = torch.randn(3, 4), torch.randn(2, 4, 4), torch.tensor([1, 3], dtype=torch.int32)
+    with Operators() as operators:
+        F.grouped_mm(x, weight, offs=offsets)
+    with Functions() as functions:
+        F.grouped_mm(x, weight, offs=offsets)
+    assert private.GROUPED_MM in operators.names
+    assert functions.calls[private.grouped_mm][1] is weight
+    arguments = private.schema_of(getattr(aten, private.GROUPED_MM).default).arguments
+    assert [argument.name for argument in arguments[:4]] == ["self", "mat2", "offs", "bias"]
+
+
 def test_torchs_own_ctc_kernel_returns_its_sums_with_the_sequences_first():
     arguments = torch.randn(5, 2, 4).log_softmax(2), torch.tensor([[1], [2]]), [5, 5], [1, 1]
     with Operators() as operators:

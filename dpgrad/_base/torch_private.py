@@ -407,6 +407,8 @@ def compiled_module_in(wrapper: object) -> nn.Module | None:
 embedding_bag_with_details = torch._embedding_bag
 #: The torch function that `pad_packed_sequence` calls, and so the one that a mode sees.
 pad_packed = torch._pad_packed_sequence
+#: The torch function that `F.grouped_mm` calls, and so the one that a mode sees.
+grouped_mm = torch._grouped_mm
 #: A reshape without a copy that autograd does not treat as a view, so a later write to it is an ordinary one.
 unsafe_view = torch.ops.aten._unsafe_view
 
@@ -423,6 +425,8 @@ INDEX_PUT_IMPL = "_index_put_impl"
 PACK_PADDED = "_pack_padded_sequence"
 #: `ctc_loss`, unless cuDNN or MIOpen computes it. Its second result has the sequences on its first axis.
 CTC_LOSS = "_ctc_loss"
+#: `F.grouped_mm`. Its operands are called `self`, `mat2` and `offs`.
+GROUPED_MM = "_grouped_mm"
 
 #: How the names of the torch functions begin that optimizers and `clip_grad_norm_` apply to lists of tensors.
 FOREACH_PREFIX = "_foreach_"

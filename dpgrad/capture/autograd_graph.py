@@ -48,30 +48,42 @@ def history(node: Any, through_empty: bool = True, stops_at: Callable[[Any], boo
                 stack.append(earlier)
 
 
-def transposes_leaf(tensor: Tensor) -> bool | None:
+def _axes_swapped_by(node: Any, ndim: int) -> set[int] | None:
+    """Return the axes that a transposing `node` moves in a tensor of `ndim` axes, or None for any other node."""
+
+    def axis(saved: int) -> int:
+        return (saved if saved < 2**63 else saved - 2**64) % ndim  # A negative axis is saved as an unsigned number.
+
+    name = node.name()
+    if name == "TBackward0":
+        return {0, 1}
+    if name == "TransposeBackward0":
+        axes = {axis(saved_by(node, "dim0")), axis(saved_by(node, "dim1"))}
+        return axes if len(axes) == 2 else set()
+    if name == "PermuteBackward0":
+        return {place for place, saved in enumerate(saved_by(node, "dims")) if axis(saved) != place}
+    return None
+
+
+def transposes_leaf(tensor: Tensor, *, stacked: bool = False) -> bool | None:
     """Return True if `tensor` is the transpose of a leaf, False if it is a copy of one, and otherwise None.
 
-    A copy that is on another device than the leaf, or is complex, also gives None.
+    With `stacked`, it is a stack of matrices, and each of those must be transposed. A copy that is on another device
+    than the leaf, or is complex, also gives None.
     """
+    ndim = 3 if stacked else 2
     node: Any = tensor.grad_fn
     flipped = False
-    while not hasattr(node, "variable"):
-        name = node.name()
-        if tensor.ndim == 2 and name == "TBackward0":
-            swaps_axes = True
-        elif tensor.ndim == 2 and name == "TransposeBackward0":
-            # Of a matrix's axes, 0 and -2 are the even ones, and 1 and -1 the odd ones.
-            swaps_axes = saved_by(node, "dim0") % 2 != saved_by(node, "dim1") % 2
-        elif tensor.ndim == 2 and name == "PermuteBackward0":
-            swaps_axes = saved_by(node, "dims")[0] % 2 == 1
-        elif name in _COPIES:
-            swaps_axes = False
-        else:
-            return None
-        if swaps_axes:
-            flipped = not flipped
+    while node is not None and not hasattr(node, "variable"):
+        if node.name() not in _COPIES:
+            axes = _axes_swapped_by(node, ndim) if tensor.ndim == ndim else None
+            if axes == {ndim - 2, ndim - 1}:
+                flipped = not flipped
+            elif axes != set():
+                return None
         node = node.next_functions[0][0]
-    if node.variable.device != tensor.device or tensor.is_complex():
+    leaf = tensor if node is None else node.variable
+    if leaf.device != tensor.device or tensor.is_complex():
         return None
     return flipped
 

@@ -28,6 +28,7 @@ from dpgrad.capture.parameters import PENALTY_REMEDY
 from dpgrad.capture.recomputation import refuse_offloaded_input
 from dpgrad.capture.rules.broadcasts import capture_broadcast, is_broadcasting, is_expanding, spread_for_one_record
 from dpgrad.capture.rules.embedding_bag import embedding_bag
+from dpgrad.capture.rules.experts import capture_grouped_product, grouped_operator
 from dpgrad.capture.rules.fallback import record_by_record
 from dpgrad.capture.rules.layers import FACTORED_LAYERS, LAYERS
 from dpgrad.capture.rules.lone_records import takes_ordinary_gradient
@@ -191,6 +192,11 @@ def _route(call: CapturedCall, tags: list[Tag]) -> Any:
         return unpack(call)
     if call.func is torch.embedding_bag:
         result = embedding_bag(call, *call.args, **call.kwargs)
+        if result is not None:
+            return result
+    # This comes before the test for mixed arguments, because its offsets depend on all records.
+    if call.sources and (operator := grouped_operator(call.func)):
+        result = capture_grouped_product(call, operator)
         if result is not None:
             return result
     if call.sources and is_expanding(call.func) and batch is not None and batch.size:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dpgrad.tracing.escapes import may_have_come_back, reader_of
+from dpgrad.tracing.grouped_products import GROUPED_PRODUCTS
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import has_drawn_numbers, reads_values
 from dpgrad.tracing.places import row_index_of, uses_places
@@ -68,6 +69,8 @@ def doubt_about(
 ) -> str | None:
     """Return the doubt about a call's result `out`, to which the operator's rule has given `tag`."""
     inherited = _inherited_doubt(call, inputs)
+    if not inherited and call.operator.name in GROUPED_PRODUCTS:
+        inherited = tag.doubt  # That about the keys by which the rows were sorted, which are not among the inputs.
     if inherited:
         return inherited
     scope = current.scope

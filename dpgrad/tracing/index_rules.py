@@ -14,6 +14,7 @@ from dpgrad.tracing.joining_rules import concatenated_rows, ctc_loss_rows, maske
 from dpgrad.tracing.known_values import known_values, values_on_host
 from dpgrad.tracing.operation import Input, Operation
 from dpgrad.tracing.row_matching import UNKNOWN, input_tag, join_rows, shift_axis
+from dpgrad.tracing.sorts import follows_sort, note_sort
 from dpgrad.tracing.tags import Mixed, Rows, Tag, is_even, is_private, leading_rows, rows_with_owners
 
 #: An index of one of these types is a mask. It covers as many axes as it has.
@@ -109,6 +110,16 @@ def _is_permutation(values: Tensor, length: int) -> bool:
     return torch.equal(values_on_host(values).sort().values, torch.arange(length, device="cpu"))
 
 
+def _only_reorders(index: _Index, rows: Rows, length: int) -> bool:
+    """Return whether `index` puts `length` `rows` in another order, each of them once or once for each of its keys.
+
+    However such an order was computed, each row still comes from one known record.
+    """
+    if _is_permutation(index.values, length):
+        return True
+    return isinstance(index.tag, Mixed) and follows_sort(index.values, rows, length)
+
+
 def _tag_after_indexing(source: Tensor, source_tag: Tag | None, indices: list[_Index]) -> tuple[Tag | None, int]:
     """Return the tag and the number of axes of `source[indices]`."""
     dims = [index.dim for index in indices]
@@ -129,8 +140,7 @@ def _tag_after_indexing(source: Tensor, source_tag: Tag | None, indices: list[_I
         position = dims.index(source_tag.axis)
         row_index = indices[position]
         length = source.shape[source_tag.axis]
-        # However a permutation was computed, each row still comes from one known record.
-        if _is_permutation(row_index.values, length):
+        if _only_reorders(row_index, source_tag, length):
             tags[position] = None
         tags.append(_picked_rows(source_tag, length, row_index, block_end))
     else:
@@ -266,12 +276,15 @@ def _nonzero(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
     return _tag_of_hits(mask.tensor, mask.tag, out)
 
 
-def sorted_rows(given: Input, order: Tensor) -> Tag | None:
+def sorted_rows(given: Input, sorted_values: Tensor, order: Tensor) -> Tag | None:
     """Return the rows of the vector `given` once it is sorted by `order`, as packed sequences sort their lengths."""
     rows = given.tag
     if not isinstance(rows, Rows) or given.tensor.ndim != 1:
         return UNKNOWN
-    owners = rows.row_owners(len(order))[order.cpu()]
+    order = order.cpu()
+    owners = rows.row_owners(len(order))[order]
+    if not rows.guess:
+        note_sort(rows, sorted_values, order, owners)
     return rows_with_owners(rows.batch, 0, owners, rows.guess)
 
 

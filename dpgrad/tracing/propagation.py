@@ -9,6 +9,7 @@ from torch import Tensor
 from dpgrad._base.torch_private import PACK_PADDED, TO_COPY
 from dpgrad.tracing.axis_rules import AVERAGED, SUMMED, axis_rule, loss_reduction
 from dpgrad.tracing.device_rules import FUSED_RNNS, rnn_rows
+from dpgrad.tracing.grouped_products import GROUPED_PRODUCTS, grouped_rows
 from dpgrad.tracing.index_rules import SELECTION_RULES, sorted_rows
 from dpgrad.tracing.known_values import known_values
 from dpgrad.tracing.operation import Input, Operation
@@ -25,6 +26,8 @@ _ADDITIVE = frozenset({"add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat
 _SCALING = frozenset({"mul", "dot", "mv"})
 # Operators whose output is their input, element for element.
 _COPIES = ("clone", TO_COPY)
+# Operators that count how often each value occurs in their input.
+_COUNTING = ("histc", "bincount")
 _MOST_ASSUMPTIONS = 64
 
 
@@ -210,8 +213,12 @@ def output_tag(call: Operation, inputs: list[Input], outputs: list[Tensor], posi
         tag = rnn_rows(call, inputs, position)
         if tag is not UNKNOWN:
             return tag
+    if name in GROUPED_PRODUCTS:
+        tag = grouped_rows(call, inputs, where)
+        if tag is not UNKNOWN:
+            return tag
     if name == "sort" and position == 0:
-        tag = sorted_rows(inputs[0], order=outputs[1])
+        tag = sorted_rows(inputs[0], *outputs)
         if tag is not UNKNOWN:
             return tag
 
@@ -231,5 +238,7 @@ def output_tag(call: Operation, inputs: list[Input], outputs: list[Tensor], posi
         if single is not None:
             return single
         return Mixed(f"`{name}` in {where()} moves values between the rows of different records")
+    if name in _COUNTING:
+        return Mixed(f"`{name}` in {where()} counts over the whole batch, as a router's auxiliary loss does")
     inputs_with_rows = [(given, given.tag) for given in inputs if isinstance(given.tag, Rows)]
     return _tag_by_axis_rule(call, inputs_with_rows, out, where)
