@@ -35,10 +35,15 @@ _IN_TERMS = (OuterGrads, StackedGrads, BoundedGrads, TiedGrads, GhostGrads, RowM
 
 def unit_sums(rows: SampleGrads, units: Units, elements: int) -> SampleGrads:
     """Return the gradients of `units`, given those of their `rows`, each of which has `elements` values."""
-    if isinstance(rows, DenseGrads):
-        return DenseGrads(units.add_up(rows.stored))
     if type(rows) is MovedGrads:
         return MovedGrads(unit_sums(rows.grads, units, elements), rows.axis)
+    if type(rows) is ChunkedGrads:
+        elements = rows.elements
+    if units.row_order is not None:
+        rows = _reordered(rows, units.row_order, elements)
+
+    if isinstance(rows, DenseGrads):
+        return DenseGrads(units.add_up(rows.stored))
     if type(rows) is LookupGrads:
         apart = rows.without_repeats_in(units.owners(rows.ids.device))
         return _DisjointUnits(apart, units, elements)
@@ -50,7 +55,7 @@ def unit_sums(rows: SampleGrads, units: Units, elements: int) -> SampleGrads:
         rows = TiedGrads(rows.lookup.without_repeats_in(units.owners(rows.lookup.ids.device)), rows.outer)
     if type(rows) in _IN_TERMS:
         return _from_terms(rows, units, elements)
-    return _from_dense_chunks(rows, units, rows.elements if type(rows) is ChunkedGrads else elements)
+    return _from_dense_chunks(rows, units, elements)
 
 
 def bounded_forms(grads: SampleGrads) -> Sequence[SampleGrads]:
@@ -60,6 +65,31 @@ def bounded_forms(grads: SampleGrads) -> Sequence[SampleGrads]:
     if type(grads) is _BoundedUnits:
         return grads.joined
     return [grads] if grads.is_bounded else []
+
+
+def _reordered(rows: SampleGrads, order: Sequence[int], elements: int) -> SampleGrads:
+    """Return a copy of the gradients, in which row i is row `order[i]` of `rows`."""
+    everything = slice(0, len(order))
+    singles = EqualUnits(everything, everything, size=1, order=torch.tensor(order, device="cpu"))
+    if isinstance(rows, DenseGrads):
+        return DenseGrads(singles.split(rows.stored).squeeze(1))
+    if type(rows) is LookupGrads:
+        return _reordered_lookup(rows, singles)
+    if type(rows) is TiedGrads:
+        return TiedGrads(_reordered_lookup(rows.lookup, singles), _joined_outer(rows.outer, singles))
+    if type(rows) is FusedGrads:
+        return FusedGrads(_joined_factors(rows.factors, singles))
+    if type(rows) in _IN_TERMS:
+        return _joined(rows, singles)
+
+    def compute(chunk: slice) -> Tensor:
+        return torch.cat([rows.materialize(slice(row, row + 1)) for row in order[chunk]])
+
+    return ChunkedGrads(compute, len(order), elements)
+
+
+def _reordered_lookup(rows: LookupGrads, singles: EqualUnits) -> LookupGrads:
+    return LookupGrads(singles.join_terms(rows.ids), singles.join_terms(rows.rows), rows.table_size, rows.row_shape)
 
 
 # --- Any form, through its dense gradients ---
@@ -145,8 +175,9 @@ def _joined_stack(rows: BoundedGrads, equal: EqualUnits) -> BoundedGrads:
 
 
 def _joined_factors(factors: ConvFactors, equal: EqualUnits) -> ConvFactors:
-    own = factors.select(equal.rows)
-    return ConvFactors(own.image, own.signal, replace(own.shape, rows=own.shape.rows * equal.size))
+    factors.check_unchanged()
+    image, signal = (equal.split(factor).flatten(0, 2) for factor in factors.by_record())
+    return ConvFactors(image, signal, replace(factors.shape, rows=factors.shape.rows * equal.size))
 
 
 def _is_cheaper_dense(rows: SampleGrads, equal: EqualUnits) -> bool:

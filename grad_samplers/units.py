@@ -23,6 +23,8 @@ class EqualUnits(NamedTuple):
     units: slice
     rows: slice
     size: int
+    #: If it is given, `rows` are those of the batch once that has been put in this order.
+    order: Tensor | None = None
 
     @classmethod
     def of_single_rows(cls, rows: slice) -> "EqualUnits":
@@ -31,6 +33,8 @@ class EqualUnits(NamedTuple):
 
     def split(self, tensor: Tensor, axis: int = 0) -> Tensor:
         """Return these units' rows of `tensor`, with the rows' `axis` split in two: the units, and each one's rows."""
+        if self.order is not None:
+            tensor = tensor.index_select(axis, upload(self.order, tensor.device))
         row_count = self.rows.stop - self.rows.start
         if row_count != tensor.shape[axis]:
             tensor = tensor.narrow(axis, self.rows.start, row_count)
@@ -44,8 +48,10 @@ class EqualUnits(NamedTuple):
 class Units:
     """Units whose numbers of rows are `sizes`, in the order of their rows."""
 
-    def __init__(self, sizes: Sequence[int]) -> None:
+    def __init__(self, sizes: Sequence[int], row_order: Sequence[int] | None = None) -> None:
         self.sizes = tuple(sizes)
+        #: If a batch does not have the rows in that order, where it has each of them.
+        self.row_order = row_order
         #: Each unit's first row, and then the number of all rows.
         self.starts = list(accumulate(self.sizes, initial=0))
         self._uploaded: dict[tuple[str, torch.device], Tensor] = {}

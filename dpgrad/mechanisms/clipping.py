@@ -186,7 +186,12 @@ class ClippedSum:
         return [p for group in self.groups for p in group.parameters]
 
     def add(
-        self, grads: ScaledGrads, padding: int = 0, postpone: bool = False, unit_sizes: Sequence[int] | None = None
+        self,
+        grads: ScaledGrads,
+        padding: int = 0,
+        postpone: bool = False,
+        unit_sizes: Sequence[int] | None = None,
+        row_order: Sequence[int] | None = None,
     ) -> Tensor | None:
         """Clip and add one piece. Return which of its records were finite, or None if it has no gradients.
 
@@ -198,8 +203,9 @@ class ClippedSum:
 
         With `unit_sizes`, a record is a privacy unit of that many consecutive rows, and its gradient is the mean of
         theirs. If one row is not finite, its unit is not. Units that are sorted by their sizes take the fewest calls.
+        If a unit's rows lie apart, `row_order` is the order of all rows but the padding in which they are consecutive.
         """
-        units = None if unit_sizes is None else _units_of(unit_sizes, padding, grads)
+        units = None if unit_sizes is None else _units_of(unit_sizes, row_order, padding, grads)
         for p in list(self._postponed):
             self._catch_up(p)
         # No rank has room for the whole sum of a sharded model, so it is split between them at once.
@@ -267,17 +273,23 @@ class ClippedSum:
         return counts
 
 
-def _units_of(sizes: Sequence[int], padding: int, grads: ScaledGrads) -> Units | None:
-    """Return the units of a piece, where each row of padding is one more. Return None if no unit has several rows."""
+def _units_of(sizes: Sequence[int], row_order: Sequence[int] | None, padding: int, grads: ScaledGrads) -> Units | None:
+    """Return the units of a piece, where each row of padding is one more. Return None if they are just its rows."""
     if min(sizes, default=1) < 1:
         raise ValueError("A unit must have at least one row.")
-    units = Units([*sizes, *[1] * padding])
+    real_rows = sum(sizes)
+    if row_order is not None:
+        if sorted(row_order) != list(range(real_rows)):
+            raise ValueError(f"The order must have each of the units' {real_rows} rows once.")
+        row_order = [*row_order, *range(real_rows, real_rows + padding)]
+    units = Units([*sizes, *[1] * padding], row_order)
     for sample, _ in grads.values():
         if sample.record_count != units.row_count:
             raise ValueError(
-                f"Units of {sum(sizes)} rows and {padding} of padding do not make a batch of {sample.record_count}."
+                f"Units of {real_rows} rows and {padding} of padding do not make a batch of {sample.record_count}."
             )
-    return units if units.row_count > len(units) else None
+    are_just_rows = units.row_count == len(units) and row_order is None
+    return None if are_just_rows else units
 
 
 def _take_weighted(packs: list[list[Pack]], weights: Tensor) -> list[_Weighted]:

@@ -30,17 +30,23 @@ class PrivateStep:
         self._paid: _Paid | None = None
 
     def add(
-        self, grads: ScaledGrads, padding: int = 0, postpone: bool = False, unit_sizes: Sequence[int] | None = None
+        self,
+        grads: ScaledGrads,
+        padding: int = 0,
+        postpone: bool = False,
+        unit_sizes: Sequence[int] | None = None,
+        row_order: Sequence[int] | None = None,
     ) -> Tensor | None:
         """Clip one piece's records into the sum. Return which of them were finite, or None if there were none.
 
         The last `padding` rows of `grads` are no records, and count for nothing. `postpone` leaves the arithmetic of
         the sum to `release`, which can then finish one part of it while the next is computed. With
-        `unit_sizes`, a record is that many consecutive rows, and its gradient is the mean of theirs.
+        `unit_sizes`, a record is that many consecutive rows, and its gradient is the mean of theirs. They are
+        consecutive in `rows[row_order]`, if that is given.
         """
         if not self._is_open:
             raise RuntimeError("Records cannot join a step that has been charged.")
-        return self.clipped.add(grads, padding, postpone, unit_sizes)
+        return self.clipped.add(grads, padding, postpone, unit_sizes, row_order)
 
     def charge(self, noise_multiplier: float, payers: Mapping[Account, StepFacts], own_noise: Noise) -> None:
         """Write the step in every payer's ledger. If any budget does not cover it, raise and write in none.

@@ -112,13 +112,13 @@ def clipped_sums(means, bound):
     return [torch.tensordot(weights, mean, 1) for mean in means]
 
 
-def clip(samples, sizes, bound, clipping="flat", padding=0):
+def clip(samples, sizes, bound, clipping="flat", padding=0, row_order=None):
     """Return the sums, the counts and what `add` returns."""
     parameters = [nn.Parameter(torch.zeros_like(grads.materialize(slice(0, 1))[0])) for grads in samples]
     rule, bound = ClipRule.parse(clipping, bound)
     clipped = ClippedSum(rule, rule.groups([{"params": parameters}]), bound, divisor=1.0)
     grads = {p: (sample, 1) for p, sample in zip(parameters, samples, strict=True)}
-    finite = clipped.add(grads, padding, unit_sizes=sizes)
+    finite = clipped.add(grads, padding, unit_sizes=sizes, row_order=row_order)
     sums = [clipped.sums[p].cpu().double() for p in parameters]
     return sums, clipped.take_counts(like=parameters[0]).tolist(), finite.tolist()
 
@@ -150,6 +150,19 @@ def test_any_units_can_be_materialised(form):
         summed = unit_sums(grads, Units(sizes), means[0].numel())
         for chosen in (slice(None), slice(1, 4), slice(2, 3)):
             assert_close(summed.materialize(chosen).cpu(), expected[chosen])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_units_rows_may_lie_apart(form):
+    sizes = [1, 2, 9]
+    order = torch.randperm(sum(sizes)).tolist()
+    sums, _, _ = clip(FORMS[form](Rows(range(sum(sizes) + 2))), sizes, 1.0, padding=2, row_order=order)
+    assert_close(sums, clipped_sums(unit_means(FORMS[form](Rows(order)), sizes), 1.0))
+
+
+def test_an_order_that_repeats_a_row_is_refused():
+    with pytest.raises(ValueError, match="each of the units' 3 rows once"):
+        clip(FORMS["dense"](Rows(range(3))), [1, 2], 1.0, row_order=[0, 1, 1])
 
 
 def test_each_layer_is_clipped_to_its_own_bound():
