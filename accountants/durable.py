@@ -157,7 +157,7 @@ class DurableLedger(Ledger):
             return
         # Two runs with the same settings have equal histories, but each has spent its own steps.
         may_be_same_run = run_name is None or self.run_name is None or run_name == self.run_name
-        related = may_be_same_run and (covers(own, theirs) or covers(theirs, own))
+        related = may_be_same_run and other.unit == self.unit and (covers(own, theirs) or covers(theirs, own))
         if not related:
             raise InvalidArgumentError(
                 f"It and the ledger {self._file.path} each have steps that the other does not know of. "
@@ -269,7 +269,7 @@ class DurableLedger(Ledger):
             settings = theirs.settings
         broken = theirs.broken + own.broken
         trained_with = own.trained_with + theirs.trained_with
-        set_description(self, Description(settings, broken, trained_with))
+        set_description(self, Description(settings, broken, trained_with, self.unit))
 
     def _watch_accountant(self) -> None:
         """Remember the accountant as it is now, for `_changed_directly`."""

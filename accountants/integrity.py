@@ -13,6 +13,7 @@ from dpgrad.accountants.settings import Setting
 # A missing key counts as None. So a key that a later format adds must not be checked for earlier versions, or the
 # checksums in their files would no longer match.
 _CHECKED_KEYS = ("format", "version", "trained_with", "settings", "broken", "accountant", "run")
+_CHECKED_SINCE_VERSION_2 = ("unit",)
 
 
 def checksum(state: Mapping[str, Any]) -> str:
@@ -20,7 +21,8 @@ def checksum(state: Mapping[str, Any]) -> str:
     accountant = dict(state["accountant"])
     # The history is hashed as bytes, because writing out the numbers of a long schedule is slow.
     history_bytes = np.array(accountant.pop("history"), dtype="<f8").tobytes()
-    values = {key: state.get(key) for key in _CHECKED_KEYS}
+    keys = _CHECKED_KEYS if state.get("version") == 1 else _CHECKED_KEYS + _CHECKED_SINCE_VERSION_2
+    values = {key: state.get(key) for key in keys}
     values["accountant"] = accountant
     # A round trip through JSON turns each integer into a float.
     values = json.loads(json.dumps(values, default=repr), parse_int=float)

@@ -21,10 +21,12 @@ from dpgrad.accountants.settings import Setting, SettingKey, check_setting  # Pi
 from dpgrad.errors import InvalidArgumentError
 
 _FORMAT = "dpgrad-ledger"
-# In version 1, the privacy unit is the record and every event is a PoissonGaussian. The adjacency is add-or-remove,
-# or zero-out if a setting is unamplified. A ledger refuses to record what its format cannot state.
-_VERSION = 1
-_MIGRATIONS: dict[int, Migration] = {}
+# Every event is a PoissonGaussian. The adjacency is add-or-remove, or zero-out if a setting is unamplified. A ledger
+# refuses to record what its format cannot state.
+_VERSION = 2
+_MIGRATIONS: dict[int, Migration] = {
+    1: lambda state: state | {"unit": RECORD},  # Version 1 could protect only records, and named no unit.
+}
 
 _REPLACED = (
     "The accountant's history was replaced after steps had been recorded, so ε may leave those steps out. "
@@ -38,6 +40,9 @@ class Ledger:
     Args:
         accountant: Keeps the events and computes ε. Any steps that it already has count as imported.
     """
+
+    #: A pickle of dpgrad 0.1 has no unit, and gets this one.
+    _unit = RECORD
 
     def __init__(self, accountant: Accountant) -> None:
         if not isinstance(accountant, Accountant):
@@ -56,8 +61,8 @@ class Ledger:
 
     @property
     def unit(self) -> str:
-        """What the guarantee protects: "record", the only privacy unit that a ledger's file can state."""
-        return RECORD
+        """What the guarantee protects: "record", which is one row of the dataset, or the name of a `PrivacyUnit`."""
+        return self._unit
 
     @property
     def adjacency(self) -> Adjacency:
@@ -129,10 +134,10 @@ class Ledger:
 
         Args:
             noise_multiplier: σ. It must include the cost of anything else that the step released.
-            sample_rate: q, the probability that a record was in the draw.
+            sample_rate: q, the probability that one of the ledger's privacy units was in the draw.
             max_grad_norm: C, the clipping norm.
             sampling: "poisson", or "unamplified" with a `sample_rate` of 1.
-            dataset_size: The number of records that were sampled from, or None if it is unknown.
+            dataset_size: The number of units that were sampled from, or None if it is unknown.
             batch_size: The expected size of a draw, or None if it is unknown.
             clipping: The name of the clipping rule, such as "flat".
             noise_source: "os-seeded", "user-generator" or "secure".
@@ -176,6 +181,7 @@ class Ledger:
         return {
             "format": _FORMAT,
             "version": _VERSION,
+            "unit": self._unit,
             "trained_with": list(self._trained_with),
             "settings": [setting.as_entry() for setting in settings],
             "broken": list(broken),
@@ -296,6 +302,7 @@ class Ledger:
 
     def _read_description(self, state: Mapping[str, Any]) -> None:
         """Fill a new ledger with what `state` says about its accountant's steps. Raise if that does not fit them."""
+        self._unit = check_text("The privacy unit", state.get("unit"))
         for entry in _list_at(state, "settings"):
             setting = self._joined_with(check_setting(entry))
             self._settings[setting.key] = setting
@@ -314,6 +321,7 @@ class Description(NamedTuple):
     broken: tuple[str, ...]
     #: The versions of dpgrad and torch that took the steps.
     trained_with: tuple[str, ...]
+    unit: str
 
     @property
     def largest_dataset_size(self) -> int:
@@ -322,7 +330,8 @@ class Description(NamedTuple):
 
 
 def description_of(ledger: Ledger) -> Description:
-    return Description(tuple(ledger._settings.values()), tuple(ledger._broken), tuple(ledger._trained_with))
+    settings = tuple(ledger._settings.values())
+    return Description(settings, tuple(ledger._broken), tuple(ledger._trained_with), ledger.unit)
 
 
 def set_description(ledger: Ledger, description: Description) -> None:
@@ -330,6 +339,23 @@ def set_description(ledger: Ledger, description: Description) -> None:
     ledger._settings = {setting.key: setting for setting in description.settings}
     ledger._broken = dict.fromkeys(description.broken)
     ledger._trained_with = list(dict.fromkeys(description.trained_with))
+    ledger._unit = description.unit
+
+
+def check_unit(ledger: Ledger, unit: str) -> None:
+    """Raise if `ledger` has steps that protect another privacy unit than `unit`."""
+    if unit != ledger.unit and ledger.accountant.steps:
+        raise InvalidArgumentError(
+            f"The ledger's steps protect one {ledger.unit!r:.60}, and this training protects one {unit!r:.60}. "
+            "Guarantees for different privacy units do not add up to one ε. Pass the privacy_unit that those steps "
+            "had, or start a new engine with a ledger of its own."
+        )
+
+
+def use_unit(ledger: Ledger, unit: str) -> None:
+    """Make `unit` the privacy unit of `ledger`. Raise if it has steps that protect another."""
+    check_unit(ledger, unit)
+    ledger._unit = unit
 
 
 def copy_contents(source: Ledger, target: Ledger) -> None:

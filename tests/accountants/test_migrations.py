@@ -74,7 +74,7 @@ def test_state_that_cannot_be_upgraded_is_refused(state, message):
 
 
 def add_second_formats(monkeypatch):
-    """Give ledgers and accountants a version 2. Each step makes a change that shows in what is loaded."""
+    """Give ledgers and accountants one more version. Each step makes a change that shows in what is loaded."""
 
     def note_migration(state):
         state["broken"].append(MIGRATED)
@@ -85,15 +85,15 @@ def add_second_formats(monkeypatch):
         return state
 
     for module, step in ((ledger_module, note_migration), (accountant, add_a_step)):
-        monkeypatch.setattr(module, "_VERSION", 2)
-        monkeypatch.setitem(module._MIGRATIONS, 1, step)
+        monkeypatch.setitem(module._MIGRATIONS, module._VERSION, step)
+        monkeypatch.setattr(module, "_VERSION", module._VERSION + 1)
 
 
 def migrated(state):
-    """Return what a ledger's version-1 `state` must become under `add_second_formats`."""
+    """Return what a ledger's present `state` must become under `add_second_formats`."""
     history = [*state["accountant"]["history"], [50.0, 0.001, 1]]
     newer_accountant = state["accountant"] | {"version": 2, "history": history}
-    return state | {"version": 2, "broken": [*state["broken"], MIGRATED], "accountant": newer_accountant}
+    return state | {"version": 3, "broken": [*state["broken"], MIGRATED], "accountant": newer_accountant}
 
 
 @pytest.mark.parametrize("name", LEDGERS)
@@ -132,7 +132,7 @@ def test_ledger_path_carries_on_from_the_first_format_and_writes_the_newest(name
     ledger.record(**STEP)
     ledger.close()
     saved = json.loads(path.read_bytes())
-    assert (saved["version"], saved["broken"]) == (2, expected["broken"])
+    assert (saved["version"], saved["broken"]) == (3, expected["broken"])
     assert saved["accountant"]["history"] == [*expected["accountant"]["history"], [1.0, 0.01, 1]]
     assert Ledger.load(path).state_dict() == ledger.state_dict()
 
@@ -154,7 +154,7 @@ def test_report_command_reads_the_first_format_through_a_migration(name, monkeyp
 def test_ledger_budget_and_report_that_the_release_pickled_open_and_go_on():
     saved = pickle.loads((DATA / "accounting-v1.pickle").read_bytes())
     ledger, budget, report = saved["ledger"], saved["budget"], saved["report"]
-    assert ledger.state_dict() == saved["state"]
+    assert ledger.state_dict() == saved["state"] | {"version": 2, "unit": "record"}
     assert ledger.events == ((PoissonGaussian(1.2, 0.01), 3), (PoissonGaussian(1.0, 0.01), 2))
     assert report.settings == PrivacyReport.from_ledger(ledger, report.delta).settings
     assert "after 5 steps" in str(report)
@@ -166,3 +166,20 @@ def test_ledger_budget_and_report_that_the_release_pickled_open_and_go_on():
             budget.check(ledger.accountant, **step)
             ledger.record(**STEP)
     assert [setting["steps"] for setting in ledger.state_dict()["settings"]] == [5 + fitting]
+
+
+@pytest.mark.parametrize("name", LEDGERS)
+def test_first_format_protects_records_and_the_second_says_so(name):
+    state = Ledger.load(DATA / name).state_dict()
+    assert (state["version"], state["unit"]) == (2, "record")
+
+
+@pytest.mark.parametrize("change", [{"unit": "hospital"}, {"unit": None}, {"version": 1}])
+def test_saved_unit_cannot_change_unnoticed(change, tmp_path):
+    ledger = Ledger(PLDAccountant())
+    ledger_module.use_unit(ledger, "patient")
+    ledger.record(**STEP)
+    ledger.save(tmp_path / "ledger.json")
+    assert Ledger.load(tmp_path / "ledger.json").unit == "patient"
+    with pytest.raises(DpgradError, match="damaged"):
+        Ledger.from_state_dict(json.loads((tmp_path / "ledger.json").read_bytes()) | change)
