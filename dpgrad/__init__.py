@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from dpgrad.capture.validation import ModuleValidator
     from dpgrad.data.loader import DPDataLoader
     from dpgrad.data.padding import PadCollate, pad_batch
+    from dpgrad.data.privacy_unit import PrivacyUnit
     from dpgrad.engine import PrivacyEngine
     from dpgrad.grad_samplers.unfolding import fold, unfold
     from dpgrad.mechanisms.clipping import AdaptiveClipping
@@ -46,6 +47,7 @@ __all__ = [
     "ModuleValidator",
     "PadCollate",
     "PrivacyEngine",
+    "PrivacyUnit",
     "PrivacyWarning",
     "fold",
     "keeps_records_apart",
@@ -68,6 +70,7 @@ _LAZY = {
     "ModuleValidator": "capture.validation",
     "PadCollate": "data.padding",
     "PrivacyEngine": "engine",
+    "PrivacyUnit": "data.privacy_unit",
     "fold": "grad_samplers.unfolding",
     "keeps_records_apart": "capture.declaring",
     "pad_batch": "data.padding",

@@ -17,10 +17,12 @@ from torch.utils.data import DataLoader
 from dpgrad._base.checks import finite_number
 from dpgrad.accountants import Accountant, Budget, Ledger, create_accountant
 from dpgrad.accountants.durable import DurableLedger
+from dpgrad.accountants.ledger import check_unit, use_unit
 from dpgrad.capture.compiled.options import CompileOptions, parse_compile
 from dpgrad.capture.parameters import Conventions
 from dpgrad.capture.validation import ModuleValidator
 from dpgrad.data.loader import DPDataLoader, loader_of, stream_like, stream_of
+from dpgrad.data.privacy_unit import PrivacyUnit
 from dpgrad.distributed.ranks import Ranks
 from dpgrad.errors import InvalidArgumentError, PrivacyWarning
 from dpgrad.mechanisms.account import Account
@@ -98,6 +100,7 @@ class PrivacyEngine:
         max_physical_batch_size: int | None = None,
         compile: bool | Mapping[str, Any] = False,
         pad_to_multiple_of: int | None = None,
+        privacy_unit: PrivacyUnit | None = None,
     ) -> tuple[Model, DPOptimizer, DPDataLoader]:
         """Set up DP-SGD. If this raises, nothing has been changed.
 
@@ -121,6 +124,9 @@ class PrivacyEngine:
             pad_to_multiple_of: Fills each batch that the loader yields up to a multiple of this many rows, so that a
                 run has a few fixed shapes. The added rows are copies of the batch's last record. They count for
                 nothing in the step, but a loss or a metric that the loop logs includes them.
+            privacy_unit: Protects all rows of one owner, such as a patient, in place of one row. A step then draws
+                units, and clips the mean of each one's row gradients. `batch_size` counts units, and an epoch has as
+                many steps as there are batches of units. `max_physical_batch_size` still counts rows.
 
         Returns:
             `module` itself, which now takes per-record gradients, and the optimizer and the loader to train it with.
@@ -135,7 +141,10 @@ class PrivacyEngine:
         def build() -> tuple[Conventions, CompileOptions | None, DPOptimizer, DPDataLoader]:
             compile_options = parse_compile(compile)
             ModuleValidator.validate(module, strict=True)
-            stream = stream_like(data_loader, for_draws, poisson=poisson_sampling, ranks=ranks)
+            stream = stream_like(
+                data_loader, for_draws, poisson=poisson_sampling, ranks=ranks, privacy_unit=privacy_unit
+            )
+            check_unit(self.ledger, stream.unit_name)
             if pad_to_multiple_of is not None:
                 stream = stream.padded(pad_to_multiple_of)
             if max_physical_batch_size is not None:
@@ -158,10 +167,11 @@ class PrivacyEngine:
         stream = stream_of(loader)
         rank_agreement.open_ledger(ranks, self.ledger)
         # Weakly, because a sampler may hold the whole dataset, and the account outlives the loader.
-        mechanism = dp_sgd(weakref.proxy(stream.sampler), for_noise)
-        account = Account(mechanism, self.ledger, self._budget, len(stream.pool), stream.batch_size)
+        mechanism = dp_sgd(weakref.proxy(stream.sampler), for_noise, stream.unit_name)
+        account = Account(mechanism, self.ledger, self._budget, stream.unit_count, stream.batch_size)
         rank_agreement.check_settings(private_optimizer, stream, account)
 
+        use_unit(self.ledger, stream.unit_name)  # This can still raise, if the file at `ledger_path` has gained steps.
         LedgerKeeper.open(stream, account)
         self._run.name = ranks.gather(self._run.name)[0]
         if not poisson_sampling:
@@ -199,21 +209,25 @@ class PrivacyEngine:
         max_physical_batch_size: int | None = None,
         compile: bool | Mapping[str, Any] = False,
         pad_to_multiple_of: int | None = None,
+        privacy_unit: PrivacyUnit | None = None,
     ) -> tuple[Model, DPOptimizer, DPDataLoader]:
         """As `make_private`, with the least noise that meets a target. The other arguments are those of `make_private`.
 
         Args:
             target_epsilon: The ε that the whole ledger may reach, with any steps that it has already. Training is not
                 stopped there; for that, give the engine a `max_epsilon`.
-            target_delta: The δ at which that holds. It should be well below 1 / the number of records.
+            target_delta: The δ at which that holds. It should be well below 1 / the number of privacy units.
             epochs: How many more passes over the returned loader the noise must cover. It may be a fraction.
         """
-        stream = stream_like(data_loader, create_randomness(False, None), poisson=poisson_sampling)
+        stream = stream_like(
+            data_loader, create_randomness(False, None), poisson=poisson_sampling, privacy_unit=privacy_unit
+        )
         steps = math.ceil(finite_number("epochs", epochs) * stream.epoch_length)
         plan = Plan(target_epsilon, target_delta, stream.sampler.sample_rate or 1.0, steps)
         rule, _ = ClipRule.parse(clipping, max_grad_norm)
         if isinstance(self.ledger, DurableLedger):  # σ depends on what the file holds by now.
             rank_agreement.open_ledger(Wrapped(module).ranks(), self.ledger)
+        check_unit(self.ledger, stream.unit_name)  # Before σ is chosen on top of another unit's steps.
         private = self.make_private(
             module=module,
             optimizer=optimizer,
@@ -228,6 +242,7 @@ class PrivacyEngine:
             max_physical_batch_size=max_physical_batch_size,
             compile=compile,
             pad_to_multiple_of=pad_to_multiple_of,
+            privacy_unit=privacy_unit,
         )
         self._plan = plan
         self._run.planned_end = self.accountant.steps + steps
@@ -247,7 +262,7 @@ class PrivacyEngine:
         """Return the guarantee, with what it rests on and what it leaves out.
 
         Args:
-            delta: The δ at which to state ε. It should be well below 1 / the number of records.
+            delta: The δ at which to state ε. It should be well below 1 / the number of privacy units.
         """
         read_late_remarks(self.ledger)
         warn_of_dropped_records(self.ledger)

@@ -93,6 +93,9 @@ class Checked(NamedTuple):
 
     value: Any
     findings: Findings
+    #: For each of the batch's records, its place among those that the function was given. It is empty if they could
+    #: not be found, and None if they are all there and in order, or if nobody has asked.
+    places: list[int] | None = None
 
 
 def as_checked(batch: Any) -> Checked:

@@ -22,10 +22,13 @@ from dpgrad.data.collation import PROBE_SIZES
 from dpgrad.data.padding import PadCollate
 
 
-def in_bulk(dataset: Dataset[Any], collate: Callable[..., Any]) -> tuple[Dataset[Any], Callable[..., Any]]:
+def in_bulk(
+    dataset: Dataset[Any], collate: Callable[..., Any], finds_order: bool = False
+) -> tuple[Dataset[Any], Callable[..., Any]]:
     """Return the dataset and the collate function that the loader uses in place of these.
 
     They make the same batches. A batch that was checked comes inside a `Checked`, which `BatchLayout` unwraps.
+    With `finds_order`, that also says which of the fetched records each row is.
     """
     inner: Any = dataset
     while type(inner) is Subset:
@@ -34,9 +37,9 @@ def in_bulk(dataset: Dataset[Any], collate: Callable[..., Any]) -> tuple[Dataset
     if collate is default_collate and _is_plain_tensor_dataset(inner):
         return _Bulk(dataset), _as_it_is
     if getattr(inner, "__getitems__", None):
-        fetch = _CheckedFetch(dataset, f"{type(inner).__name__}.__getitems__", collate)
+        fetch = _CheckedFetch(dataset, f"{type(inner).__name__}.__getitems__", collate, finds_order)
         return _CheckedRows(dataset, fetch), _as_it_is
-    return dataset, _checked(collate)
+    return dataset, _checked(collate, finds_order)
 
 
 def _is_plain_tensor_dataset(dataset: Any) -> bool:
@@ -90,12 +93,12 @@ class _CheckedFetch:
     `__getitems__` is checked like a collate function whose records are the indices. `name` names it in a finding.
     """
 
-    def __init__(self, dataset: Any, name: str, collate: Callable[..., Any]) -> None:
+    def __init__(self, dataset: Any, name: str, collate: Callable[..., Any], finds_order: bool) -> None:
         self._dataset = dataset
-        self._fetch = CheckedCollate(dataset.__getitems__, name)
-        self._collate = _checked(collate)
+        self._fetch = CheckedCollate(dataset.__getitems__, name, finds_order)
+        self._collate = _checked(collate, finds_order)
         both = partial(fetch_and_collate, dataset, collate)
-        self._both = CheckedCollate(both, f"{name} or the collate function {_name(collate)}")
+        self._both = CheckedCollate(both, f"{name} or the collate function {_name(collate)}", finds_order)
         #: Whether `__getitems__` gives a list of records. It is None until the first batch.
         self._fetches_records: bool | None = None
 
@@ -111,7 +114,11 @@ class _CheckedFetch:
             # Nothing says which parts of the batch the suspect values end up in, so all are in doubt.
             first_finding = next(iter(fetched.findings.values()))
             batch.findings[EVERY_PART] = Finding(first_finding.reason)
-        return batch
+        if fetched.places is None:
+            return batch
+        if batch.places is None or not fetched.places:
+            return batch._replace(places=fetched.places)
+        return batch._replace(places=[fetched.places[place] for place in batch.places])
 
 
 class _CheckedRows(Dataset[Any]):
@@ -141,11 +148,11 @@ class Unchecked(partial[Any]):
     """A collate function that the loader does not check, because its caller judges the results itself."""
 
 
-def _checked(collate: Callable[..., Any]) -> Callable[..., Any]:
+def _checked(collate: Callable[..., Any], finds_order: bool) -> Callable[..., Any]:
     """Return `collate` under a check, unless it is one that needs none."""
     if collate is default_collate or type(collate) in (PadCollate, Unchecked):
         return collate
-    return CheckedCollate(collate, f"the collate function {_name(collate)}")
+    return CheckedCollate(collate, f"the collate function {_name(collate)}", finds_order)
 
 
 def _name(function: Any) -> str:

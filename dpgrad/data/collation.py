@@ -178,7 +178,7 @@ class BatchLayout:
         Returns:
             What the training loop gets, the `Batch` that its tags refer to, and whether any of its values has no tag.
         """
-        value, findings = as_checked(value)
+        value, findings, _ = as_checked(value)
         with disable_torch_function():
             parts = self.parts(value)
             if drawn:

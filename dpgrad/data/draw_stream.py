@@ -3,22 +3,26 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice, tee
+from itertools import compress, islice, tee
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
 from dpgrad._base.checks import positive_integer
+from dpgrad.accountants.events import RECORD
 from dpgrad.data.draws import Draw
 from dpgrad.data.fixed_batches import FixedBatches
 from dpgrad.data.loader_pass import LoaderPass
+from dpgrad.data.privacy_unit import PrivacyUnit, loader_over_units, units_of
 from dpgrad.data.progress import Progress
 from dpgrad.data.records import records_of
 from dpgrad.data.repeats import has_repeats
+from dpgrad.data.unit_pieces import check_unit_fits, count_pieces, pieces_of_units
 from dpgrad.distributed.ranks import ALONE, Ranks
 from dpgrad.errors import InvalidArgumentError
 from dpgrad.mechanisms.randomness import Randomness
 from dpgrad.mechanisms.sampling import PoissonSampler, Pool, Sampler
+from dpgrad.mechanisms.unit_sampling import Units, UnitSampler
 
 # The size of all but about 1 in 10,000 draws is within this many standard deviations of its mean.
 _USUAL_DEVIATIONS = 4
@@ -48,7 +52,9 @@ class DrawStream:
     original: DataLoader[Any]
     #: The `sample_rate` of a loader that was built by hand. Otherwise the rate follows from the batch size.
     given_rate: float | None
+    #: The rows that may be drawn.
     pool: Pool
+    #: The mean number of privacy units in a draw.
     expected_batch_size: float
     sampler: Sampler
     randomness: Randomness
@@ -58,6 +64,8 @@ class DrawStream:
     progress: Progress = field(default_factory=Progress)
     #: Each piece is filled up to a multiple of this many rows. None leaves it as it is.
     size_multiple: int | None = None
+    #: The user's statement of whose each row is, or None if each row is a privacy unit of its own.
+    privacy_unit: PrivacyUnit | None = None
 
     @classmethod
     def over(
@@ -68,23 +76,34 @@ class DrawStream:
         poisson: bool,
         given_rate: float | None = None,
         ranks: Ranks = ALONE,
+        privacy_unit: PrivacyUnit | None = None,
     ) -> "DrawStream":
         """Return a stream of the records of `original`: Poisson draws, or else that loader's own batches."""
-        pool, batch_size = records_of(original)
-        if given_rate is None:
-            sample_rate = batch_size / len(pool)
-            expected_batch_size: float = batch_size
-            steps = len(original)
+        if privacy_unit is None:
+            pool, _ = records_of(original)
+            sampler, batch_size = _sampler_like(original, pool, randomness, poisson, given_rate)
         else:
-            sample_rate = given_rate
-            expected_batch_size = given_rate * len(pool)
-            steps = math.ceil(round(1 / given_rate, 9))  # Rounded first, so that 1 / (1 / 49) gives 49 steps.
-        sampler: Sampler
-        if poisson:
-            sampler = PoissonSampler(pool, sample_rate, steps, randomness)
-        else:
-            sampler = FixedBatches.of(original, len(pool), randomness.is_seeded)
-        return cls(original, given_rate, pool, expected_batch_size, sampler, randomness, ranks)
+            units = units_of(privacy_unit, original)
+            pool = units.rows
+            over_units = loader_over_units(original, units)
+            draws_units, batch_size = _sampler_like(over_units, range(len(units)), randomness, poisson, given_rate)
+            sampler = UnitSampler(draws_units, units, randomness)
+        return cls(original, given_rate, pool, batch_size, sampler, randomness, ranks, privacy_unit=privacy_unit)
+
+    @property
+    def units(self) -> Units | None:
+        """Which rows each privacy unit owns, or None if each row is one."""
+        return self.sampler.units if isinstance(self.sampler, UnitSampler) else None
+
+    @property
+    def unit_name(self) -> str:
+        """What the ledger calls the privacy unit."""
+        return RECORD if self.units is None else self.units.name
+
+    @property
+    def unit_count(self) -> int:
+        """How many privacy units there are to draw from."""
+        return len(self.pool if self.units is None else self.units)
 
     @property
     def epoch_length(self) -> int:
@@ -98,16 +117,19 @@ class DrawStream:
 
     @property
     def sampled_share(self) -> float:
-        """The expected share of the records in a draw. For Poisson draws, that is the sampling rate."""
-        return self.expected_batch_size / len(self.pool) if self.given_rate is None else self.given_rate
+        """The expected share of the privacy units in a draw. For Poisson draws, that is the sampling rate."""
+        return self.expected_batch_size / self.unit_count if self.given_rate is None else self.given_rate
 
     def has_repeats(self) -> bool:
-        """Return whether the dataset holds some row in more than one record."""
-        return has_repeats(self.original.dataset, self.pool)
+        """Return whether the dataset holds some row in more than one privacy unit."""
+        return has_repeats(self.original.dataset, self.pool, None if self.units is None else self.units.owners)
 
     def split(self, max_physical_batch_size: int) -> "DrawStream":
         """Return a stream that shares this one's draws and progress, and yields each draw in pieces."""
-        return replace(self, max_piece_size=largest_piece(max_physical_batch_size, self.size_multiple))
+        piece_size = largest_piece(max_physical_batch_size, self.size_multiple)
+        if self.units is not None:
+            check_unit_fits(self.units, max_physical_batch_size, piece_size)
+        return replace(self, max_piece_size=piece_size)
 
     def padded(self, pad_to_multiple_of: int) -> "DrawStream":
         """Return a stream like this one, whose pieces are filled up with padding. Call this before `split`."""
@@ -123,8 +145,13 @@ class DrawStream:
             return True
         if multiple == self.max_piece_size:
             return False
-        mean = sample_rate * len(self.pool) / self.ranks.size
-        spread = _USUAL_DEVIATIONS * math.sqrt(mean * (1 - sample_rate))
+        rows = squared_rows = len(self.pool)
+        if self.units is not None:
+            rows = int(self.units.taken.sum())
+            squared_rows = int((self.units.taken**2).sum())
+        mean = sample_rate * rows / self.ranks.size
+        variance = sample_rate * (1 - sample_rate) * squared_rows / self.ranks.size
+        spread = _USUAL_DEVIATIONS * math.sqrt(variance)
         smallest = max(mean - spread, 1)
         return math.ceil(smallest / multiple) != math.ceil((mean + spread) / multiple)
 
@@ -155,15 +182,20 @@ class DrawStream:
             for number, (indices, count) in enumerate(zip(draws, piece_counts, strict=True), draws_done + 1):
                 position = {"stream": state_at_start, "done": number} | epoch.saved
                 draw = Draw(epoch.sample_rate, len(indices), count, position, loader_pass, sizes_vary, one_by_one)
-                for piece, own_indices in enumerate(_even_pieces(indices, count, self.size_multiple or 1)):
+                for piece, own_indices in enumerate(self._cut(indices, count)):
                     yield PlannedPiece(draw, piece, own_indices)
 
         return EpochPlan(pieces(), worker_seed)
 
     def _own_share(self, draws: Iterator[list[int]]) -> Iterator[list[int]]:
-        """Yield this rank's records of each draw. A record's rank is fixed, so the ranks need not draw alike."""
+        """Yield this rank's records of each draw. A privacy unit's rank is fixed, so the ranks need not draw alike."""
         if self.ranks.size == 1:
             yield from draws
+            return
+        if self.units is not None:
+            is_own = self.units.owners % self.ranks.size == self.ranks.rank
+            for indices in draws:
+                yield list(compress(indices, is_own[indices]))
             return
         rows = len(self.original.dataset)  # type: ignore[arg-type]
         for indices in draws:
@@ -175,9 +207,20 @@ class DrawStream:
         limit = self.max_piece_size
         if limit is None:
             return (1 for _ in draws)
-        counts = (max(math.ceil(len(indices) / limit), 1) for indices in draws)
+        units = self.units
+        if units is None:
+            counts = (max(math.ceil(len(indices) / limit), 1) for indices in draws)
+        else:
+            counts = (count_pieces(units, indices, limit) for indices in draws)
         # The ranks of a sharded model take part in each other's passes, so all must make equally many.
         return self.ranks.maximum(list(counts)) if self.ranks.lockstep else counts
+
+    def _cut(self, indices: list[int], count: int) -> Iterable[list[int]]:
+        """Return the rows of a draw in `count` pieces."""
+        block_size = self.size_multiple or 1
+        if self.units is None or self.max_piece_size is None:
+            return _even_pieces(indices, count, block_size)
+        return pieces_of_units(self.units, indices, count, self.max_piece_size, block_size)
 
     def settings(self) -> dict[str, Any]:
         """Return the settings that `position()` was reached under. With others, it means nothing."""
@@ -188,7 +231,7 @@ class DrawStream:
 
     def _settings_at(self, sample_rate: float | None) -> dict[str, Any]:
         share = self.sampled_share if sample_rate is None else sample_rate
-        return {"records": len(self.pool), "sample_rate": share, "steps": self.epoch_length}
+        return {"records": self.unit_count, "sample_rate": share, "steps": self.epoch_length}
 
     def _latest_draw_of_open_epoch(self) -> Draw | None:
         """Return the furthest draw that was stepped on, or None if there is none or it has ended its epoch."""
@@ -223,6 +266,23 @@ class DrawStream:
         """Keep the place in the epoch, but use none of the seeded draws of a ledger's first `steps` steps."""
         self.randomness.skip_steps(steps)
         self.seek(self.position() | {"stream": self.randomness.state_dict()}, self.settings())
+
+
+def _sampler_like(
+    loader: DataLoader[Any], pool: Pool, randomness: Randomness, poisson: bool, given_rate: float | None
+) -> tuple[Sampler, float]:
+    """Return the sampler that takes the place of an ordinary loader's over `pool`, and the mean size of its draws."""
+    if given_rate is None:
+        batch_size: float = loader.batch_sampler.batch_size  # type: ignore[union-attr]
+        sample_rate = batch_size / len(pool)
+        steps = len(loader)
+    else:
+        batch_size = given_rate * len(pool)
+        sample_rate = given_rate
+        steps = math.ceil(round(1 / given_rate, 9))  # Rounded first, so that 1 / (1 / 49) gives 49 steps.
+    if poisson:
+        return PoissonSampler(pool, sample_rate, steps, randomness), batch_size
+    return FixedBatches.of(loader, len(pool), randomness.is_seeded), batch_size
 
 
 def largest_piece(max_physical_batch_size: int, pad_to_multiple_of: int | None) -> int:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from dpgrad.data.loader_pass import LoaderPass
+    from dpgrad.data.unit_pieces import UnitRows
 
 
 @dataclass(eq=False)
@@ -62,6 +63,8 @@ class Piece(NamedTuple):
     number: int
     #: Whether it holds values that cannot be traced, such as strings.
     opaque: bool
+    #: Which of its records are clipped together, or None if each is a privacy unit of its own.
+    units: "UnitRows | None" = None
 
     @property
     def last(self) -> bool:

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from dpgrad._base.containers import copied, shared_tables
 from dpgrad._base.torch_private import disable_torch_function
-from dpgrad.data.batch_parts import Checked, Kind, Part, as_checked, count_records, is_irregular
+from dpgrad.data.batch_parts import Kind, Part, as_checked, count_records, is_irregular
 from dpgrad.data.collation import BatchLayout
 from dpgrad.errors import DpgradError
 
@@ -51,7 +51,8 @@ def filled(layout: BatchLayout, collated: Any, drawn: int, multiple: int) -> Fil
     """Return a batch of `drawn` records, filled up to a `multiple` of rows. An empty one stays empty."""
     if not drawn:
         return Filled(collated, size=0, padding=0)
-    value, findings = as_checked(collated)
+    checked = as_checked(collated)
+    value = checked.value
     with disable_torch_function():
         parts = layout.parts(value)
         records = count_records(parts, drawn)
@@ -61,7 +62,7 @@ def filled(layout: BatchLayout, collated: Any, drawn: int, multiple: int) -> Fil
         if padding:
             value = layout.map(value, lambda part: _filled_part(part, padding))
             value = layout.with_size(value, records, records + padding)
-    return Filled(Checked(value, findings), records + padding, padding)
+    return Filled(checked._replace(value=value), records + padding, padding)
 
 
 def _check_fillable(parts: list[Part], records: int) -> None:

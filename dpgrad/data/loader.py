@@ -11,13 +11,17 @@ from torch.utils.data import DataLoader, Dataset
 
 from dpgrad._base.checks import finite_number
 from dpgrad._base.random_states import accelerator_in_use, get_states, set_states
+from dpgrad.data.batch_parts import as_checked
 from dpgrad.data.bulk_fetch import in_bulk
 from dpgrad.data.collation import PROBE_SIZES, BatchLayout
 from dpgrad.data.draw_stream import DrawStream
 from dpgrad.data.draws import Piece
 from dpgrad.data.filler import filled
+from dpgrad.data.fixed_batches import FixedBatches
 from dpgrad.data.loader_pass import LoaderPass
+from dpgrad.data.privacy_unit import PrivacyUnit
 from dpgrad.data.repeats import REPEATED
+from dpgrad.data.unit_pieces import unit_rows
 from dpgrad.distributed.ranks import ALONE, Ranks
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.mechanisms.randomness import Randomness, create_randomness
@@ -77,7 +81,7 @@ class DPDataLoader(DataLoader[Any]):
 
     Attributes:
         sample_rate: As above. Setting it changes neither the draws nor what they are charged.
-        expected_batch_size: The mean number of records in a draw.
+        expected_batch_size: The mean number of records in a draw, or of privacy units if `make_private` was given one.
     """
 
     def __init__(
@@ -111,14 +115,14 @@ class DPDataLoader(DataLoader[Any]):
         original = stream.original
         options: dict[str, Any] = {name: getattr(original, name) for name in _OPTIONS}
         # Only for scripts that read `loader.batch_sampler`. The batches come through `_fetcher`.
-        shown_sampler = stream.sampler if isinstance(stream.sampler, PoissonSampler) else original.batch_sampler
+        shown_sampler = original.batch_sampler if isinstance(stream.sampler, FixedBatches) else stream.sampler
         super().__init__(original.dataset, batch_sampler=shown_sampler, **options)
         vars(self)["batch_size"] = stream.batch_size  # Scripts read it, and torch has locked it.
         self.sample_rate = stream.sampled_share
         self.expected_batch_size = stream.expected_batch_size
         self._stream = stream
         self._feed = _Feed()
-        rows, options["collate_fn"] = in_bulk(self.dataset, self.collate_fn)
+        rows, options["collate_fn"] = in_bulk(self.dataset, self.collate_fn, finds_order=stream.units is not None)
         self._fetcher = DataLoader(rows, batch_sampler=self._feed, generator=torch.Generator(), **options)
 
     def _warn_of_repeats(self) -> None:
@@ -170,6 +174,7 @@ class DPDataLoader(DataLoader[Any]):
         progress = self._stream.progress
         plan = self._stream.start_epoch(loader_pass)
         seeks_at_start = progress.seeks
+        units = self._stream.units
         # Workers fetch ahead of the loop, so they read the plan through an iterator of their own.
         pieces, to_fetch = tee(plan.pieces)
         fetched = self._fetch((piece.indices for piece in to_fetch), plan.worker_seed)
@@ -182,10 +187,12 @@ class DPDataLoader(DataLoader[Any]):
                 )
             size = len(piece.indices)
             padding = 0
+            places = as_checked(collated).places if size else None
             if self._stream.size_multiple is not None:
                 collated, size, padding = filled(progress.layout, collated, size, self._stream.size_multiple)
             collated, batch, opaque = progress.layout.tagged(collated, size, padding)
-            batch.piece = Piece(piece.draw, piece.number, opaque)
+            rows_by_unit = None if units is None else unit_rows(units, piece.indices, places, batch.records)
+            batch.piece = Piece(piece.draw, piece.number, opaque, rows_by_unit)
             progress.note_yield(batch)
             # Numbers that the loop has read from earlier batches say nothing about this one.
             current.numbers = ()
@@ -222,12 +229,29 @@ def stream_of(loader: DPDataLoader) -> DrawStream:
     return loader._stream
 
 
-def stream_like(loader: DataLoader[Any], randomness: Randomness, *, poisson: bool, ranks: Ranks = ALONE) -> DrawStream:
-    """Return a new stream with the records and the batch size of `loader`, which may be ordinary or private."""
+def stream_like(
+    loader: DataLoader[Any],
+    randomness: Randomness,
+    *,
+    poisson: bool,
+    ranks: Ranks = ALONE,
+    privacy_unit: PrivacyUnit | None = None,
+) -> DrawStream:
+    """Return a new stream with the records and the batch size of `loader`, which may be ordinary or private.
+
+    A private loader keeps its privacy unit, unless another is given.
+    """
     if not isinstance(loader, DPDataLoader):
-        return DrawStream.over(loader, randomness, poisson=poisson, ranks=ranks)
+        return DrawStream.over(loader, randomness, poisson=poisson, ranks=ranks, privacy_unit=privacy_unit)
     earlier = loader._stream
-    return DrawStream.over(earlier.original, randomness, poisson=poisson, given_rate=earlier.given_rate, ranks=ranks)
+    return DrawStream.over(
+        earlier.original,
+        randomness,
+        poisson=poisson,
+        given_rate=earlier.given_rate,
+        ranks=ranks,
+        privacy_unit=earlier.privacy_unit if privacy_unit is None else privacy_unit,
+    )
 
 
 def loader_of(stream: DrawStream) -> DPDataLoader:

@@ -33,7 +33,10 @@ def records_of(loader: DataLoader[Any]) -> tuple[Pool, int]:
     batches = loader.batch_sampler
     if type(batches) is not BatchSampler:
         found = "no batch size" if batches is None else f"a {type(batches).__name__} as its batch_sampler"
-        raise DpgradError(f"The loader has {found}, and dpgrad must form the batches. Give it a batch_size instead.")
+        raise DpgradError(
+            f"The loader has {found}, and dpgrad must form the batches. Give it a batch_size instead. To keep the rows "
+            "of one person together, also pass privacy_unit=dpgrad.PrivacyUnit(ids), with an id for each row."
+        )
     pool = _pool_of(batches.sampler, dataset)
     if batches.batch_size > len(pool):
         raise InvalidArgumentError(

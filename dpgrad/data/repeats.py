@@ -52,10 +52,11 @@ class _Reads(NamedTuple):
         return min(self.start, last), max(self.start, last)
 
 
-def has_repeats(dataset: Any, pool: range | Indices) -> bool:
+def has_repeats(dataset: Any, pool: range | Indices, owners: Indices | None = None) -> bool:
     """Return whether two of the records at the indices `pool` are known to hold the same row.
 
     Rows are the same if they come from one dataset object, or from the same memory. Copies are not detected.
+    `owners` has the privacy unit of each index of `dataset`, if there are units. One of those may hold a row twice.
     """
     inner = dataset
     while isinstance(inner, Subset):
@@ -63,7 +64,7 @@ def has_repeats(dataset: Any, pool: range | Indices) -> bool:
     if not isinstance(inner, (ConcatDataset, StackDataset)):
         return False  # Repeats in a sampler or a Subset have been refused already.
 
-    records = np.arange(len(pool), dtype=np.int64)
+    records = np.arange(len(pool), dtype=np.int64) if owners is None else owners[as_indices(pool)]
     reads_by_space = defaultdict(list)
     for reads in _dataset_reads(dataset, as_indices(pool), records):
         reads_by_space[reads.space].append(reads)

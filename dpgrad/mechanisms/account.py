@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from dpgrad.accountants import Budget, Ledger
 from dpgrad.accountants.events import Event
+from dpgrad.accountants.ledger import use_unit
 from dpgrad.mechanisms.charging import StepFacts, amplifying_rate
 from dpgrad.mechanisms.clipping import ClippedSum
 from dpgrad.mechanisms.mechanism import Mechanism
@@ -28,6 +29,7 @@ class Account:
 
     def record(self, event: Event, facts: StepFacts, clipped: ClippedSum, noise: Noise) -> None:
         """Write one step in the ledger, with what the report says about it."""
+        use_unit(self.ledger, self.mechanism.unit)  # A ledger without steps may have been loaded over the engine's.
         self.ledger.record_event(
             event,
             unit=self.mechanism.unit,

@@ -28,6 +28,6 @@ class Mechanism:
         return self.event(noise_multiplier, StepFacts([fresh_draw], noise_discount))
 
 
-def dp_sgd(sampler: Sampler, randomness: Randomness) -> Mechanism:
+def dp_sgd(sampler: Sampler, randomness: Randomness, unit: str = RECORD) -> Mechanism:
     """Return DP-SGD: independent Gaussian noise on each step, amplified if `sampler` makes Poisson draws."""
-    return Mechanism(sampler, IndependentNoise(randomness), gaussian_event, RECORD, Adjacency.ADD_OR_REMOVE)
+    return Mechanism(sampler, IndependentNoise(randomness), gaussian_event, unit, Adjacency.ADD_OR_REMOVE)

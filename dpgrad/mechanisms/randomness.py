@@ -76,6 +76,10 @@ class Randomness(ABC):
             last = int(run[-1])
         return np.concatenate(runs)
 
+    def uniforms(self, count: int) -> NDArray[np.float64]:
+        """Return `count` independent numbers that are uniform on (0, 1]."""
+        return uniforms(self._random_bytes, count)
+
     def spawn(self, rank: int = 0) -> "Randomness":
         """Return an independent source of the same kind. Equal sources spawn another one for each `rank`."""
         return type(self)()

@@ -18,7 +18,7 @@ from dpgrad.accountants.ledger import description_of
 from dpgrad.accountants.pld import GDP_SLACK
 from dpgrad.accountants.settings import Setting
 from dpgrad.errors import InvalidArgumentError, PrivacyWarning
-from dpgrad.report.text import as_json, as_markdown, as_text
+from dpgrad.report.text import ONE_ROW, as_json, as_markdown, as_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,10 +26,9 @@ if TYPE_CHECKING:
 __all__ = ["PrivacyReport"]
 
 _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
-_PRIVACY_UNITS = {RECORD: "one row of the dataset"}
 
+_ROW_IS_UNIT = "One row of the dataset is one privacy unit. A person with several rows is protected less."
 _ASSUMPTIONS = (
-    "One row of the dataset is one privacy unit. A person with several rows is protected less.",
     "The loss is the declared mean or sum of one term per record. dpgrad follows the records from the dataset to the "
     "gradients, refuses what mixes them, and reports where it loses sight of them. It cannot see Python branches on a "
     "whole batch, every use of a number from .item() or of the batch's size, or what hooks and custom backward "
@@ -62,6 +61,7 @@ class PrivacyReport:
     mu: float
     #: Pairs of a false-positive rate and the highest true-positive rate that a membership attack can have at it.
     attack: tuple[tuple[float, float], ...]
+    #: "one row of the dataset", or the name of a `PrivacyUnit`. The settings' sizes and rates count these.
     privacy_unit: str
     adjacency: str
     steps: int
@@ -101,7 +101,7 @@ class PrivacyReport:
         true_positive_rates = 1 - pld.get_tradeoff(_FALSE_POSITIVE_RATES)
 
         cautions = _cautions(epsilon, accountant.steps, description.settings)
-        weak_delta = delta_warning(delta, description.largest_dataset_size)
+        weak_delta = delta_warning(delta, description.largest_dataset_size, ledger.unit)
         if weak_delta:
             warnings.warn(weak_delta, PrivacyWarning, stacklevel=2)
             cautions.insert(0, weak_delta)
@@ -113,14 +113,14 @@ class PrivacyReport:
             rdp_epsilon=rdp.get_epsilon(delta),
             mu=pld.get_mu(),
             attack=tuple(zip(_FALSE_POSITIVE_RATES, true_positive_rates.tolist(), strict=True)),
-            privacy_unit=_PRIVACY_UNITS[ledger.unit],
+            privacy_unit=ONE_ROW if ledger.unit == RECORD else ledger.unit,
             adjacency=ledger.adjacency.value,
             steps=accountant.steps,
             settings=description.settings,
             history=tuple(accountant.history),
             broken_assumptions=description.broken,
             warnings=tuple(cautions),
-            assumptions=_ASSUMPTIONS,
+            assumptions=(_unit_assumption(ledger.unit), *_ASSUMPTIONS),
             not_covered=_not_covered(description.settings),
             trained_with=description.trained_with,
             versions={
@@ -165,13 +165,24 @@ class PrivacyReport:
         return self.to_markdown()
 
 
-def delta_warning(delta: float, dataset_size: int | None) -> str | None:
-    """Return a warning if `delta` is too large to mean much for a dataset of this size."""
+def delta_warning(delta: float, dataset_size: int | None, unit: str = RECORD) -> str | None:
+    """Return a warning if `delta` is too large to mean much for a dataset of so many privacy units."""
     if not dataset_size or delta < 1 / dataset_size:
         return None
+    units, one = ("rows", "row") if unit == RECORD else ("privacy units", f"{unit}'s rows")
     return (
-        f"δ = {delta:g} is not below 1/N = {1 / dataset_size:.3g} for N = {dataset_size:,} rows. Publishing a random "
-        "row outright would meet such a guarantee. Choose a δ well below 1/N."
+        f"δ = {delta:g} is not below 1/N = {1 / dataset_size:.3g} for N = {dataset_size:,} {units}. Publishing a "
+        f"random {one} outright would meet such a guarantee. Choose a δ well below 1/N."
+    )
+
+
+def _unit_assumption(unit: str) -> str:
+    """Return what a guarantee for this privacy unit assumes of the dataset."""
+    if unit == RECORD:
+        return _ROW_IS_UNIT
+    return (
+        f"All rows of one {unit} have the same id, and hold nothing of any other. One whose rows have several ids is "
+        "protected less."
     )
 
 

@@ -15,8 +15,11 @@ from dpgrad.accountants.settings import Setting
 if TYPE_CHECKING:
     from dpgrad.report import PrivacyReport
 
+#: A report's `privacy_unit` if the user has named none.
+ONE_ROW = "one row of the dataset"
+
 _WIDTH = 100
-_MARKUP = re.compile(r"([\\`*|\[\]$]|(?<!\w)_)")  # An underscore within a word is not markup.
+_MARKUP = re.compile(r"([\\`*|\[\]$~&]|(?<!\w)_)")  # An underscore within a word is not markup.
 _ACCOUNTANTS = {
     "pld": "PLD (privacy loss distribution)",
     "rdp": "RDP (Rényi DP)",
@@ -26,6 +29,11 @@ _ADJACENCIES = {
     "add-or-remove": "add or remove one row",
     "zero-out": "zero-out: one row's gradient is replaced by zero. Adding or removing a row is not covered, because "
     "with fixed-size batches that displaces other rows",
+}
+_UNIT_ADJACENCIES = {
+    "add-or-remove": "add or remove all rows of one {name}",
+    "zero-out": "zero-out: the gradient of one {name} is replaced by zero. Adding or removing one is not covered, "
+    "because with fixed-size batches that displaces others",
 }
 _SAMPLINGS = {"poisson": "Poisson", "unamplified": "unamplified (no credit for sampling)"}
 _NOISE_SOURCES = {
@@ -122,9 +130,14 @@ def _bullets(texts: Sequence[str]) -> list[_Line]:
 
 
 def _guarantee_lines(report: "PrivacyReport") -> list[_Line]:
+    unit = report.privacy_unit
+    adjacency = _ADJACENCIES[report.adjacency]
+    if unit != ONE_ROW:
+        adjacency = _UNIT_ADJACENCIES[report.adjacency].format(name=unit)
+        unit = f"one {unit}, with all rows that have its id"
     return [
-        _Line("Privacy unit", report.privacy_unit),
-        _Line("Adjacency", _ADJACENCIES[report.adjacency]),
+        _Line("Privacy unit", unit),
+        _Line("Adjacency", adjacency),
         _Line("Accountant", _ACCOUNTANTS.get(report.accountant, report.accountant)),
         _Line("Its error", _accountant_error(report)),
         _Line("RDP, to compare", f"ε = {round_up(report.rdp_epsilon)}"),
@@ -156,7 +169,7 @@ def _training_sections(report: "PrivacyReport") -> list[_Section]:
     sections = []
     for number, setting in enumerate(report.settings, start=1):
         heading = f"Training, part {number}" if len(report.settings) > 1 else "Training"
-        sections.append(_Section(heading, _setting_lines(setting)))
+        sections.append(_Section(heading, _setting_lines(setting, report.privacy_unit)))
     if report.steps > sum(setting.steps for setting in report.settings):
         sigmas, rates, _ = zip(*report.history, strict=True)
         lines = [
@@ -168,16 +181,17 @@ def _training_sections(report: "PrivacyReport") -> list[_Section]:
     return sections
 
 
-def _setting_lines(setting: Setting) -> list[_Line]:
+def _setting_lines(setting: Setting, unit: str) -> list[_Line]:
+    counted = "" if unit == ONE_ROW else " privacy units"
     lines = [
         _Line("Steps", f"{setting.steps:,}"),
         _Line("Sampling", _SAMPLINGS[setting.sampling]),
         _Line("Sample rate q", _span(setting.sample_rate)),
-        _Line("Dataset size N", "unknown" if setting.dataset_size is None else f"{setting.dataset_size:,}"),
+        _Line("Dataset size N", "unknown" if setting.dataset_size is None else f"{setting.dataset_size:,}{counted}"),
     ]
     if setting.batch_size:
         label = "Expected batch size" if setting.sampling == "poisson" else "Batch size"
-        lines.append(_Line(label, _span(setting.batch_size)))
+        lines.append(_Line(label, _span(setting.batch_size) + counted))
     noise = _span(setting.noise_multiplier)
     if setting.clipping == "adaptive":
         noise += ", including the cost of adapting C"

@@ -18,6 +18,7 @@ from dpgrad.capture.sources import penalty_grads
 from dpgrad.capture.user_hooks import run_deferred
 from dpgrad.data.draw_stream import DrawStream
 from dpgrad.data.draws import Draw
+from dpgrad.data.unit_pieces import UnitRows
 from dpgrad.distributed.shards import from_shard, is_any_sharded, shard_of
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.mechanisms.charging import StepFacts
@@ -36,6 +37,7 @@ from dpgrad.training.gradients import CLEARED, ClaimedParameters, Gradients
 from dpgrad.training.late_remarks import LateRemarks
 from dpgrad.training.ledger_keeper import LedgerKeeper
 from dpgrad.training.origin import Origin
+from dpgrad.training.unit_steps import units_in, with_unit_caveat
 
 _IN_A_GRAPH = (
     "optimizer.step() was called while a graph was being recorded, as by torch.cuda.graph. Its replays would get no "
@@ -173,11 +175,12 @@ class DPOptimizer(Optimizer):
         origin = link.origin_of(gradients.batch, parameters.models)
         self._current_draw = origin.draw
         if not origin.follows_interrupt:
+            units = units_in(origin, gradients.batch)
             rates = [] if origin.is_whole_step else self._learning_rates()
             step = self._parts.accumulator.step_for(origin, rates, begin=self._new_step)
             self._report(step, gradients, origin)
             scale = LossScale.of(gradients.pending.values(), vars(self).get("grad_scale"))
-            self._clip_and_add(step, gradients, scale, origin)
+            self._clip_and_add(step, gradients, scale, origin, units)
             if origin.ends_step:
                 self._release(step, origin, scale)
             else:
@@ -217,15 +220,21 @@ class DPOptimizer(Optimizer):
         remark = None if step.remarked else gradients.remark(origin.batch)
         if remark is not None:
             step.remarked = True
-            origin.note_broken(remark)
+            origin.note_broken(with_unit_caveat(remark, origin))
         ledgers = [payer.ledger for payer in origin.payers]
         self._parts.late_remarks.note_piece(gradients.batch, ledgers, origin.ends_step)
 
-    def _clip_and_add(self, step: LogicalStep, gradients: Gradients, scale: LossScale, origin: Origin) -> None:
+    def _clip_and_add(
+        self, step: LogicalStep, gradients: Gradients, scale: LossScale, origin: Origin, units: UnitRows | None
+    ) -> None:
         parameters = step.core.clipped.parameters
         # Ranks then send some sums while they compute others, and a device never holds all of them in float32.
         postpone = origin.ends_step and (self._parts.link.ranks.size > 1 or not parameters[0].is_cpu)
-        finite = step.core.add(gradients.take(parameters, scale.unscale), origin.padding, postpone)
+        grads = gradients.take(parameters, scale.unscale)
+        if units is None:
+            finite = step.core.add(grads, origin.padding, postpone)
+        else:
+            finite = step.core.add(grads, origin.padding, postpone, unit_sizes=units.sizes, row_order=units.order)
         self._parts.dropped.note_piece(finite, [payer.ledger for payer in origin.payers], origin.ends_step)
         self._parts.accumulator.note_piece(step)
 

@@ -52,10 +52,12 @@ def check_settings(optimizer: DPOptimizer, stream: DrawStream, account: Account)
         "noise_multiplier": optimizer.noise_multiplier,
         "max_grad_norm": optimizer.max_grad_norm,
         "the dataset's size": len(stream.pool),
+        "privacy_unit": stream.unit_name,
+        "which rows each privacy unit owns, and how many a step takes (as a digest)": _units_digest(stream),
         "which rows the subset holds (as a digest)": _subset_digest(stream),
         "batch_size": stream.expected_batch_size,
         "the steps in an epoch": stream.epoch_length,
-        "the sampling": type(stream.sampler).__name__,
+        "the sampling": "fixed batches" if stream.sampler.sample_rate is None else "Poisson",
         "whether max_physical_batch_size is set": ranks.lockstep and stream.max_piece_size is not None,
         "clipping": parts_of(optimizer).rule,
         "loss_reduction": optimizer.loss_reduction,
@@ -67,6 +69,12 @@ def check_settings(optimizer: DPOptimizer, stream: DrawStream, account: Account)
         "the ledger so far": account.ledger.accountant.state_dict(),
     }
     require_equal(ranks.compare(settings), _REMEDY)
+
+
+def _units_digest(stream: DrawStream) -> int | None:
+    """Return a digest of the privacy units, if there are any. A unit's number decides its rank, so all must agree."""
+    units = stream.units
+    return None if units is None else digest(units.owners.tobytes() + units.taken.tobytes())
 
 
 def _subset_digest(stream: DrawStream) -> int | None:

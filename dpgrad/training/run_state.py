@@ -89,6 +89,7 @@ class RunState:
         try:
             saved_ledger = _checked_ledger(state)
             run_name = str(state["run"]["name"])
+            self._check_unit(saved_ledger)
             takes_over = self._takes_over(saved_ledger, run_name)
             self._check_parts(state)
             with_history = takes_over
@@ -102,6 +103,20 @@ class RunState:
             ) from error
         self._finish_loading(saved_ledger, run_name, with_history)
         return state
+
+    def _check_unit(self, saved: Ledger) -> None:
+        """Raise if the saved run protects another privacy unit than the one that this engine has been set up for."""
+        if self.optimizer is not None:
+            unit = _stream_of(self.optimizer).unit_name
+        elif self.run.rounds or self.ledger.accountant.steps:
+            unit = self.ledger.unit
+        else:
+            return  # `make_private` will compare its unit with the loaded ledger's.
+        if saved.unit != unit:
+            raise DpgradError(
+                f"It protects one {saved.unit!r:.60}, and this run protects one {unit!r:.60}. Guarantees for different "
+                "privacy units do not add up to one ε. Resume with the privacy_unit that it was trained with."
+            )
 
     def _takes_over(self, saved: Ledger, run_name: str) -> bool:
         """Return whether to go on from the saved place in the epoch, or raise if the two ledgers do not fit.

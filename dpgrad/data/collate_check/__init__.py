@@ -3,6 +3,7 @@
 - `check.py` is the way in. It wraps the function, and decides how much of each batch to check.
 - `spot_check.py` compares some records' rows in the batch with the rows that they get alone.
 - `replays.py` takes over if the function draws random numbers.
+- `row_order.py` finds which record each row is, if the rows belong to privacy units.
 - `trials.py` makes the extra calls of the function, and `state.py` undoes their side effects.
 - `columns.py` compares the results.
 

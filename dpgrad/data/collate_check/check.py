@@ -14,6 +14,7 @@ import numpy as np
 from dpgrad._base.containers import copied, shared_tables
 from dpgrad.data.batch_parts import EVERY_PART, Checked, Finding, Findings, Path
 from dpgrad.data.collate_check.columns import Columns, same
+from dpgrad.data.collate_check.row_order import RowOrder
 from dpgrad.data.collate_check.spot_check import SpotCheck
 from dpgrad.data.collate_check.state import Snapshot
 from dpgrad.data.collate_check.trials import Trials
@@ -27,11 +28,17 @@ _FIRST_BATCHES = 4
 
 
 class CheckedCollate:
-    """Calls `collate`, and returns its batch with the findings. `name` is what a finding calls the function."""
+    """Calls `collate`, and returns its batch with the findings. `name` is what a finding calls the function.
 
-    def __init__(self, collate: Callable[[list[Any]], Any], name: str) -> None:
+    With `finds_order`, it also returns which of the given records each row is.
+    """
+
+    def __init__(self, collate: Callable[[list[Any]], Any], name: str, finds_order: bool = False) -> None:
         self._collate = collate
         self._name = name
+        self._finds_order = finds_order
+        #: Whether the function has been seen to move records or to leave some out.
+        self._moves_records = False
         self._layout: BatchLayout | None = None
         #: The last snapshot of the function's state. It saves searching for that state again in every batch.
         self._state: Snapshot | None = None
@@ -50,7 +57,7 @@ class CheckedCollate:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave what has been learnt out of pickles and copies. It refers to objects of this process."""
-        return type(self), (self._collate, self._name)
+        return type(self), (self._collate, self._name, self._finds_order)
 
     def __call__(self, records: Any) -> Checked:
         if not isinstance(records, list) or len(records) < 2:
@@ -69,19 +76,22 @@ class CheckedCollate:
         value, trials = self._collate_real_batch(records, unchanged, thorough)
         # If the function reuses its memory, a trial overwrites `value`.
         kept = copied(value, self._shared) if thorough or self._reuses_memory else value
+        places = None
         try:
             with np.errstate(all="ignore"):
                 if thorough:
                     self._note_side_effects(trials, given, value)
                 trials.copies_results = self._reuses_memory
                 findings = self._findings(trials, kept, thorough)
+                if self._finds_order and EVERY_PART not in findings:
+                    places = self._places(trials, kept, findings, thorough)
         except Exception:  # A batch may hold anything, and one that cannot be compared must still be trained on.
             findings = {EVERY_PART: Finding(f"{self._name} returns values that cannot be compared between batches")}
         finally:
             trials.finish()
         if findings:
             self._has_findings = True
-        return Checked(kept if self._reuses_memory else value, findings)
+        return Checked(kept if self._reuses_memory else value, findings, places)
 
     def _needs_thorough_check(self) -> bool:
         """Return whether this batch gets the costly check: early on, at ever longer intervals, and after a finding."""
@@ -121,6 +131,17 @@ class CheckedCollate:
         left_some_out = real.size != len(trials.records)
         spots = self._choose_spots(trials.records, _THOROUGH_SPOTS if thorough or left_some_out else _SPOTS)
         return SpotCheck(trials, real, self._name, self._random_parts).findings(spots)
+
+    def _places(self, trials: Trials, value: Any, findings: Findings, thorough: bool) -> list[int] | None:
+        """Return the places of the records in the real batch, `value`. Add to `findings` if nothing shows them."""
+        assert self._layout is not None
+        order = RowOrder(trials, Columns(self._layout, value, trials.records), findings)
+        if not order.paths:
+            findings[EVERY_PART] = Finding(f"{self._name} returns nothing that shows the order of its records")
+            return None
+        places = order.places(thorough or self._moves_records)
+        self._moves_records |= places is not None
+        return places
 
     def _choose_spots(self, records: list[Any], count: int) -> list[int]:
         """Return the places of the records to collate alone: `count` at random, and every record that is None."""

@@ -50,6 +50,8 @@ class Replays:
         `unmatched` has the parts in which a record's row differed from its row alone, each with that record's place.
         """
         suspicions = self._suspicions(unmatched)
+        if self._trials.moves_rows:  # Unless it only seemed so, because the replays got other random numbers.
+            self._trials.moves_rows = bool(self._not_reproduced_one_at_a_time(set(self._real.rows)))
         remaining = self._not_reproduced_one_at_a_time(set(suspicions))
         return {path: suspicions[path] for path in remaining}
 
@@ -120,6 +122,7 @@ class Replays:
                 differing_by_replay.append([path for path, differs in by_part.items() if differs[row]])
             closest = self._closest_replay(row, differing_by_replay)
             changed.update(differing_by_replay[closest])
+            self._trials.moves_rows |= row not in self._groups[closest]
             if differing_by_replay.count([]) == 1:
                 sole_matches[closest] += 1
 

@@ -54,6 +54,8 @@ class Trials:
         self.layout: BatchLayout | None = None
         #: Whether each result is copied. The caller sets it if the function writes each batch over the previous one.
         self.copies_results = False
+        #: Whether the replays have found a record in another row than its place.
+        self.moves_rows = False
         self._beside_cache: dict[tuple[int, int], Columns | None] = {}
 
     def call(self, records: list[Any], rewind: bool = True) -> Any:

@@ -1,0 +1,109 @@
+"""Finding which of the given records each row of a collated batch is.
+
+That does not matter while each row is clipped on its own. But the rows of a privacy unit are clipped together, and are
+known only by their places, so a function that sorts its records or leaves some out must be followed.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from dpgrad.data.batch_parts import Findings, Path, is_array
+from dpgrad.data.collate_check.columns import Columns, in_a_corner, same
+from dpgrad.data.collate_check.trials import Trials
+
+
+class RowOrder:
+    """The order of the `real` batch's rows. A part with one of the `findings` is no evidence of it."""
+
+    def __init__(self, trials: Trials, real: Columns, findings: Findings) -> None:
+        self._trials = trials
+        self._real = real
+        trusted = [path for path in real.rows if path not in findings]
+        #: The parts to go by, the cheapest to compare first. Lists have no `size`, and come last.
+        self.paths = sorted(trusted, key=lambda path: getattr(real.rows[path], "size", np.inf))
+
+    def places(self, thorough: bool) -> list[int] | None:
+        """Return the place of each row's record, as `Checked.places` has it.
+
+        Without `thorough`, this misses a function that rotates every batch.
+        """
+        if self._real.size != len(self._trials.records):
+            return self._search(may_keep_order=False)
+        if self._trials.draws_randomly:
+            # A record gets other values alone. But the replays have compared every row already.
+            return self._search(may_keep_order=False) if self._trials.moves_rows else None
+        follows_rotation = self._follows_rotation()
+        if follows_rotation and not thorough:
+            return None
+        return self._search(may_keep_order=follows_rotation)
+
+    def _follows_rotation(self) -> bool:
+        """Return whether moving the first record to the end does just that to the rows. Sorted rows never do so."""
+        records = self._trials.records
+        rotated = self._trials.columns([*records[1:], records[0]])
+        if rotated is None:
+            return False
+        return all(same(rotated.rows.get(path), _rotated(self._real.rows[path])) for path in self.paths)
+
+    def _search(self, may_keep_order: bool) -> list[int] | None:
+        """Find each record's row by the values that it gets alone.
+
+        With `may_keep_order`, other evidence says that no row has moved, and settles a choice between several rows.
+        """
+        batches_alone = self._kept_records_alone()
+        if len(batches_alone) != self._real.size:
+            return []
+        places = [0] * self._real.size
+        free_rows = set(range(self._real.size))
+        row = 0
+        # The longest go first, because a short record may look like the start of a long one with padding.
+        for place in sorted(batches_alone, key=lambda place: -sum(self._trials.extents[place])):
+            # Its own place is the likeliest. If the rows are sorted by length, it is beside the previous record's row.
+            previous_row = row
+            candidates = sorted(free_rows, key=lambda each: (each != place, abs(each - previous_row)))
+            best_rows = self._best_rows(batches_alone[place], candidates)
+            row = best_rows[0]
+            if not (may_keep_order and row == place) and not self._are_alike(best_rows):
+                return []
+            places[row] = place
+            free_rows.remove(row)
+        return None if places == list(range(len(self._trials.records))) else places
+
+    def _kept_records_alone(self) -> dict[int, Columns]:
+        """Return, by its place, the batch that each record gets alone, unless the function leaves it out."""
+        batches = {place: self._trials.alone(place) for place in range(len(self._trials.records))}
+        return {place: alone for place, alone in batches.items() if alone is not None and alone.size and alone.rows}
+
+    def _best_rows(self, alone: Columns, candidates: list[int]) -> list[int]:
+        """Return the first of `candidates` that is the record in `alone`, or else all that fit it in most parts.
+
+        A part fits no row if it is random, or is padded in an unusual way, as position ids are.
+        """
+        for row in candidates:
+            if all(self._fits(path, row, alone) for path in self.paths):
+                return [row]
+        fitting_parts = {row: sum(self._fits(path, row, alone) for path in self.paths) for row in candidates}
+        most = max(fitting_parts.values())
+        return [row for row in candidates if fitting_parts[row] == most]
+
+    def _fits(self, path: Path, row: int, alone: Columns) -> bool:
+        """Return whether `row` of the part at `path` is the record's, with nothing but padding around it."""
+        real = self._real
+        if not real.holds(path, row, alone):
+            return False
+        if path in real.offsets or path not in alone.rows or not is_array(real.rows[path]):
+            return True
+        # `holds` ignores the padding's value wherever it stands, so it takes [0, 5] for [5, 0].
+        return in_a_corner(real.rows[path][row], alone.rows[path][0])
+
+    def _are_alike(self, rows: list[int]) -> bool:
+        """Return whether the `rows` are all equal, so that it makes no difference which record is which."""
+        first, *others = rows
+        parts = [self._real.rows[path] for path in self.paths]
+        return all(same(part[row], part[first]) for row in others for part in parts)
+
+
+def _rotated(rows: Any) -> Any:
+    """Return an array or a list with its first row moved to the end."""
+    return np.roll(rows, -1, axis=0) if isinstance(rows, np.ndarray) else [*rows[1:], rows[0]]

@@ -1,0 +1,123 @@
+"""Rows stay with their privacy units when a collate function or a dataset moves them or leaves some out."""
+
+import random
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from dpgrad import DpgradError
+from dpgrad.data.collate_check.check import CheckedCollate
+from tests.oracle import charging
+from tests.unit_runs import UnitRun
+
+
+def by_value(rows):
+    return default_collate(sorted(rows, key=lambda row: float(row[0][0])))
+
+
+def by_label_after_stacking(rows):
+    columns = default_collate(rows)
+    order = columns[1].argsort(stable=True)
+    return [column[order] for column in columns]
+
+
+def rotated(rows):
+    return default_collate([*rows[1:], rows[0]])
+
+
+def shuffled(rows):
+    return default_collate(random.sample(rows, len(rows)))
+
+
+def without_some(rows):
+    columns = default_collate(rows)
+    return [column[columns[2] % 4 != 3] for column in columns]
+
+
+class ReadsInOrder(list):
+    """Sorts the indices of a batch, as a reader of HDF5 files must."""
+
+    def __getitems__(self, indices):
+        return [self[index] for index in sorted(indices)]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "collate", "options"),
+    [
+        (list, lambda rows: default_collate(rows), {}),
+        (list, by_value, {"max_physical_batch_size": 6, "pad_to_multiple_of": 3}),
+        (list, by_label_after_stacking, {}),
+        (list, rotated, {}),
+        (list, shuffled, {}),
+        (list, without_some, {}),
+        (ReadsInOrder, default_collate, {}),
+        (ReadsInOrder, by_value, {}),
+    ],
+)
+def test_units_are_exact_wherever_their_rows_land(dataset, collate, options):
+    def loader(data):
+        return DataLoader(dataset(data), 2, collate_fn=collate)
+
+    random.seed(0)
+    with charging(16, 2 / 8) as engine:
+        run = UnitRun(engine=engine, loader=loader, **options)
+        for pieces in run.draws(epochs=4):
+            run.assert_exact(pieces)
+
+
+def pad(rows):
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+
+def masked(rows):
+    tokens = pad(rows)
+    return tokens.masked_fill(torch.rand(tokens.shape) < 0.3, -1)
+
+
+def masked_one_by_one(rows):
+    return pad([row + torch.rand(int(row.sum()) + 1)[0] for row in rows])
+
+
+def with_positions(rows):
+    mask = pad([torch.ones_like(row) for row in rows])
+    return pad(rows), mask.cumsum(1) + torch.arange(mask.shape[1])
+
+
+def with_offsets(rows):
+    return torch.cat(rows), torch.tensor([0, *map(len, rows[:-1])]).cumsum(0)
+
+
+TOKENS = [torch.tensor(row) for row in ([5, 5], [0, 5], [5, 5, 7], [5, 0], [3], [1, 2, 3, 4], [2, 2], [9], [4, 1], [6])]
+
+
+@pytest.mark.parametrize("collate", [pad, masked, masked_one_by_one, with_positions, with_offsets])
+def test_padding_and_chance_are_not_taken_for_moves(collate):
+    checked = CheckedCollate(collate, "it", finds_order=True)
+    for size in (2, 3, 10, 10, 5, 10, 9):
+        assert checked(random.sample(TOKENS, size))[1:] == ({}, None)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_sequences_that_are_sorted_by_length_are_told_from_their_look_alikes(reverse):
+    checked = CheckedCollate(lambda rows: pad(sorted(rows, key=len, reverse=reverse)), "it", finds_order=True)
+    assert checked(TOKENS).places == sorted(range(10), key=lambda place: len(TOKENS[place]), reverse=reverse)
+
+
+def test_first_move_is_found_in_a_batch_that_gets_only_a_spot_check():
+    checked = CheckedCollate(lambda rows: pad(sorted(rows, key=len)), "it", finds_order=True)
+    rows = [torch.tensor([number]) for number in range(1, 41)]
+    assert all(checked(rows).places is None for _ in range(4))
+    rows[-2] = torch.tensor([1, 2])
+    assert checked(rows).places == [*range(38), 39, 38]
+
+
+def test_step_is_refused_if_moved_rows_cannot_be_found():
+    def noisy_and_shuffled(rows):
+        x, y, _ = shuffled(rows)
+        return x + torch.randn_like(x), y
+
+    run = UnitRun(batch_size=8, loader=lambda data: DataLoader(list(data), 8, collate_fn=noisy_and_shuffled))
+    with pytest.raises(DpgradError, match="in the order that they are given"):
+        run.step(*next(iter(run.loader)))
+    assert run.engine.accountant.steps == 0
