@@ -56,7 +56,8 @@ def _run_on_stand_ins(forward: Forward, scope: Scope, arguments: Any, once: bool
 
     Return None if the model fails on every way of filling its arguments.
     """
-    filler = Batch(RECORDS, fills=scope.batch)
+    assert scope.batch is not None
+    filler = Batch(RECORDS, fills=scope.batch, row_counts=scope.batch.row_counts)
     attempts = filled_arguments(scope.root, arguments, filler)
     while True:
         with disable_torch_function():  # The generator computes with tagged tensors, which must not be traced.

@@ -15,6 +15,7 @@ from dpgrad._base.containers import children, copied, map_tensors, replaced
 from dpgrad.capture.gaps import Gap, Path, as_dense_tensor, bag_offset_paths, filled_shape, find_gaps, matchings
 from dpgrad.capture.stand_ins import RECORDS, StandIn, latest_empty_draw, packed_rows, record_rows
 from dpgrad.capture.traced_tensors import follow
+from dpgrad.tracing.joined_rows import joined_rows
 from dpgrad.tracing.storage import set_tag
 from dpgrad.tracing.tags import Batch, Rows, leading_rows
 
@@ -31,7 +32,8 @@ def filled_arguments(module: nn.Module, arguments: Any, filler: Batch) -> Iterat
         stand_ins = latest.stand_ins
     gaps = find_gaps(arguments, stand_ins, bag_offset_paths(module, arguments))
     integer_choices = _integers_to_try(module, gaps)
-    if stand_ins:
+    # The record that stands in may happen to have no rows.
+    if not all(isinstance(stand_in.full, Tensor) and not stand_in.full.numel() for stand_in in stand_ins):
         for matching in matchings(gaps, stand_ins):
             yield _fill_gaps(arguments, gaps, matching, filler, integer_choices[0])
     no_stand_ins = [None] * len(gaps)
@@ -99,6 +101,14 @@ def _rows_along(tensor: Tensor, axis: int, filler: Batch) -> Rows | None:
     return leading_rows(filler, axis, inner=rows_per_record)
 
 
+def _rows_of_stand_in(full: Tensor, stand_in: StandIn, filler: Batch) -> Rows | None:
+    """Return the rows of `full`, which has the values of `stand_in`."""
+    if stand_in.owners is None:
+        return _rows_along(full, stand_in.axis, filler)
+    rows = joined_rows(filler, stand_in.axis, stand_in.owners)
+    return None if rows is None else rows.doubted(stand_in.doubt)
+
+
 def _made_up(gap: Gap, filler: Batch, integer: int) -> Any:
     """Return two made-up records for `gap`: `integer` for integers, and ones for other tensors.
 
@@ -135,7 +145,7 @@ def _from_stand_in(gap: Gap, stand_in: StandIn, filler: Batch) -> Any:
     if dense is None:
         return copied(full)
     if empty.shape == getattr(stand_in.empty, "shape", None) or 0 not in empty.shape:
-        return _tagged_like(dense, empty, _rows_along(dense, stand_in.axis, filler))
+        return _tagged_like(dense, empty, _rows_of_stand_in(dense, stand_in, filler))
     return _resized_to_fit(dense, stand_in.axis, empty, filler)
 
 

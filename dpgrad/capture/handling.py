@@ -17,6 +17,7 @@ from dpgrad.capture.no_records import EMPTY_RULES
 from dpgrad.capture.pending import SET_DATA
 from dpgrad.capture.routing import SELF_TAGGING, body_of, route
 from dpgrad.capture.rules.class_losses import CLASS_LOSSES, class_loss
+from dpgrad.capture.rules.joined_means import AVERAGING_CALLS, mean_within_records
 from dpgrad.capture.rules.recurrent import CELL_CALLS, cell
 from dpgrad.tracing.addresses import Address
 from dpgrad.tracing.escapes import note_escape, note_out_of_sight
@@ -81,6 +82,8 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
         current.scope.may_read_gradients = True
 
     # Calls that dpgrad makes in its own way.
+    if func in AVERAGING_CALLS and (mean := mean_within_records(func, args, kwargs)) is not None:
+        return mean
     if func in CLASS_LOSSES:
         return class_loss(func, args, kwargs)
     if func in EMPTY_RULES and args and not args[0].numel():

@@ -8,6 +8,7 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad.tracing.tags import Batch, Rows, leading_rows, rows_with_owners
@@ -27,6 +28,9 @@ class StandIn(NamedTuple):
     full: Any
     #: The axis of `full` that holds the records.
     axis: int
+    #: In a joined batch, the record of each row of `full`, and the doubt about those rows.
+    owners: Tensor | None = None
+    doubt: str | None = None
 
 
 # The latest empty draw, if there has been one.

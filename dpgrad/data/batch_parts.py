@@ -88,6 +88,31 @@ Findings = dict[Path, Finding]
 EVERY_PART: Path = (..., ...)
 
 
+class PartRows(NamedTuple):
+    """The rows of one array in a joined batch."""
+
+    #: The record of each row.
+    owners: np.ndarray
+    #: If its values are indices that have been offset, each record's number of rows in what they may point into.
+    targets: tuple[np.ndarray, ...] = ()
+    #: Whether all of a record's values have the same offset.
+    has_one_offset: bool = True
+
+
+@dataclass(frozen=True)
+class Ownership:
+    """Which record each row comes from, in a *joined* batch: one whose records may have any number of rows."""
+
+    #: For each record, its index in the list that the collate function was given. One without any rows is left out.
+    places: tuple[int, ...]
+    #: The arrays in which each record has been found with the rows that it gets alone.
+    parts: dict[Path, PartRows]
+    #: The vectors that say where the records' segments start and end, such as `cu_seqlens`.
+    bounds: frozenset[Path]
+    #: Each record's number of rows, for all the parts that differ in those.
+    row_counts: tuple[np.ndarray, ...]
+
+
 class Checked(NamedTuple):
     """What a collate function returned, together with what the check of that function found."""
 
@@ -96,6 +121,8 @@ class Checked(NamedTuple):
     #: For each of the batch's records, its place among those that the function was given. It is empty if they could
     #: not be found, and None if they are all there and in order, or if nobody has asked.
     places: list[int] | None = None
+    #: None if each record has one row.
+    ownership: Ownership | None = None
 
 
 def as_checked(batch: Any) -> Checked:

@@ -16,15 +16,30 @@ from dpgrad._base.containers import SCALARS, children, members, replaced, shared
 from dpgrad._base.torch_private import base_of
 from dpgrad.capture.stand_ins import StandIn, offer, packed_rows, record_rows
 from dpgrad.capture.traced_tensors import watch
-from dpgrad.data.batch_parts import Finding, Findings, Kind, Part, Path, emptied, is_collection, is_dense, is_irregular
+from dpgrad.data.batch_parts import (
+    Finding,
+    Findings,
+    Kind,
+    Ownership,
+    Part,
+    PartRows,
+    Path,
+    emptied,
+    is_collection,
+    is_dense,
+    is_irregular,
+)
 from dpgrad.data.no_numbers import NoScalarTensors, no_numbers
 from dpgrad.data.no_tensors import NoTensors
+from dpgrad.tracing.joined_rows import joined_rows, offsets_into
+from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.storage import fills_storage, set_tag
 from dpgrad.tracing.tags import Batch, Mixed, Rows, Tag, leading_rows
 
 _CONCATENATED = Mixed(
-    "the collate function joins the records end to end, as for graphs, and not along an axis with one row each",
+    "the collate function joins the records end to end, in rows that are not those which each record gets alone",
     concatenated=True,
+    remedy=f"Compute each record's rows in the dataset, and have the collate function only join them. {ONE_BY_ONE}",
 )
 _NOT_TENSORS = "the collate function returns the records' values as numbers, arrays or objects, and not as tensors"
 _IRREGULAR = "the collate function returns sparse or nested tensors"
@@ -34,9 +49,14 @@ _CHANGING = "the collate function returns batches that differ in structure"
 class Tagger:
     """Tags the parts of one batch, in the light of what the check of the collate function found."""
 
-    def __init__(self, batch: Batch, parts: list[Part], findings: Findings) -> None:
+    def __init__(self, batch: Batch, parts: list[Part], findings: Findings, ownership: Ownership | None) -> None:
         self._batch = batch
         self._findings = findings
+        #: The parts of a joined batch whose rows are known. In an empty draw, these are the rows of the stand-ins.
+        self._joined = {} if ownership is None else ownership.parts
+        self._bounds = frozenset() if ownership is None else ownership.bounds
+        if ownership is not None:
+            batch.row_counts = tuple(map(torch.from_numpy, ownership.row_counts))
         #: The large tables that the records of the list being tagged share, by `id`.
         self._tables: dict[int, Any] = {}
         #: Whether any value has been left without a tag.
@@ -78,9 +98,14 @@ class Tagger:
         if part.kind is Kind.ITEMS and type(empty) in (list, tuple) and part.value:
             empty = self._with_item_type(empty, part.value[0])
         if part.kind not in (Kind.FIXED, Kind.UNKNOWN):
-            stand_in = StandIn(_last_name_in(part.path), empty, part.value, part.axis)
+            stand_in = StandIn(_last_name_in(part.path), empty, part.value, part.axis, *self._joined_stand_in(part))
             self._batch.stand_ins.append(stand_in)
         return empty
+
+    def _joined_stand_in(self, part: Part) -> tuple[Tensor | None, str | None]:
+        """Return the owners of the rows of a joined stand-in and the doubt about them, or None for each."""
+        rows = self._joined.get(part.path)
+        return (None, None) if rows is None else (torch.from_numpy(rows.owners), _doubt_about_offsets(rows))
 
     def _with_item_type(self, empty: Any, item: Any) -> Any:
         """Return an empty list or tuple from which torch makes a tensor of the type that items like `item` give."""
@@ -102,10 +127,14 @@ class Tagger:
         """Return the tag of offsets and sizes. They count as constants, and are not taken for rows by their size."""
         return Rows(self._batch, None, guess=True)
 
-    def _tag_for(self, part: Part) -> Tag:
+    def _tag_for(self, part: Part) -> Tag | None:
         """Return the tag that a dense tensor gets if nothing was found wrong with it."""
-        if part.kind is Kind.BOUNDS:
+        if part.kind is Kind.BOUNDS or part.path in self._bounds:
             return self._constant_tag()
+        if self._batch.size > 1 and part.path in self._joined:
+            part_rows = self._joined[part.path]
+            rows = joined_rows(self._batch, part.axis, torch.from_numpy(part_rows.owners))
+            return None if rows is None else rows.doubted(_doubt_about_offsets(part_rows))
         if self._batch.size <= 1 or part.records == self._batch.size:
             return leading_rows(self._batch, part.axis)
         return _CONCATENATED
@@ -198,6 +227,13 @@ class Tagger:
             batch.left = reason or usual_reason
 
 
+def _doubt_about_offsets(rows: PartRows) -> str | None:
+    """Return the doubt about a part with these `rows`, if it holds indices that have been offset."""
+    if not rows.targets:
+        return None
+    return offsets_into(tuple(map(torch.from_numpy, rows.targets)), rows.has_one_offset)
+
+
 def _doubt_about_whole_batch(parts: list[Part], findings: Findings) -> str | None:
     """Return the reason of the first finding that cannot be put on its own part, and so goes on all the others."""
     carriers = {part.path for part in parts if _can_carry(part, findings.get(part.path))}
@@ -231,7 +267,7 @@ def _is_plain_constant(value: Any) -> bool:
         return len(value) == 0
     return (
         type(value) in SCALARS
-        or isinstance(value, (np.ndarray, np.generic, torch.dtype, torch.device))
+        or isinstance(value, (np.ndarray, np.generic, torch.dtype, torch.device, type))
         or is_dense(value)
     )
 

@@ -178,16 +178,17 @@ class BatchLayout:
         Returns:
             What the training loop gets, the `Batch` that its tags refer to, and whether any of its values has no tag.
         """
-        value, findings, _ = as_checked(value)
+        value, findings, _, ownership = as_checked(value)
         with disable_torch_function():
             parts = self.parts(value)
             if drawn:
-                batch = Batch(count_records(parts, drawn), padding=padding)
-                tagger = Tagger(batch, parts, findings)
+                size = count_records(parts, drawn) if ownership is None else len(ownership.places)
+                batch = Batch(size, padding=padding)
+                tagger = Tagger(batch, parts, findings, ownership)
                 value = self.map(value, tagger.tagged)
             else:
                 batch = Batch(0)
-                tagger = Tagger(batch, parts, findings={})
+                tagger = Tagger(batch, parts, {}, ownership)
                 value = self.map(value, tagger.emptied)
         return value, batch, tagger.opaque
 

@@ -34,6 +34,7 @@ UNCHECKED_PADDING = (
     "With pad_to_multiple_of, ε also needs every row that left torch to come back in its own place, or copies of a "
     "record count as records. verify_step does not check that."
 )
+_JOINED = "joins the records end to end, or holds their offsets"
 
 
 class Filled(NamedTuple):
@@ -53,6 +54,8 @@ def filled(layout: BatchLayout, collated: Any, drawn: int, multiple: int) -> Fil
         return Filled(collated, size=0, padding=0)
     checked = as_checked(collated)
     value = checked.value
+    if checked.ownership is not None:
+        _refuse_joined(layout, value)
     with disable_torch_function():
         parts = layout.parts(value)
         records = count_records(parts, drawn)
@@ -63,6 +66,15 @@ def filled(layout: BatchLayout, collated: Any, drawn: int, multiple: int) -> Fil
             value = layout.map(value, lambda part: _filled_part(part, padding))
             value = layout.with_size(value, records, records + padding)
     return Filled(checked._replace(value=value), records + padding, padding)
+
+
+def _refuse_joined(layout: BatchLayout, value: Any) -> None:
+    """Raise for a batch whose records may have several rows, naming the part that shows it if there is one."""
+    for part in layout.parts(value):
+        if part.kind is Kind.JOINED:
+            place = "".join(f"[{key!r}]" for key in part.path)
+            raise _cannot_fill(f"batch{place} {_JOINED}")
+    raise _cannot_fill(f"the collate function {_JOINED}")
 
 
 def _check_fillable(parts: list[Part], records: int) -> None:
@@ -83,7 +95,7 @@ def _obstacle(part: Part, records: int) -> str | None:
     if part.kind is Kind.UNKNOWN:
         return "differs in structure from batch to batch"
     if part.kind in (Kind.JOINED, Kind.BOUNDS):
-        return "joins the records end to end, or holds their offsets"
+        return _JOINED
     if is_irregular(part.value):
         return "is a sparse or nested tensor"
     if isinstance(part.value, Mapping):

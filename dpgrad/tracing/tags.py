@@ -76,6 +76,8 @@ class Batch:
     guessed_for: set[int] = field(default_factory=set)
     #: How many of its last records are padding, which count for nothing.
     padding: int = 0
+    #: If its records may have any number of rows: each record's number, for all the parts that differ in those.
+    row_counts: tuple[Tensor, ...] | None = field(default=None, repr=False)
     #: The checks of the model that was last called on it, or None if none has been.
     late_checks: LateChecks | None = None
     #: For a whole batch, the checks that the step on it must see through.

@@ -197,14 +197,18 @@ def test_undeclared_time_first_input_is_refused():
     assert_refused(nn.LSTM(4, 3).double(), [reals(5, 7, 4)], lambda m, x: m(x)[0].mean(), "batch_first")
 
 
-def test_concatenated_graphs_are_refused():
+def test_concatenated_rows_that_are_centred_together_are_refused():
+    def collate(graphs):
+        nodes = torch.cat(graphs)
+        return nodes - nodes.mean(0)
+
     graphs = [reals(nodes, 4) for nodes in (3, 2, 5)]
     model = mlp()
     model, _, loader = dpgrad.PrivacyEngine().make_private(
         module=model, optimizer=torch.optim.SGD(model.parameters()), noise_multiplier=1, max_grad_norm=1,
-        data_loader=DataLoader(graphs, 3, collate_fn=torch.cat),
+        data_loader=DataLoader(graphs, 3, collate_fn=collate),
     )  # fmt: skip
-    with pytest.raises(DpgradError, match="end to end"):
+    with pytest.raises(DpgradError, match="depend on the other records"):
         model(next(iter(loader))).mean().backward()
 
 

@@ -59,7 +59,9 @@ def mean_of_losses(func: Any, losses: Tensor, rows: Rows, arguments: dict[str, A
     """Return the tagged mean of the tokens' `losses`, which `func(**arguments)` gave. The tracer must be off."""
     tag = _tag_of_mean(rows, f"`{func.__name__}` in {where()}")
     has_one_token_each = rows.axis is not None and rows.owners is None and losses.numel() == rows.batch.size
-    if in_model:
+    # In a joined batch, the user has no way to tell the records' rows apart. Class weights would cancel, though.
+    is_joined = rows.batch.row_counts is not None and arguments["weight"] is None
+    if in_model or is_joined:
         # A token that is not counted has a loss of 0, so dividing by a count of one or none changes nothing.
         loss = _mean(losses) if has_one_token_each else _mean_within_records(losses, rows, arguments)
     else:

@@ -16,6 +16,7 @@ from dpgrad.capture.rules.layers import ids_by_record
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.embedding import lookup_grads
 from dpgrad.grad_samplers.sample_grads import SampleGrads, widen
+from dpgrad.tracing.joined_rows import Offsets
 from dpgrad.tracing.known_values import values_on_host
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.storage import set_tag, tag_of
@@ -56,7 +57,7 @@ def _bag_rows(entry_tags: list[Tag | None], offsets_tag: Tag | None, bag_of: Ten
     if batch is None:
         return None
     bags_per_record = bags // max(batch.size, 1)
-    doubt = next((tag.doubt for tag in known_rows if tag.doubt), None)
+    doubt = next((tag.doubt for tag in known_rows if tag.doubt and not _are_offsets(tag, offsets_tag)), None)
     rows = leading_rows(batch, inner=bags_per_record).doubted(doubt)
 
     entry_owners = rows.row_owners(bags)[bag_of]
@@ -70,6 +71,11 @@ def _bag_rows(entry_tags: list[Tag | None], offsets_tag: Tag | None, bag_of: Ten
     if offsets_tag.guess and offsets_tag.axis is None:
         return rows  # The loader's offsets that include the end, which have no row for each record.
     return None if rows.join(offsets_tag) is None else rows
+
+
+def _are_offsets(rows: Rows, offsets_tag: Tag | None) -> bool:
+    """Return whether the only doubt about `rows` is that they are offsets, which is how the call uses them."""
+    return rows is offsets_tag and isinstance(rows.doubt, Offsets)
 
 
 def _fits_owners(tag: Tag | None, batch: Batch, entry_owners: Tensor) -> bool:

@@ -4,6 +4,7 @@
 - `spot_check.py` compares some records' rows in the batch with the rows that they get alone.
 - `replays.py` takes over if the function draws random numbers.
 - `row_order.py` finds which record each row is, if the rows belong to privacy units.
+- `joined_check.py` takes over if a record may have several rows, and `row_owners.py` finds the record of each.
 - `trials.py` makes the extra calls of the function, and `state.py` undoes their side effects.
 - `columns.py` compares the results.
 

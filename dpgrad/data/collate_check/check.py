@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from dpgrad._base.containers import copied, shared_tables
-from dpgrad.data.batch_parts import EVERY_PART, Checked, Finding, Findings, Path
+from dpgrad.data.batch_parts import EVERY_PART, Checked, Finding, Findings, Ownership, Path
 from dpgrad.data.collate_check.columns import Columns, same
+from dpgrad.data.collate_check.joined_check import Explained, JoinedCheck
 from dpgrad.data.collate_check.row_order import RowOrder
 from dpgrad.data.collate_check.spot_check import SpotCheck
 from dpgrad.data.collate_check.state import Snapshot
@@ -48,6 +49,8 @@ class CheckedCollate:
         self._changes_records = False
         #: Whether it has been seen to write a batch over the previous one.
         self._reuses_memory = False
+        #: Whether it has been seen to give a record several rows.
+        self._joins_records = False
         #: The parts that have been seen to depend on random numbers.
         self._random_parts: set[Path] = set()
         #: The parts that have come out differently for the same records and the same random state.
@@ -77,13 +80,17 @@ class CheckedCollate:
         # If the function reuses its memory, a trial overwrites `value`.
         kept = copied(value, self._shared) if thorough or self._reuses_memory else value
         places = None
+        ownership = None
         try:
             with np.errstate(all="ignore"):
                 if thorough:
                     self._note_side_effects(trials, given, value)
                 trials.copies_results = self._reuses_memory
-                findings = self._findings(trials, kept, thorough)
-                if self._finds_order and EVERY_PART not in findings:
+                findings, ownership = self._findings(trials, kept, thorough)
+                if self._finds_order and ownership is not None:
+                    is_in_order = ownership.places == tuple(range(len(trials.records)))
+                    places = None if is_in_order else list(ownership.places)
+                elif self._finds_order and EVERY_PART not in findings:
                     places = self._places(trials, kept, findings, thorough)
         except Exception:  # A batch may hold anything, and one that cannot be compared must still be trained on.
             findings = {EVERY_PART: Finding(f"{self._name} returns values that cannot be compared between batches")}
@@ -91,7 +98,7 @@ class CheckedCollate:
             trials.finish()
         if findings:
             self._has_findings = True
-        return Checked(kept if self._reuses_memory else value, findings, places)
+        return Checked(kept if self._reuses_memory else value, findings, places, ownership)
 
     def _needs_thorough_check(self) -> bool:
         """Return whether this batch gets the costly check: early on, at ever longer intervals, and after a finding."""
@@ -119,15 +126,32 @@ class CheckedCollate:
         if trials.writes_over(value):
             self._reuses_memory = True
 
-    def _findings(self, trials: Trials, value: Any, thorough: bool) -> Findings:
-        """Return what is wrong with the real batch, `value`."""
+    def _findings(self, trials: Trials, value: Any, thorough: bool) -> tuple[Findings, Ownership | None]:
+        """Return what is wrong with the real batch, `value`, and each row's record if a record may have several."""
         if self._layout is None:
             self._layout = _learn_layout(trials)
         if self._layout is None:
             reason = f"{self._name} fails on a batch of two or three records, so it cannot be checked"
-            return {EVERY_PART: Finding(reason)}
+            return {EVERY_PART: Finding(reason)}, None
         trials.layout = self._layout
         real = Columns(self._layout, value, trials.records)
+
+        self._joins_records |= bool(real.joined)
+        if not self._joins_records:
+            findings = self._spot_check(trials, real, thorough)
+            # Records without rows can make up for those with several, so that the shapes give nothing away.
+            if not findings or not any(0 in sizes for sizes in trials.extents):
+                return findings, None
+
+        joined = JoinedCheck(trials, value)
+        self._joins_records |= joined.has_several_rows
+        explained = joined.explained() if self._joins_records else None
+        if explained is None:
+            return self._spot_check(trials, real, thorough), None
+        return self._findings_on_others(trials, real, explained), explained.ownership
+
+    def _spot_check(self, trials: Trials, real: Columns, thorough: bool) -> Findings:
+        """Return what is wrong with the `real` batch, judging by some of its records."""
         left_some_out = real.size != len(trials.records)
         spots = self._choose_spots(trials.records, _THOROUGH_SPOTS if thorough or left_some_out else _SPOTS)
         return SpotCheck(trials, real, self._name, self._random_parts).findings(spots)
@@ -142,6 +166,22 @@ class CheckedCollate:
         places = order.places(thorough or self._moves_records)
         self._moves_records |= places is not None
         return places
+
+    def _findings_on_others(self, trials: Trials, real: Columns, explained: Explained) -> Findings:
+        """Return what is wrong with the parts of a joined batch that do not hold just what the records have alone."""
+        if not explained.others:
+            return {}
+        found = self._spot_check(trials, real, thorough=True)
+        # The spot check can clear a part with one row for each record, as one that is padded in an unusual way.
+        is_in_order = explained.ownership.places == tuple(range(len(trials.records)))
+        unsure = Finding(f"{self._name} gives a record other values in its batch than alone")
+        findings = {EVERY_PART: found[EVERY_PART]} if EVERY_PART in found else {}
+        for path in explained.others:
+            if path in found:
+                findings[path] = found[path]
+            elif path not in real.joined and (not is_in_order or path in explained.ownership.parts):
+                findings[path] = unsure
+        return findings
 
     def _choose_spots(self, records: list[Any], count: int) -> list[int]:
         """Return the places of the records to collate alone: `count` at random, and every record that is None."""

@@ -24,14 +24,14 @@ class Columns:
     """The batch `value` that `records` were collated to, taken apart for comparison.
 
     Tensors become NumPy arrays, with the records on the first axis. Where a method takes `alone`, that is a batch which
-    holds only copies of one record.
+    holds only copies of one record. Without a `size`, the number of records is read from the shapes.
     """
 
-    def __init__(self, layout: BatchLayout, value: Any, records: list[Any]) -> None:
+    def __init__(self, layout: BatchLayout, value: Any, records: list[Any], size: int | None = None) -> None:
         parts = layout.parts(value)
         self.records = records
         #: How many of the records the batch holds.
-        self.size = count_records(parts, len(records))
+        self.size = count_records(parts, len(records)) if size is None else size
         #: The parts that have a row or an item for each record.
         self.rows: dict[Path, Any] = {}
         #: The parts that hold the records' entries end to end, along their first axis.
@@ -41,6 +41,9 @@ class Columns:
         self.offsets: dict[Path, list[Any]] = {}
         #: The parts that are the same size for any number of records.
         self.fixed: dict[Path, Any] = {}
+        #: Those of `rows` that are offsets which include the end, and those that are packed sequences.
+        self.bounds: set[Path] = set()
+        self.packed: set[Path] = set()
         for part in parts:
             self._add(part)
         if self.joined:
@@ -56,6 +59,7 @@ class Columns:
         elif part.kind is Kind.PACKED:
             padded, _ = pad_packed_sequence(value, batch_first=True)
             self.rows[part.path] = _as_numpy(padded)
+            self.packed.add(part.path)
         elif is_collection(value):
             if part.records == self.size:
                 items = value.values() if isinstance(value, Mapping) else value
@@ -63,6 +67,7 @@ class Columns:
         elif part.kind is Kind.BOUNDS:
             self.rows[part.path] = _as_numpy(value)[:-1]
             self.offsets[part.path] = value.tolist()
+            self.bounds.add(part.path)
         else:
             self._add_array(part)
 
@@ -117,6 +122,20 @@ class Columns:
             if path in parts:
                 return parts[path]
         return None
+
+    @property
+    def growing(self) -> list[Path]:
+        """The parts that grow with the number of records."""
+        return [*self.rows, *self.joined]
+
+    def values_at(self, path: Path) -> Any:
+        """Return `whole(path)`, but with the end if the part is a vector of offsets that includes it."""
+        return np.array(self.offsets[path]) if path in self.bounds else self.whole(path)
+
+    def first_half(self, path: Path) -> Any:
+        """Return the first record's share of `values_at(path)`, in a batch of two copies of that record."""
+        values = self.values_at(path)
+        return values[: (len(values) + 1) // 2]
 
     def entries(self, path: Path) -> Any:
         """Return the first record's share of a part, in a batch that holds only copies of that record."""

@@ -42,7 +42,7 @@ class Replays:
         self._real = real
         self._name = name
         self._random_parts = random_parts
-        self._groups = _groups(len(trials.records))
+        self._groups = groups_of(len(trials.records))
 
     def findings(self, unmatched: dict[Path, int]) -> Findings:
         """Return what is wrong with the batch.
@@ -86,7 +86,7 @@ class Replays:
         batches = []
         comparable = True
         for kept in self._groups:
-            replay = trials.columns(_with_others_replaced(trials.records, kept, keep_shapes))
+            replay = trials.columns(with_others_replaced(trials.records, kept, keep_shapes))
             if replay is None or replay.size != real.size:
                 return None
             if not trials.drew_as_much():
@@ -222,7 +222,7 @@ class Replays:
         return self._real.holds(path, place, single)
 
 
-def _groups(size: int) -> list[set[int]]:
+def groups_of(size: int) -> list[set[int]]:
     """Split the places of a batch so that no usual way of pairing records keeps every pair within a group."""
     if size <= _KEPT_SINGLY:
         return [{place} for place in range(size)]
@@ -246,7 +246,7 @@ def _differing_rows(rows: Any, other_rows: Any) -> list[bool]:
     return [not same(row, other, padded=True) for row, other in zip(rows, other_rows, strict=True)]
 
 
-def _with_others_replaced(records: list[Any], kept: set[int], keep_shapes: bool) -> list[Any]:
+def with_others_replaced(records: list[Any], kept: set[int], keep_shapes: bool) -> list[Any]:
     """Return the records of a replay. With `keep_shapes`, a replacement has the shapes of the record it replaces."""
     donors = [records[place] for place in sorted(kept)]
     batch = []

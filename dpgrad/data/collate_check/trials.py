@@ -98,11 +98,11 @@ class Trials:
             expected = self._after
         return not expected.changes_until(self.state()).drew_random_numbers
 
-    def columns(self, records: list[Any], rewind: bool = True) -> Columns | None:
-        """Return the batch of `records`, or None if the collate function fails on them."""
+    def columns(self, records: list[Any], rewind: bool = True, size: int | None = None) -> Columns | None:
+        """Return the batch of `records`, or None if the collate function fails on them. `size` is as for `Columns`."""
         assert self.layout is not None
         try:
-            return Columns(self.layout, self.call(records, rewind), records)
+            return Columns(self.layout, self.call(records, rewind), records, size)
         except Exception:
             return None
 

@@ -64,7 +64,7 @@ def test_records_never_reach_a_buffer_or_parameter(update, compiler):
     "test",
     [
         eager.test_undeclared_time_first_input_is_refused,
-        eager.test_concatenated_graphs_are_refused,
+        eager.test_concatenated_rows_that_are_centred_together_are_refused,
         eager.test_parameter_in_a_custom_function_is_named_and_the_rest_cannot_be_stepped_on,
         eager.test_max_norm_is_refused_when_set_later,
         eager.test_token_mean_through_item_is_refused_in_the_model_and_reported_outside,
