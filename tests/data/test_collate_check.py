@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from dpgrad import DPDataLoader, DpgradError, PadCollate
 from dpgrad._base.containers import find_tensors
 from dpgrad.data.bulk_fetch import in_bulk
+from dpgrad.tracing.joined_rows import Offsets
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Mixed
 from tests.data.private_loaders import private
@@ -71,7 +72,8 @@ def verdicts(batch):
     def verdict(tag):
         if isinstance(tag, Mixed) and not tag.concatenated:
             return "refused"
-        return "doubted" if getattr(tag, "doubt", None) else "fine"
+        doubt = getattr(tag, "doubt", None)
+        return "doubted" if doubt and not isinstance(doubt, Offsets) else "fine"  # Offsets are fine as indices.
 
     return [verdict(tag_of(tensor)) for tensor in find_tensors(batch)]
 
