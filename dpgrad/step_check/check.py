@@ -21,6 +21,7 @@ from dpgrad.step_check.records import Records
 from dpgrad.step_check.runs import Runner
 from dpgrad.step_check.sandbox import sandbox
 from dpgrad.step_check.search import FaultSearch, Outcome
+from dpgrad.step_check.unit_places import keeps_units_apart
 from dpgrad.tracing.declared_calls import keeping_declared_calls
 from dpgrad.tracing.unwinding import unwinding
 
@@ -35,12 +36,17 @@ class StepVerification:
     pairs: int
     #: The size of the largest batch.
     records: int
+    #: The name of the loader's privacy unit, if it has one and the loop was seen to keep the units' rows apart.
+    unit: str | None = None
 
     def __repr__(self) -> str:
-        return (
+        passed = (
             f"Passed: one record moved the clipped sum by at most {self.multiple:.2f} C, and left the other records' "
             f"gradients as they were, in {self.pairs} pairs of batches of up to {self.records} records."
         )
+        if self.unit is None:
+            return passed
+        return f"{passed} The rows also kept their places, so one {self.unit} moves the sum by at most C."
 
 
 def verify_step(
@@ -61,7 +67,8 @@ def verify_step(
     Args:
         model: An ordinary or a private model. Under FSDP2, call this before `fully_shard`.
         data_loader: An ordinary or a private loader with at least two records. The batches are made from its dataset
-            with its collate function. Nothing is drawn from the loader itself.
+            with its collate function. Nothing is drawn from the loader itself. To check a loop with a
+            `privacy_unit`, pass the private loader.
         step: The loop body, up to and including `backward()`. It is called as `step(model, batch)`, a few dozen times.
             It may call `optimizer.zero_grad()` first, but must not update the weights.
         max_grad_norm: The clipping norm C at which to state the result. The default is that of a private model's
@@ -73,7 +80,8 @@ def verify_step(
 
     Returns:
         The largest `multiple` of C by which one record moved the clipped sum, the number of `pairs` of batches that
-        were compared, and the number of `records` in the largest batch.
+        were compared, and the number of `records` in the largest batch. `unit` names the privacy unit that this holds
+        for as well, if any.
 
     Raises:
         DpgradError: One record changes the gradients of others, and the message gives the measured multiple of C. Or
@@ -91,7 +99,7 @@ def verify_step(
     if max_grad_norm is not None:
         bound = finite_number("max_grad_norm", max_grad_norm)
 
-    def search_in_sandbox() -> tuple[Runner, FaultSearch, Outcome | None, str]:
+    def search_in_sandbox() -> tuple[Runner, FaultSearch, Outcome | None, str, str | None]:
         no_sync = nullcontext() if wrapped.replicas is None else wrapped.replicas.no_sync()
         with sandbox(wrapped.model) as weights, no_sync:
             records = Records(data_loader)
@@ -103,9 +111,13 @@ def verify_step(
             if fault is None and false_declaration is not None:
                 raise DpgradError(false_declaration)
             on_declarations = f" {false_declaration}" if false_declaration else list_declarations(declared_calls)
-            return runner, search, fault, on_declarations
+            has_passed = fault is None and search.refusal is None
+            unit = None
+            if has_passed and records.units is not None and keeps_units_apart(runner, records, search.tolerance):
+                unit = records.units.name
+            return runner, search, fault, on_declarations, unit
 
-    runner, search, fault, on_declarations = unwinding(search_in_sandbox)
+    runner, search, fault, on_declarations, unit = unwinding(search_in_sandbox)
     if fault is not None:
         message = describe_fault(fault, conventions.loss_reduction) + on_declarations
         if search.refusal is not None:
@@ -113,7 +125,7 @@ def verify_step(
         raise DpgradError(message)
     if search.refusal is not None:
         raise DpgradError(f"No record was seen to change another, but training refuses this loop: {search.refusal}")
-    return _summarise(search.passed, runner)
+    return _summarise(search.passed, runner, unit)
 
 
 def _check_arguments(model: nn.Module, step: Any) -> None:
@@ -138,7 +150,7 @@ def _declared_settings(model: nn.Module) -> tuple[Conventions, float | None]:
     return Conventions(batch_first=True, loss_reduction="mean"), None
 
 
-def _summarise(passed: list[Outcome], runner: Runner) -> StepVerification:
+def _summarise(passed: list[Outcome], runner: Runner, unit: str | None) -> StepVerification:
     """Return the result of a search that found no fault. Raise if that is only because it had nothing to compare."""
     if passed and not runner.saw_backward:
         raise InvalidArgumentError(
@@ -155,4 +167,5 @@ def _summarise(passed: list[Outcome], runner: Runner) -> StepVerification:
         multiple=max(outcome.own_multiple for outcome in additions),
         pairs=len(passed),
         records=max(len(outcome.trial.after) for outcome in passed),
+        unit=unit,
     )

@@ -45,6 +45,10 @@ class Records:
             self.collate = partial(fetch_and_collate, self._dataset, self.collate)
             self._dataset = range(len(loader.dataset))  # type: ignore[arg-type]
         self.batch_size: int = loader.batch_size or loader.batch_sampler.batch_size  # type: ignore[union-attr]
+        #: Which rows each privacy unit owns, if the loader has such units.
+        self.units = stream_of(loader).units if isinstance(loader, DPDataLoader) else None
+        if self.units is not None:  # The loader's batch size counts units, and the trials' counts rows.
+            self.batch_size = round(self.batch_size * self.units.taken.mean())
         #: The most records that the loader ever yields at once, if it splits its draws.
         self.max_piece_size = stream_of(loader).max_piece_size if isinstance(loader, DPDataLoader) else None
         #: Whether the loader fills its batches up with padding.

@@ -17,6 +17,7 @@ from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.repeatable import SameChance
 from dpgrad.capture.wrapping import wrapped_as
 from dpgrad.data.bulk_fetch import Unchecked
+from dpgrad.data.collate_check.check import CheckedCollate
 from dpgrad.data.filler import UNTRACED_PADDING
 from dpgrad.data.loader import DPDataLoader
 from dpgrad.errors import DpgradError
@@ -189,6 +190,14 @@ class Runner:
                 own_grad = grad - unowned_grads.get(parameter, 0)
                 gradients.add(parameter, slice(row, row + 1), own_grad[None] * factor)
         return BatchResult(gradients, random_draws)
+
+    def collated_places(self, picks: Sequence[Pick], conditions: StartingConditions) -> list[int]:
+        """Return, for each record of the collated batch, which of `picks` it is. It is empty if that is unknown."""
+        with self._fresh_start(conditions, len(picks)) as monitor:
+            rows = self._records.fetch(picks)
+            with monitor.stage(_COLLATE_STAGE):
+                places = CheckedCollate(self._records.collate, "the collate function", finds_order=True)(rows).places
+        return list(range(len(picks))) if places is None else places
 
     @contextmanager
     def _fresh_start(self, conditions: StartingConditions, size: int) -> Iterator[_Monitor]:

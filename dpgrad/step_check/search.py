@@ -117,7 +117,7 @@ class FaultSearch:
                 continue
             if outcome.extra_rows > 0:
                 return outcome
-            if outcome.largest_change <= self._tolerance:
+            if outcome.largest_change <= self.tolerance:
                 self.passed.append(outcome)
             elif outcome.severity < _CLEAR_SEVERITY:
                 suspects.append(outcome)
@@ -214,7 +214,7 @@ class FaultSearch:
         return result
 
     @property
-    def _tolerance(self) -> float:
+    def tolerance(self) -> float:
         """The change in a gradient, as a share of its norm, that rounding explains."""
         return min(0.6 * math.sqrt(self._runner.epsilon), 0.05)
 
@@ -239,7 +239,7 @@ class FaultSearch:
         before = self._run(trial.before, conditions, method_before)
         after = self._run(trial.after, conditions, method_after)
         between_batches = Difference.between(before.gradients, after.gradients, trial.replaced)
-        if between_batches.largest_change <= self._tolerance:
+        if between_batches.largest_change <= self.tolerance:
             return False
 
         # The control is the first batch again, with other rounding. In a narrow type, another order of summation

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from dpgrad._base.torch_private import disable_torch_function
 from dpgrad.data.loader import DPDataLoader, stream_of
+from dpgrad.data.privacy_unit import PrivacyUnit, loader_over_units, units_of
 from dpgrad.data.records import records_of
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.tags import Batch
@@ -59,11 +60,16 @@ class Draws:
     neither repeats a draw nor runs out.
     """
 
-    def __init__(self, plain: DataLoader[Any]) -> None:
+    def __init__(self, plain: DataLoader[Any], privacy_unit: PrivacyUnit | None = None) -> None:
         _, self.batch_size = records_of(plain)
         #: The user's own loader, which `make_private` turns into the private one.
         self.plain = plain
         self.dataset = plain.dataset
+        self.privacy_unit = privacy_unit
+        units = None if privacy_unit is None else units_of(privacy_unit, plain)
+        #: The most rows that one privacy unit has in a draw.
+        self.rows_per_unit = 1 if units is None else units.most_taken
+        self._length = len(plain if units is None else loader_over_units(plain, units))
         #: The private loader's pieces, between `open` and `close`.
         self._stream: Iterator[tuple[Any, Batch]] | None = None
         #: The piece that was fetched last.
@@ -71,7 +77,7 @@ class Draws:
 
     def __len__(self) -> int:
         """Return the number of draws in an epoch."""
-        return len(self.plain)
+        return self._length
 
     def __iter__(self) -> Iterator[Any]:
         for _ in range(len(self)):

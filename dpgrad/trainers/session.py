@@ -17,6 +17,7 @@ from dpgrad.capture.compiled.options import parse_compile
 from dpgrad.capture.parameters import Conventions
 from dpgrad.data.draw_stream import largest_piece
 from dpgrad.data.loader import stream_of
+from dpgrad.data.privacy_unit import PrivacyUnit
 from dpgrad.distributed.ranks import Ranks
 from dpgrad.engine import PrivacyEngine
 from dpgrad.errors import BudgetExceededError, DpgradError, InvalidArgumentError, PrivacyWarning
@@ -44,9 +45,10 @@ class Settings:
     loss_reduction: str
     clipping: str | AdaptiveClipping
     noise_generator: torch.Generator | None
-    # A pickle of dpgrad 0.1 lacks these two, and gets the defaults.
+    # A pickle of dpgrad 0.1 lacks these three, and gets the defaults.
     compile: Any = False  # Whatever `parse_compile` takes.
     pad_to_multiple_of: int | None = None
+    privacy_unit: PrivacyUnit | None = None  # Its ids may be a column's name. `Draws` has the ids themselves.
 
     def __post_init__(self) -> None:
         check_delta(self.delta)
@@ -139,6 +141,7 @@ class TrainerSession:
             max_physical_batch_size=settings.max_physical_batch_size,
             compile=settings.compile,
             pad_to_multiple_of=settings.pad_to_multiple_of,
+            privacy_unit=draws.privacy_unit,
         )
         #: C as the settings give it, before adaptive clipping or a hook changes it.
         self._first_norm = float(self.optimizer.max_grad_norm)

@@ -33,6 +33,7 @@ from dpgrad.training.optimizer import parts_of
 from tests.distributed.launching import run_on_this_rank
 from tests.oracle import assert_same, clipped_mean, one_record_grads, record_norms
 from tests.toy_models import Lambda, classify, mlp, table
+from tests.unit_runs import unit_means
 
 RECORDS = 11  # No number of ranks divides it.
 SCENARIOS = {}
@@ -200,6 +201,36 @@ def each_record_has_one_rank_and_every_rank_takes_every_step(wrap, folder):
     ledgers = everyones(run.engine.ledger.state_dict())
     assert all(ledger == ledgers[0] for ledger in ledgers)
     assert run.engine.accountant.history == [(0.0, 2 / RECORDS, 18)]
+
+
+@scenario()
+def privacy_unit_has_one_rank_and_is_clipped_whole(wrap, folder):
+    ids = list("abacdaebcfa")
+    model, batch = problem()
+    row_grads = one_record_grads(model, classify, batch)
+    bound = float(record_norms(unit_means(row_grads, range(RECORDS), ids)).quantile(0.5))
+    options = {"batch_size": 3, "max_grad_norm": bound, "max_physical_batch_size": 3}
+    model, rows = wrap(model), [*batch, torch.arange(RECORDS)]
+    with pytest.raises(DpgradError, match="which rows each privacy unit owns"):
+        Run(model, rows, privacy_unit=dpgrad.PrivacyUnit(ids[::-1] if dist.get_rank() else ids, max_rows=3), **options)
+
+    # Only the first rank has a seed, which the others take.
+    run = Run(
+        model, rows, privacy_unit=dpgrad.PrivacyUnit(ids, max_rows=3), seed=None if dist.get_rank() else 1, **options
+    )
+    own_units, own_rows = set(), []
+    for *piece, numbers in [*run.loader, *run.loader]:
+        run.step(piece)
+        own_rows += numbers.tolist()
+        if run.optimizer.released:
+            means = unit_means(row_grads, [row for each in everyones(own_rows) for row in each], ids)
+            units = len(record_norms(means))
+            assert_same(run.grads(), {name: grad * units / 3 for name, grad in clipped_mean(means, bound).items()})
+            own_units.update(ids[row] for row in own_rows)
+            own_rows = []
+    units_by_rank = everyones(own_units)
+    assert sum(map(len, units_by_rank)) == len(set().union(*units_by_rank)) > 3
+    assert run.engine.accountant.history == [(0.0, 0.5, 4)]
 
 
 @scenario(wrappers={"ddp": DistributedDataParallel})

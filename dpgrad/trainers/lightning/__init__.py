@@ -1,13 +1,14 @@
 """DP-SGD in Lightning's `Trainer`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from dpgrad._base.containers import find_tensors
+from dpgrad.data.privacy_unit import PrivacyUnit, check_privacy_unit
 from dpgrad.engine import PrivacyEngine
 from dpgrad.errors import DpgradError
 from dpgrad.mechanisms.clipping import AdaptiveClipping
@@ -48,8 +49,11 @@ class _ResumableDraws(Draws):
         pass
 
 
+@dataclass
 class _DrawSource(_DataLoaderSource):
     """Turns the user's loader into draws. They are not a `DataLoader`, so Lightning adds no sampler to them."""
+
+    privacy_unit: PrivacyUnit | None = None
 
     def dataloader(self) -> Any:
         loader = super().dataloader()
@@ -58,7 +62,7 @@ class _DrawSource(_DataLoaderSource):
                 f"The training data is a {type(loader).__name__}, but dpgrad draws from exactly one DataLoader. "
                 "Join the datasets, with ConcatDataset or StackDataset, and pass one loader."
             )
-        return _ResumableDraws(loader)
+        return _ResumableDraws(loader, self.privacy_unit)
 
 
 class PrivacyCallback(Callback):
@@ -87,6 +91,8 @@ class PrivacyCallback(Callback):
             passing `fit` a compiled module.
         pad_to_multiple_of: Fills each piece up to a multiple of this many rows, with copies of its last record. They
             count for nothing in the step, but a logged loss includes them.
+        privacy_unit: Protects all rows of one owner, such as a patient, in place of one row. Its ids are those of the
+            training loader's dataset. That loader's `batch_size` then counts units, and so does an epoch.
 
     Attributes:
         engine: As above. Ask it for `get_epsilon` or `report`.
@@ -114,7 +120,10 @@ class PrivacyCallback(Callback):
         noise_generator: torch.Generator | None = None,
         compile: bool | Mapping[str, Any] = False,
         pad_to_multiple_of: int | None = None,
+        privacy_unit: PrivacyUnit | None = None,
     ) -> None:
+        if privacy_unit is not None:
+            check_privacy_unit(privacy_unit)
         self._settings = Settings(
             delta=delta,
             max_grad_norm=max_grad_norm,
@@ -127,6 +136,7 @@ class PrivacyCallback(Callback):
             noise_generator=noise_generator,
             compile=compile,
             pad_to_multiple_of=pad_to_multiple_of,
+            privacy_unit=privacy_unit,
         )
         self.engine = engine_or_default(engine)
         #: The session of the latest `fit`. It is kept afterwards, so that a later checkpoint still has the ledger.
@@ -163,7 +173,7 @@ class PrivacyCallback(Callback):
         self._resumed = None
         # This must come before configure_optimizers, which may ask for the number of steps and so load the data.
         loop = trainer.fit_loop
-        loop._data_source = _DrawSource(loop._data_source.instance, loop._data_source.name)
+        loop._data_source = _DrawSource(loop._data_source.instance, loop._data_source.name, self._settings.privacy_unit)
         loop._combined_loader = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

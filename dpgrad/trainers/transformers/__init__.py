@@ -1,7 +1,9 @@
 """DP-SGD in Hugging Face's `Trainer`."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from dpgrad.data.privacy_unit import PrivacyUnit
 from dpgrad.data.records import records_of
 from dpgrad.engine import PrivacyEngine
 from dpgrad.errors import DpgradError, InvalidArgumentError
@@ -32,6 +35,7 @@ except ModuleNotFoundError as error:
     raise missing_extra_error("transformers", error) from error
 
 from dpgrad.trainers.transformers.checks import check_arguments, check_trainer
+from dpgrad.trainers.transformers.id_column import as_privacy_unit, with_ids
 
 __all__ = ["PrivateTrainer"]
 
@@ -80,6 +84,15 @@ def _without_accumulation(args: TrainingArguments) -> TrainingArguments:
     args.per_device_train_batch_size *= args.gradient_accumulation_steps
     args.gradient_accumulation_steps = 1
     return args
+
+
+def _with_room_for(rows: int, settings: Settings) -> Settings:
+    """Return `settings` with pieces that hold at least so many `rows` and their padding."""
+    if settings.max_physical_batch_size is None:
+        return settings
+    multiple = settings.pad_to_multiple_of or 1
+    padded_rows = math.ceil(rows / multiple) * multiple
+    return replace(settings, max_physical_batch_size=max(settings.max_physical_batch_size, padded_rows))
 
 
 def _remove_training_metrics(entry: dict[str, Any]) -> None:
@@ -139,6 +152,9 @@ class PrivateTrainer(Trainer):
             `TrainingArguments(torch_compile=True)`.
         pad_to_multiple_of: Fills each piece up to a multiple of this many rows, with copies of its last record. They
             count for nothing in the step, but a logged loss includes them.
+        privacy_unit: Protects all rows of one owner, such as a user, in place of one row. It is a `PrivacyUnit`, whose
+            ids may be the name of a column of `train_dataset`, or just that name. The batch size in `args` then counts
+            units, and so does an epoch.
         **options: `Trainer`'s other keywords, such as `train_dataset`.
 
     Attributes:
@@ -166,8 +182,11 @@ class PrivateTrainer(Trainer):
         noise_generator: torch.Generator | None = None,
         compile: bool | Mapping[str, Any] = False,
         pad_to_multiple_of: int | None = None,
+        privacy_unit: PrivacyUnit | str | None = None,
         **options: Any,
     ) -> None:
+        #: Whether the size of a piece is dpgrad's choice, and not the user's.
+        self._has_default_pieces = max_physical_batch_size is None
         if args is not None:
             check_arguments(args, max_grad_norm)  # Trainer's constructor already acts on some, such as push_to_hub.
             if args.gradient_accumulation_steps > 1:
@@ -187,6 +206,7 @@ class PrivateTrainer(Trainer):
             noise_generator=noise_generator,
             compile=compile,
             pad_to_multiple_of=pad_to_multiple_of,
+            privacy_unit=as_privacy_unit(privacy_unit),
         )
         self.engine = engine_or_default(engine)
         # These two exist only during `train`.
@@ -267,7 +287,7 @@ class PrivateTrainer(Trainer):
             drop_last=self.args.dataloader_drop_last,
             **options,
         )
-        self._draws = Draws(whole_loader)
+        self._draws = Draws(whole_loader, with_ids(self._privacy.privacy_unit, self.train_dataset))
         return self._draws
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -386,7 +406,10 @@ class PrivateTrainer(Trainer):
                 f"{self._resumed['global_step']}. Resume from a checkpoint whose files were saved together."
             )
         saved = None if self._resumed is None else self._resumed["run"]
-        session = TrainerSession(self.engine, self._privacy, self.model_wrapped, wrapper.optimizer, self._draws, saved)
+        settings = self._privacy
+        if self._has_default_pieces:
+            settings = _with_room_for(self._draws.rows_per_unit, settings)
+        session = TrainerSession(self.engine, settings, self.model_wrapped, wrapper.optimizer, self._draws, saved)
         self._private_run = session
         wrapper.optimizer = session.optimizer
         # Callbacks get the private optimizer itself. Accelerate's wrapper would store a new σ and not pass it on.
