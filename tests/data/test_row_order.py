@@ -95,7 +95,7 @@ TOKENS = [torch.tensor(row) for row in ([5, 5], [0, 5], [5, 5, 7], [5, 0], [3], 
 def test_padding_and_chance_are_not_taken_for_moves(collate):
     checked = CheckedCollate(collate, "it", finds_order=True)
     for size in (2, 3, 10, 10, 5, 10, 9):
-        assert checked(random.sample(TOKENS, size))[1:] == ({}, None)
+        assert checked(random.sample(TOKENS, size))[1:3] == ({}, None)
 
 
 @pytest.mark.parametrize("reverse", [False, True])
