@@ -8,7 +8,8 @@ factors carries a bound on rounding. Each cell's own length decides its form, so
 depend on where the other records' rows went.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from dpgrad.grad_samplers.bounded import BoundedGrads, takes_bounds
 from dpgrad.grad_samplers.linear import OuterGrads, in_one_type, is_dense_smaller
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
 from dpgrad.grad_samplers.stacked import StackedGrads
+from dpgrad.grad_samplers.units import Units
 
 
 class Routing(NamedTuple):
@@ -42,13 +44,42 @@ class Block(NamedTuple):
 
 
 class ExpertGrads(SampleGrads):
-    """The gradients of a tensor of `shape` [E, M, N]. Each cell with any rows is in just one of the `blocks`."""
+    """The gradients to which row s adds the outer product of `left[s]` and `right[s]`, in its cell of `routing`.
 
-    def __init__(self, blocks: list[Block], shape: tuple[int, int, int]) -> None:
-        self.blocks = blocks
-        self.shape = shape
-        # Not whether any block is bounded, since that would depend on all the records' routing.
-        self.is_bounded = takes_bounds(blocks[0].experts)
+    `left` is [S, M] and `right` is [S, N], with S > 0.
+    """
+
+    def __init__(self, left: Tensor, right: Tensor, routing: Routing) -> None:
+        self.is_bounded = takes_bounds(left)
+        self.left, self.right = in_one_type(left, right, keep_narrow=self.is_bounded)
+        self.routing = routing
+        self.shape = (routing.expert_count, left.shape[1], right.shape[1])
+
+    @classmethod
+    def joined(cls, parts: Sequence["ExpertGrads"]) -> "ExpertGrads":
+        """Return the sum of `parts`, in which each cell has all of their rows."""
+        experts = torch.cat([part.routing.experts for part in parts])
+        records = torch.cat([part.routing.records for part in parts])
+        left = torch.cat([part.left for part in parts])
+        right = torch.cat([part.right for part in parts])
+        return cls(left, right, parts[0].routing._replace(experts=experts, records=records))
+
+    def of_units(self, units: Units) -> "ExpertGrads":
+        """Return the gradients of `units`, each of which is the sum of its records'."""
+        unit_of_record = units.owners(torch.device("cpu"))
+        if units.row_order is not None:
+            unit_of_record = unit_of_record[torch.tensor(units.row_order, device="cpu").argsort()]
+        owners = unit_of_record[self.routing.records]
+        return ExpertGrads(self.left, self.right, self.routing._replace(records=owners, record_count=len(units)))
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """Each cell with any rows is in just one of these."""
+        return list(_blocks(self.left, self.right, self.routing))
+
+    @property
+    def record_count(self) -> int:
+        return self.routing.record_count
 
     def squared_norms(self) -> Tensor:
         return torch.stack([block.grads.squared_norms() for block in self.blocks]).sum(0)
@@ -79,7 +110,7 @@ def _positions_in_cells(cells: Tensor, lengths: Tensor) -> Tensor:
     return positions
 
 
-def _blocks_of(lengths: Tensor) -> Iterator[Tensor]:
+def _experts_by_block(lengths: Tensor) -> Iterator[Tensor]:
     """Yield the experts of each block, given the [E, B] `lengths` of cells. Their longest differ by less than twice."""
     longest = lengths.amax(1)
     size_classes = longest.double().log2().ceil()
@@ -94,12 +125,11 @@ def _stack_grads(left: Tensor, right: Tensor, is_dense: bool) -> SampleGrads:
         return DenseGrads(matrices.unflatten(0, left.shape[:2]).transpose(0, 1).contiguous())
     if takes_bounds(left):
         return BoundedGrads(left.unbind(), right.unbind())
-    return StackedGrads([OuterGrads(*factors) for factors in zip(left, right, strict=True)])
+    return StackedGrads.of_factors(left, right)
 
 
-def expert_grads(left: Tensor, right: Tensor, routing: Routing) -> ExpertGrads:
-    """Return the gradients to which row s adds the outer product of [S, M] `left[s]` and [S, N] `right[s]`. S > 0."""
-    left, right = in_one_type(left, right, keep_narrow=takes_bounds(left))
+def _blocks(left: Tensor, right: Tensor, routing: Routing) -> Iterator[Block]:
+    """Yield the blocks of `ExpertGrads(left, right, routing)`."""
     m, n = left.shape[1], right.shape[1]
     experts, records, expert_count, record_count = routing
     cells = experts * record_count + records
@@ -108,11 +138,10 @@ def expert_grads(left: Tensor, right: Tensor, routing: Routing) -> ExpertGrads:
     lengths = lengths.view(expert_count, record_count)
     longest_in_factors = _longest_in_factors(m, n, left.element_size())
 
-    blocks = []
     for is_dense in (False, True):
         has_this_form = (lengths > longest_in_factors) == is_dense
         own_lengths = lengths * has_this_form
-        for members in _blocks_of(own_lengths):
+        for members in _experts_by_block(own_lengths):
             terms = int(own_lengths[members].max())
             rows = (torch.isin(experts, members) & has_this_form[experts, records]).nonzero()[:, 0]
             layers = torch.searchsorted(members, experts[rows])
@@ -122,8 +151,7 @@ def expert_grads(left: Tensor, right: Tensor, routing: Routing) -> ExpertGrads:
             rows, places, members = indices.split([len(rows), len(rows), len(members)])
             sizes = (len(members), record_count, terms)
             factors = [_padded(factor[rows], places, sizes) for factor in (left, right)]
-            blocks.append(Block(members, _stack_grads(factors[0], factors[1], is_dense)))
-    return ExpertGrads(blocks, (expert_count, m, n))
+            yield Block(members, _stack_grads(factors[0], factors[1], is_dense))
 
 
 def _longest_in_factors(m: int, n: int, itemsize: int) -> int:

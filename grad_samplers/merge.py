@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dpgrad.grad_samplers.embedding import LookupGrads
+from dpgrad.grad_samplers.experts import ExpertGrads
 from dpgrad.grad_samplers.factored import FactoredGrads
 from dpgrad.grad_samplers.linear import OuterGrads
 from dpgrad.grad_samplers.precision import full_precision_products
@@ -81,6 +82,9 @@ def merge(parts: Sequence[SampleGrads], records: int, elements: int) -> SampleGr
 
     Lookups and outer products stay in factors if there is nothing else. Any other mixture has to be materialised.
     """
+    experts = [part for part in parts if isinstance(part, ExpertGrads)]
+    if experts and len(experts) == len(parts):
+        return ExpertGrads.joined(experts)
     lookups = [part for part in parts if isinstance(part, LookupGrads)]
     outers = [part for part in parts if isinstance(part, OuterGrads)]
     summands = [part for part in parts if not isinstance(part, (LookupGrads, OuterGrads))]

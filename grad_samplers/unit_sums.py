@@ -21,6 +21,7 @@ from dpgrad.grad_samplers.conv.ghost import GhostGrads
 from dpgrad.grad_samplers.conv.kernels import FusedGrads
 from dpgrad.grad_samplers.conv.shape import ConvFactors
 from dpgrad.grad_samplers.embedding import LookupGrads
+from dpgrad.grad_samplers.experts import ExpertGrads
 from dpgrad.grad_samplers.factored import FactoredGrads
 from dpgrad.grad_samplers.linear import OuterGrads, is_dense_smaller
 from dpgrad.grad_samplers.merge import TiedGrads
@@ -37,6 +38,8 @@ def unit_sums(rows: SampleGrads, units: Units, elements: int) -> SampleGrads:
     """Return the gradients of `units`, given those of their `rows`, each of which has `elements` values."""
     if type(rows) is MovedGrads:
         return MovedGrads(unit_sums(rows.grads, units, elements), rows.axis)
+    if type(rows) is ExpertGrads:
+        return rows.of_units(units)
     if type(rows) is ChunkedGrads:
         elements = rows.elements
     if units.row_order is not None:

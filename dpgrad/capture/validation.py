@@ -3,7 +3,7 @@
 import copy
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from dpgrad._base.torch_private import BatchNormBase, InstanceNormBase, submodules_of
@@ -15,6 +15,8 @@ CHECKED_LAYERS = (BatchNormBase, InstanceNormBase, nn.Embedding, nn.EmbeddingBag
 _FIX = "model = dpgrad.ModuleValidator.fix(model)"
 _MAX_GROUPS = 32
 _MIN_GROUP_SIZE_1D = 8
+# timm's BatchNorms whose `forward` goes on to call their submodules `drop` and `act`.
+_TIMM_NORMS = ("timm.layers.norm_act.BatchNormAct2d.forward", "timm.layers.norm_act.SyncBatchNormAct.forward")
 
 
 def describe_layer(path: str, layer: nn.Module) -> str:
@@ -57,6 +59,38 @@ class _Frozen(BatchNormBase):
         pass
 
 
+class _FrozenThenActivation(_Frozen):
+    """What takes the place of one of `_TIMM_NORMS`, if it is frozen."""
+
+    drop: nn.Module
+    act: nn.Module
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def forward(self, x: Tensor) -> Any:
+        return self.act(self.drop(super().forward(x)))
+
+
+class _GroupNormThenActivation(nn.GroupNorm):
+    """What takes the place of one of `_TIMM_NORMS`."""
+
+    drop: nn.Module
+    act: nn.Module
+
+    def forward(self, x: Tensor) -> Any:
+        return self.act(self.drop(super().forward(x)))
+
+
+def _has_activation(layer: nn.Module) -> bool:
+    """Return whether `layer` is one of `_TIMM_NORMS`, or the frozen form of one."""
+    forward = type(layer).forward
+    return f"{forward.__module__}.{forward.__qualname__}" in _TIMM_NORMS or forward is _FrozenThenActivation.forward
+
+
 def _group_norm_for(layer: BatchNormBase) -> nn.GroupNorm:
     """Return a GroupNorm that takes the place of `layer`, with the same weight and bias."""
     channels = layer.num_features
@@ -67,26 +101,31 @@ def _group_norm_for(layer: BatchNormBase) -> nn.GroupNorm:
     groups = max(max_groups, 1)
     while channels % groups != 0:
         groups -= 1
-    norm = nn.GroupNorm(groups, channels, eps=layer.eps, affine=layer.affine)
+    kind = _GroupNormThenActivation if _has_activation(layer) else nn.GroupNorm
+    norm = kind(groups, channels, eps=layer.eps, affine=layer.affine).train(layer.training)
     if layer.affine:
         norm.weight = layer.weight
         norm.bias = layer.bias
-    return norm.train(layer.training)
+    if _has_activation(layer):
+        norm.drop = layer.drop
+        norm.act = layer.act
+    return norm
 
 
 def _fix_layer(path: str, layer: nn.Module, freeze_batch_norm: bool) -> nn.Module:
     """Return a replacement for `layer`, or `layer` itself, which is repaired in place if it needs that."""
     if isinstance(layer, BatchNormBase):
         stock = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, _Frozen)
-        if not any(type(layer).forward is kind.forward for kind in stock):
+        if not _has_activation(layer) and not any(type(layer).forward is kind.forward for kind in stock):
             raise DpgradError(
                 f"{describe_layer(path, layer)} is a BatchNorm with its own forward, which a replacement would lose. "
                 "Replace it yourself, or keep it in eval mode."
             )
         if not freeze_batch_norm or layer.running_mean is None:
             return _group_norm_for(layer)
-        layer.__class__ = _Frozen
-        return layer.eval()
+        layer.__class__ = _FrozenThenActivation if _has_activation(layer) else _Frozen
+        layer.training = False
+        return layer
     if isinstance(layer, InstanceNormBase):
         layer.track_running_stats = False
         layer.running_mean = layer.running_var = layer.num_batches_tracked = None
@@ -166,7 +205,8 @@ class ModuleValidator:
                 mode for good. Those statistics should come from public data. One that has none is still replaced.
 
         Raises:
-            DpgradError: If a BatchNorm has a `forward` of its own, which a replacement would lose.
+            DpgradError: If a BatchNorm has a `forward` of its own, which a replacement would lose. That of timm's
+                `BatchNormAct2d` is known, and its activation is kept.
         """
         module = copy.deepcopy(module)
         replacements = {layer: _fix_layer(path, layer, freeze_batch_norm) for path, layer in module.named_modules()}

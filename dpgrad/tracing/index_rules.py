@@ -214,6 +214,20 @@ def _likely_axes(call: Operation, inputs: list[Input], indices: list[_Index]) ->
     return sorted(range(call.get("self").ndim), key=unlikeliness)
 
 
+def _rows_put_back(call: Operation, indices: list[_Index], rows: Tag | None) -> list[Rows]:
+    """Return the target's rows, if a write replaces all of it with `rows` in another order, as to undo a sort."""
+    replaces = call.operator.name in ("index_copy", "index_put") and not call.get("accumulate")
+    if not replaces or len(indices) != 1 or not isinstance(rows, Rows) or rows.axis != indices[0].dim:
+        return []
+    axis, order, _ = indices[0]
+    length = call.get("self").shape[axis]
+    if not _is_permutation(order, length):
+        return []
+    owners = rows.row_owners(length)[values_on_host(order).argsort()]
+    put_back = rows_with_owners(rows.batch, axis, owners, guess=True)
+    return [] if put_back is None else [put_back]
+
+
 def _put(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
     """Return rows for the target of `target[indices] = values` under which each value lands in its own record's row."""
     target = call.get("self")
@@ -243,6 +257,7 @@ def _put(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
             length = target.shape[axis]
             if length and length % batch.size == 0:
                 candidates.append(leading_rows(batch, axis, inner=length // batch.size, guess=True))
+        candidates += _rows_put_back(call, indices, shift_axis(values_tag, target.ndim - values_ndim))
 
     for candidate in candidates:
         region_tag, region_ndim = _tag_after_indexing(target, candidate, indices)
@@ -266,6 +281,31 @@ def _gather(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
         elif source.shape[row_axis] != out.shape[row_axis]:
             return UNKNOWN  # A short index drops the last rows.
     return join_rows([tag, index.tag])
+
+
+def moved_whole_rows(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
+    """Return the rows of a `gather` or a `scatter` whose index is a mixed vector that was expanded to whole rows.
+
+    Such a call does what `index_select` or `index_add` does with that vector.
+    """
+    index = call.get("index")
+    index_tag = input_tag(inputs, index)
+    if not isinstance(index_tag, Mixed) or not index.ndim:
+        return UNKNOWN
+    dim = call.get("dim") % index.ndim
+    source = call.get("src")
+    if isinstance(source, Tensor) and source.shape != index.shape:
+        return UNKNOWN
+    for axis, size in enumerate(index.shape):
+        is_expanded = size == 1 or index.stride(axis) == 0
+        if axis != dim and (not is_expanded or size != call.get("self").shape[axis]):
+            return UNKNOWN
+
+    vector = index.as_strided((index.shape[dim],), (index.stride(dim),))
+    by_vector = Operation(call.operator, {**call.values, "index": vector, "source": source})
+    inputs = [Input("index", vector, index_tag) if given.tensor is index else given for given in inputs]
+    rule = _index if call.operator.name == "gather" else _put
+    return rule(by_vector, inputs, out)
 
 
 def _nonzero(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from dpgrad._base.torch_private import PACK_PADDED, TO_COPY
 from dpgrad.tracing.axis_rules import AVERAGED, SUMMED, axis_rule, loss_reduction
+from dpgrad.tracing.common_entries import without_common_entries
 from dpgrad.tracing.device_rules import FUSED_RNNS, rnn_rows
 from dpgrad.tracing.grouped_products import GROUPED_PRODUCTS, grouped_rows
-from dpgrad.tracing.index_rules import SELECTION_RULES, sorted_rows
+from dpgrad.tracing.index_rules import SELECTION_RULES, moved_whole_rows, sorted_rows
 from dpgrad.tracing.known_values import known_values
 from dpgrad.tracing.operation import Input, Operation
 from dpgrad.tracing.row_matching import UNKNOWN
@@ -213,6 +214,10 @@ def output_tag(call: Operation, inputs: list[Input], outputs: list[Tensor], posi
         tag = rnn_rows(call, inputs, position)
         if tag is not UNKNOWN:
             return tag
+    if name in ("gather", "scatter", "scatter_add"):
+        tag = moved_whole_rows(call, inputs, out)
+        if tag is not UNKNOWN:
+            return tag
     if name in GROUPED_PRODUCTS:
         tag = grouped_rows(call, inputs, where)
         if tag is not UNKNOWN:
@@ -240,5 +245,7 @@ def output_tag(call: Operation, inputs: list[Input], outputs: list[Tensor], posi
         return Mixed(f"`{name}` in {where()} moves values between the rows of different records")
     if name in _COUNTING:
         return Mixed(f"`{name}` in {where()} counts over the whole batch, as a router's auxiliary loss does")
+    if call.operator.pointwise and len(inputs) > 1:
+        inputs = without_common_entries(inputs)
     inputs_with_rows = [(given, given.tag) for given in inputs if isinstance(given.tag, Rows)]
     return _tag_by_axis_rule(call, inputs_with_rows, out, where)

@@ -23,6 +23,7 @@ TABLES = [
     "capture/test_recomputation.py",
     "capture/test_recurrent.py",
     "grad_samplers/test_conv.py",
+    "grad_samplers/test_experts.py",
     "grad_samplers/test_layers.py",
     "grad_samplers/test_unfolding.py",
     "mechanisms/test_clipping.py",

@@ -211,3 +211,23 @@ def test_fix_repairs_a_model_that_has_a_scripted_part():
     x = torch.randn(3, 4)
     assert isinstance(fixed[0], nn.GroupNorm)
     assert torch.equal(fixed[1](x), x.tanh())
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_fix_keeps_the_activation_of_timms_batch_norm(freeze):
+    class BatchNormAct2d(nn.BatchNorm2d):
+        def forward(self, x):
+            return self.act(self.drop(super().forward(x)))
+
+    # timm's class is known by its name, which this one borrows.
+    BatchNormAct2d.forward.__module__ = "timm.layers.norm_act"
+    BatchNormAct2d.forward.__qualname__ = "BatchNormAct2d.forward"
+    layer = BatchNormAct2d(4)
+    layer.drop, layer.act = nn.Dropout(0.0), nn.PReLU(init=0.1)
+    fixed = dpgrad.ModuleValidator.fix_and_validate(layer, freeze_batch_norm=freeze).train()
+    plain = dpgrad.ModuleValidator.fix(nn.BatchNorm2d(4), freeze_batch_norm=freeze)
+    x = torch.randn(3, 4, 2, 2)
+    assert torch.equal(fixed(x), layer.act(plain(x)))
+    assert fixed.drop.training
+    assert fixed.state_dict().keys() == {*plain.state_dict(), "act.weight"}
+    assert dpgrad.ModuleValidator.is_valid(fixed)

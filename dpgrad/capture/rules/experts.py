@@ -14,7 +14,7 @@ from dpgrad.capture.call import CapturedCall, rows_or_record_of
 from dpgrad.capture.rules.lone_records import takes_ordinary_gradient
 from dpgrad.capture.sources import Source
 from dpgrad.capture.taps import tap
-from dpgrad.grad_samplers.experts import Routing, expert_grads
+from dpgrad.grad_samplers.experts import ExpertGrads, Routing
 from dpgrad.grad_samplers.sample_grads import SampleGrads
 from dpgrad.tracing.grouped_products import GROUPED_PRODUCTS, GroupedProduct, grouped_product
 from dpgrad.tracing.scope import current
@@ -82,6 +82,6 @@ def capture_grouped_product(call: CapturedCall, name: str) -> Tensor | None:
 
     def rule(grad: Tensor, x: Tensor) -> list[SampleGrads]:
         left, right = (grad, x) if flipped else (x, grad)
-        return [expert_grads(left[:used], right[:used], routing)]
+        return [ExpertGrads(left[:used], right[:used], routing)]
 
     return tap(out, out_rows, [stored], rule, x)
