@@ -241,6 +241,11 @@ def with_auxiliary_loss(model, tokens, keys, gates):
     return sorting()(model, tokens, keys, gates) + (load * model.router(tokens).softmax(1).mean(0)).sum()
 
 
+def balanced(model, tokens, keys, gates):
+    scores = model.router(tokens)
+    return sorting()(model, tokens, (scores - scores.mean(0)).topk(model.top).indices, gates)
+
+
 def not_sorted(model, tokens, keys, gates):
     return grouped(model, tokens, keys[:, 0].sort().values)
 
@@ -263,11 +268,11 @@ MIXING = {
     "counts cut to a capacity": sorting(offsets=cut_to_capacity),
     "equal shares of the sorted rows": sorting(offsets=equal_shares),
     "offsets that are constant": sorting(offsets=lambda keys: torch.arange(1, EXPERTS + 1) * len(keys) // EXPERTS),
-    "keys from the batch's mean": lambda model, x, keys, gates: sorting()(model, x, (x - x.mean(0))[:, :4].topk(2)[1], gates),
+    "keys from the batch's mean": balanced,
     "an auxiliary loss": with_auxiliary_loss,
     "rows that were not sorted": not_sorted,
     "rows that stay sorted": left_sorted,
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", MIXING)
