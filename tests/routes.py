@@ -89,7 +89,7 @@ def _watch_taps(patch, routes):
             route = "broadcast"
         return named(route, spread)(source, rows, *args)
 
-    def watched_tap(out, rows, sources, rule, *saved):
+    def watched_tap(out, rows, sources, rule, *saved, **options):
         route = inside[-1] if inside else "own rule"
 
         def watched_rule(*args):
@@ -97,7 +97,7 @@ def _watch_taps(patch, routes):
                 routes.note([tracked for tracked in source.tracked_parameters if tracked.diverted is None], route)
             return rule(*args)
 
-        return tap(out, rows, sources, watched_rule, *saved)
+        return tap(out, rows, sources, watched_rule, *saved, **options)
 
     for route, table in [("layer", layers.LAYERS), ("product", products.PRODUCTS)]:
         for function in table.keys() & routing._RULES.keys():

@@ -90,4 +90,4 @@ def as_multiplied(x: Tensor, out: Tensor) -> Tensor:
     This casts only for the few calls whose casts `with_casts` leaves to autocast, since devices treat them differently.
     """
     dtype = multiplied_type(x, out)
-    return x if dtype is x.dtype else x.detach().to(dtype)
+    return x if dtype is x.dtype else x.to(dtype)

@@ -14,9 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import disable_torch_function, in_backward
 from dpgrad.capture.autograd_graph import history
+from dpgrad.capture.first_order_only import refusing_first
 from dpgrad.capture.guesses import guard_recomputed_guesses
 from dpgrad.capture.parameters import discard_gradients, find_tracked
-from dpgrad.capture.passes import UNSEEN, Pass, run_as, running_pass
+from dpgrad.capture.passes import UNSEEN, Pass, follow_into_later_passes, run_as, running_pass
 from dpgrad.capture.sources import reaches_records
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.doubts import some_records
@@ -105,7 +106,7 @@ def _judge(roots: list[Tensor], gradients: Sequence[Tensor | None], trains: bool
             terms_by_loss.append(terms_of(loss))
         doubt = doubt or _doubt_about(root, tag)
     terms: Terms = merged(*terms_by_loss) if terms_by_loss else ()
-    return Pass(terms, doubt, mixed)
+    return Pass(terms, doubt, mixed, roots=[root.grad_fn for root in roots if root.grad_fn is not None])
 
 
 def _starting_gradients(kwargs: dict[str, Any], root_count: int) -> Sequence[Tensor | None]:
@@ -178,6 +179,8 @@ def _tag_gradient(grad: Tensor, tensor: Tensor, passes: Sequence[Pass | None]) -
     terms_by_pass = [each.terms for each in seen_passes if each.terms]
     if terms_by_pass:
         set_terms(grad, merged(*terms_by_pass))
+    if grad.grad_fn is not None:
+        follow_into_later_passes(grad, seen_passes)
 
 
 def _first_doubt(passes: Sequence[Pass | None]) -> str | None:
@@ -193,6 +196,8 @@ def _tagged_copy(grad: Tensor | None, tensor: Any, backward_pass: Pass | None, r
     """Return what `autograd.grad` has computed for the input `tensor`, as in adversarial training, with its tag."""
     if grad is None:
         return None
+    if grad.grad_fn is not None and isinstance(tensor, Tensor):
+        grad = refusing_first(grad, tensor)
     if not isinstance(tensor, Tensor) or not is_private(tag_of(tensor)):
         for root in roots:
             tag = tag_of(root)

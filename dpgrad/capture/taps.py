@@ -4,92 +4,21 @@ A captured call runs with its sources detached, and a tap is put on its output. 
 output's gradient on unchanged, and also gives it to a rule, whose results go to the sources' parameters.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpgrad._base.torch_private import (
-    disable_autocast,
-    disable_subclass_torch_function,
-    in_function_transform,
-    will_execute_node,
-)
-from dpgrad.capture.parameters import TrackedParameter
-from dpgrad.capture.passes import remark_on
+from dpgrad._base.torch_private import in_function_transform
+from dpgrad.capture.delivery import Rule, deliver, deliver_no_records, leaves_of, wanted_sources
+from dpgrad.capture.first_order_only import first_order_only
+from dpgrad.capture.second_order import SecondOrder, zero_terms
 from dpgrad.capture.sources import Source
-from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.linear import summed_to
-from dpgrad.grad_samplers.sample_grads import ChunkedGrads, DenseGrads, SampleGrads
-from dpgrad.tracing.tags import Batch, Rows, by_record, keep_record
+from dpgrad.grad_samplers.sample_grads import ChunkedGrads, SampleGrads
+from dpgrad.tracing.tags import Rows, by_record, keep_record
 from dpgrad.tracing.tracer import untraced
-
-#: `rule(output_grad, *saved)` gives the per-record gradients of each source, in order. It must get its activations
-#: from `saved`: one that it held itself would outlive the backward pass.
-Rule = Callable[..., Iterable[SampleGrads]]
-_PLAIN = frozenset({Tensor})
-
-
-def second_order_error(name: str) -> DpgradError:
-    """Return the refusal of a backward pass that builds a graph of its own. `name` says what it goes through."""
-    return DpgradError(
-        f"create_graph=True differentiates through {name} twice, as a gradient penalty does, and dpgrad has "
-        "per-record gradients of the first order only. Use a finite-difference penalty, spectral normalisation or "
-        "weight clipping instead."
-    )
-
-
-def is_wanted_now(accumulator: Any, tracked: TrackedParameter) -> bool:
-    """Return whether this backward pass is for the parameter behind `accumulator`, and not only for an input."""
-    if tracked.diverted is not None:
-        return True
-    try:
-        is_wanted: bool = will_execute_node(accumulator)
-    except RuntimeError:  # torch raises this for a leaf that `autograd.grad` was asked for.
-        raise DpgradError(
-            f"torch.autograd.grad() was asked for {tracked.name}, whose gradient is only released with noise. "
-            "Call loss.backward() and optimizer.step(), then read p.grad."
-        ) from None
-    return is_wanted
-
-
-def _wanted_sources(node: Any, sources: Sequence[Source]) -> list[Source]:
-    """Return those of a tap's sources for any of whose parameters this backward pass is."""
-    edges = node.next_functions
-    position = 1  # A tap's first input is the call's output. The others are its sources' parameters, in order.
-    wanted = []
-    for source in sources:
-        is_source_wanted = False
-        # There is no early exit: each parameter takes one edge, and the check on any of them may raise.
-        for _ in source.tracked_parameters:
-            if is_wanted_now(edges[position][0], source.tracked_parameters[0]):
-                is_source_wanted = True
-            position += 1
-        if is_source_wanted:
-            wanted.append(source)
-    return wanted
-
-
-def _parameters_of(sources: list[Source]) -> list[TrackedParameter]:
-    return [tracked for source in sources for tracked in source.tracked_parameters]
-
-
-def _plain_aliases(grad: Tensor, saved: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-    """Return a dense alias of `grad`, and `saved`, all as tensors that report no calls."""
-    if type(grad) is Tensor and grad.layout is torch.strided and _PLAIN.issuperset(map(type, saved)):
-        return grad.detach(), saved
-    with disable_subclass_torch_function(), untraced():
-        return grad.detach().to_dense(), [tensor.detach() for tensor in saved]
-
-
-def _deliver_no_records(tracked_parameters: list[TrackedParameter], empty_batch: Batch, grad: Tensor) -> None:
-    """Give each parameter the gradients of an empty batch, in place of `grad` of the records that stood in for it."""
-    if empty_batch.is_empty_selection:
-        return  # It adds nothing to the gradients of the batch that it was selected from.
-    for tracked in tracked_parameters:
-        no_grads = torch.zeros(0, *tracked.parameter.shape, device=grad.device)
-        tracked.deliver(empty_batch, DenseGrads(no_grads), [])
 
 
 class _Tap(torch.autograd.Function):
@@ -102,12 +31,15 @@ class _Tap(torch.autograd.Function):
         rows: Rows,
         sources: Sequence[Source],
         rule: Rule,
-        saved: list[Tensor],
-        *parameters: Tensor,
+        second_order: SecondOrder | None,
+        saved: Sequence[Tensor],
+        *tensors: Tensor,
     ) -> Tensor:
+        """`tensors` are the leaves of the sources, followed by `saved` if there is a `second_order`."""
         ctx.tapped_rows = rows  # Code that walks the graph recognises a tap by this attribute.
         ctx.sources = sources
         ctx.rule = rule
+        ctx.second_order = second_order
         ctx.set_materialize_grads(False)
         # Saved through autograd, they are guarded against in-place writes and freed by checkpointing.
         ctx.save_for_backward(*saved)
@@ -117,47 +49,67 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         input_grads = (grad,) + (None,) * (len(ctx.needs_input_grad) - 1)
-        sources = ctx.sources
         batch = ctx.tapped_rows.batch
+        wanted = wanted_sources(ctx, ctx.sources)
+        if grad is None:
+            return input_grads
         if torch.is_grad_enabled():
-            raise second_order_error(sources[0].name)
-        wanted = _wanted_sources(ctx, sources)
-        if grad is None or not wanted:
-            return input_grads
+            return _backward_with_graph(ctx, grad, wanted)
         if batch.fills is not None:
-            _deliver_no_records(_parameters_of(wanted), batch.fills, grad)
-            return input_grads
-
-        dense_grad, saved = _plain_aliases(grad, ctx.saved_tensors)
-        remark = remark_on(dense_grad, wanted[0].tracked_parameters[0].conventions, batch)
-        if remark:
-            for tracked in _parameters_of(wanted):
-                tracked.remark(remark)
-        with disable_autocast():
-            for source, grads in zip(sources, ctx.rule(dense_grad, *saved), strict=True):
-                if source in wanted:
-                    source.deliver(batch, grads, saved)
+            deliver_no_records(wanted, batch.fills, grad)
+        elif wanted:
+            deliver(ctx.sources, wanted, batch, ctx.rule, grad, ctx.saved_tensors)
         return input_grads
+
+
+def _backward_with_graph(node: Any, grad: Tensor, wanted: list[Source]) -> tuple[Tensor | None, ...]:
+    """Run a tap's backward under `create_graph=True`, where the gradients that it returns may be differentiated."""
+    rows, sources = node.tapped_rows, node.sources
+    saved = node.saved_tensors  # A checkpoint allows one read in each pass.
+    with torch.no_grad():
+        if rows.batch.fills is not None:
+            deliver_no_records(wanted, rows.batch.fills, grad)
+        elif wanted:
+            deliver(sources, wanted, rows.batch, node.rule, grad, saved)
+
+    terms: list[Tensor | None] = []
+    passes_gradient_on = node.needs_input_grad[0]
+    if node.second_order is not None:
+        terms = zero_terms(rows, sources, node.rule, node.second_order, grad, saved)
+    elif passes_gradient_on and rows.batch.fills is None:
+        grad = first_order_only(grad, sources[0].name, leaves_of(sources))
+    no_grads = (None,) * (len(node.needs_input_grad) - 1 - len(terms))
+    return (grad, *no_grads, *terms)
 
 
 # `Function.apply` itself only prepares the arguments for `torch.func`'s transforms, which takes as long as the rest.
 _apply_tap = super(torch.autograd.Function, _Tap).apply  # type: ignore[misc]
 
 
-def tap(out: Tensor, rows: Rows, sources: Sequence[Source], rule: Rule, *saved: Tensor) -> Tensor:
+def tap(
+    out: Tensor,
+    rows: Rows,
+    sources: Sequence[Source],
+    rule: Rule,
+    *saved: Tensor,
+    second_order: SecondOrder | None = None,
+) -> Tensor:
     """Return `out` with a tap on it, which calls `rule(output_grad, *saved)` in the backward pass.
 
-    `out` has the tag `rows`, and must have been computed with `sources` detached.
+    `out` has the tag `rows`, and must have been computed with `sources` detached. Without a `second_order`, the
+    gradients of the call's inputs cannot be differentiated again. With one, those inputs must be among `saved` with
+    their history, and any source there must be detached.
     """
     if not sources:
         return out
     with untraced():
-        parameters = []
-        for source in sources:
-            parameters += source.leaves(source.tracked_parameters)
-        detached = list(map(Tensor.detach, saved))
+        tensors = leaves_of(sources)
+        if second_order is None:
+            saved = tuple(map(Tensor.detach, saved))
+        else:
+            tensors += saved
         apply = _Tap.apply if in_function_transform() else _apply_tap
-        tapped: Tensor = apply(out, rows, sources, rule, detached, *parameters)
+        tapped: Tensor = apply(out, rows, sources, rule, second_order, saved, *tensors)
         return tapped
 
 

@@ -135,9 +135,9 @@ LOSSES = {
     "mixup before the model": (lambda m, x, y: m(x + x.flip(0)).mean(), "`flip`"),
     "weight penalty": (lambda m, x, y: m(x).mean() + m[0].weight.square().sum(), "0.weight.*add_penalty"),
     "penalty alone": (lambda m, x, y: m[0].weight.square().sum(), "0.weight.*add_penalty"),
-    "gradient penalty": (
-        lambda m, x, y: torch.autograd.grad(m(x.requires_grad_()).sum(), x, create_graph=True)[0].norm(dim=1).mean(),
-        "gradient penalty",
+    "gradient penalty on the whole batch's norm": (
+        lambda m, x, y: torch.autograd.grad(m(x.requires_grad_()).sum(), x, create_graph=True)[0].norm(),
+        "norm.*works across",
     ),
     "parameter gradients": (lambda m, x, y: torch.autograd.grad(m(x).sum(), m[0].weight), "autograd.grad"),
     "micro-batches": (lambda m, x, y: sum(m(part).mean() for part in x.split(3)), "different batches"),

@@ -13,10 +13,11 @@ from torch import Tensor
 from dpgrad._base.torch_private import disable_autocast, disable_torch_function, make_subclass
 from dpgrad.capture.compiled.reads import Reads
 from dpgrad.capture.compiled.sizes import Layout
+from dpgrad.capture.delivery import is_wanted_now
+from dpgrad.capture.first_order_only import first_order_only
 from dpgrad.capture.parameters import TrackedParameter
 from dpgrad.capture.passes import remark_on, running_pass
 from dpgrad.capture.sources import Source
-from dpgrad.capture.taps import is_wanted_now, second_order_error
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
 from dpgrad.tracing.tags import Batch, Rows, by_record
 from dpgrad.tracing.tracer import untraced
@@ -60,34 +61,33 @@ class Collector(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         run = ctx.run
-        _refuse_second_order(run.parameters[0].name)
         edges = zip(run.parameters, ctx.next_functions, strict=True)
         wanted = {tracked for tracked, (accumulator, _) in edges if is_wanted_now(accumulator, tracked)}
         if wanted:
             run.reads.check()
-            with disable_autocast():
-                _deliver(run, [_plain(grad) for grad in grads], wanted)
+            builds_graph = torch.is_grad_enabled()
+            with disable_autocast(), torch.no_grad():
+                _deliver(run, [_plain(grad, detached=builds_graph) for grad in grads], wanted)
         return (None,) * len(ctx.needs_input_grad)
 
 
-def before_graph(name: str, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    """The hook on a graph's results. It runs also in a pass that is not for the parameters, such as `name`.
+def before_graph(parameters: list[TrackedParameter], grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """The hook on a graph's results. It runs also in a pass that is not for the graph's `parameters`.
 
-    A compiled backward pass takes only plain tensors.
+    A compiled backward pass takes only plain tensors, and cannot be differentiated again.
     """
-    _refuse_second_order(name)
-    return tuple(map(_plain, grads))
+    builds_graph = torch.is_grad_enabled()
+    plain_grads = tuple(_plain(grad, detached=False) for grad in grads)
+    if not builds_graph:
+        return plain_grads
+    name = parameters[0].name if parameters else "a compiled graph"
+    leaves = [tracked.parameter for tracked in parameters]
+    return tuple(None if grad is None else first_order_only(grad, name, leaves) for grad in plain_grads)
 
 
-def _refuse_second_order(name: str) -> None:
-    """Raise if the running backward pass builds a graph of its own. `name` is that of a parameter that it reaches."""
-    if torch.is_grad_enabled():
-        raise second_order_error(name)
-
-
-def _plain(grad: Tensor | None) -> Tensor | None:
+def _plain(grad: Tensor | None, detached: bool) -> Tensor | None:
     """Return a gradient that reports no calls. One does if it is computed from the loop's `backward(gradient)`."""
-    if grad is None or type(grad) is Tensor:
+    if grad is None or (type(grad) is Tensor and not detached):
         return grad
     with disable_torch_function(), untraced():
         return make_subclass(Tensor, grad)

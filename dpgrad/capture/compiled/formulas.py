@@ -14,7 +14,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from dpgrad._base.torch_private import disable_autocast
 from dpgrad.capture.compiled.sizes import Layout
-from dpgrad.capture.taps import second_order_error
 from dpgrad.grad_samplers.sample_grads import wide_type, widen
 
 #: `formula(records, grad, *saved)`.
@@ -34,10 +33,8 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        if torch.is_grad_enabled():
-            raise second_order_error("a compiled layer")
         saved = ctx.saved_tensors
-        with disable_autocast():
+        with disable_autocast(), torch.no_grad():
             results = ctx.formula(ctx.records, grad, *saved)
         results = [reshaped(result, shape) for result, shape in zip(results, ctx.shapes, strict=True)]
         return grad, None, None, None, *[None] * len(saved), *results

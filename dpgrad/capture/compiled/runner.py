@@ -16,6 +16,7 @@ from dpgrad.capture.compiled.plan import Plan
 from dpgrad.capture.compiled.reads import Reads, saved_among
 from dpgrad.capture.compiled.scaling import closed_terms
 from dpgrad.capture.compiled.sizes import Layout
+from dpgrad.capture.parameters import TrackedParameter
 from dpgrad.capture.rules.registered import any_has_sampler
 from dpgrad.capture.sources import Source, find_source
 from dpgrad.capture.traced_tensors import follow
@@ -77,9 +78,8 @@ class GraphRunner:
         extras = [extra.detach() for extra in results[len(outputs) :]]
         run.extras = extras
         self._note_reads(run.reads, inputs, outputs, first_node)
-        name = parameters[0].name if parameters else "a compiled layer"
         # The model may keep a result, which must not keep the model in turn.
-        hook = partial(_before_backward, weakref.ref(scope), run.reads, name)
+        hook = partial(_before_backward, weakref.ref(scope), run.reads, parameters)
         for node in {out.grad_fn for out in outputs if isinstance(out, Tensor) and out.grad_fn is not None}:
             node.register_prehook(hook)
         self._tag(outputs, partial(plan.value_of, inputs, extras), batch)
@@ -147,14 +147,16 @@ class GraphRunner:
         return None
 
 
-def _before_backward(scope_reference: "weakref.ref[Scope]", reads: Reads, name: str, grads: Any) -> Any:
+def _before_backward(
+    scope_reference: "weakref.ref[Scope]", reads: Reads, parameters: list[TrackedParameter], grads: Any
+) -> Any:
     """Check a backward pass that has reached a graph's results, and return the gradients that go on."""
     reads.check()
     scope = scope_reference()
     # A scope has no last node until the model returns, so this pass is the model's own.
     if scope is not None and scope.last_node is None and scope.may_read_gradients:
         scope.doubt = scope.doubt or _READ_GRADIENT
-    return before_graph(name, grads)
+    return before_graph(parameters, grads)
 
 
 def _check_tag(out: Tensor, expected: Output, batch: Batch) -> None:

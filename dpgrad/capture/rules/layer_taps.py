@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpgrad.capture.second_order import BIAS_ONLY, LINEAR, SecondOrder
 from dpgrad.capture.sources import Source
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.conv import conv_weight_grads
@@ -19,12 +20,18 @@ from dpgrad.tracing.tags import Rows, by_record
 
 
 def _tap_layer(
-    out: Tensor, rows: Rows, x: Tensor, weight: Source | None, bias: Source | None, rule: Callable[..., Any]
+    out: Tensor,
+    rows: Rows,
+    x: Tensor,
+    weight: Source | None,
+    bias: Source | None,
+    rule: Callable[..., Any],
+    second_order: SecondOrder = LINEAR,
 ) -> Tensor:
     """Put a tap on `out` that calls `rule(grad, x)`. Only the weight's gradient needs `x`, so it may be left out."""
     if weight is None:
-        return out if bias is None else tap(out, rows, [bias], rule)
-    return tap(out, rows, [weight] if bias is None else [weight, bias], rule, x)
+        return out if bias is None else tap(out, rows, [bias], rule, second_order=BIAS_ONLY)
+    return tap(out, rows, [weight] if bias is None else [weight, bias], rule, x, second_order=second_order)
 
 
 def _is_in_record_order(tensor: Tensor, rows: Rows) -> bool:
@@ -108,6 +115,17 @@ def _gain_terms(features: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor, g
     return features(x if stays_narrow else widen(x)).mul_(grad)
 
 
+def _change_of_features(features: Callable[[Tensor], Tensor], x: Tensor, direction: Tensor) -> Tensor:
+    """Return the derivative of `features(x)` as `x` moves along `direction`, in at least float32.
+
+    The features' Jacobian is symmetric, so one backward pass computes that.
+    """
+    with torch.enable_grad():
+        x = widen(x).detach().requires_grad_()
+        (change,) = torch.autograd.grad([features(x)], [x], [widen(direction)])
+    return change
+
+
 def tap_scale_and_shift(
     out: Tensor,
     rows: Rows,
@@ -119,7 +137,8 @@ def tap_scale_and_shift(
 ) -> Tensor:
     """`out` has the same gradients for the weight and the bias as `features(x) * weight + bias`.
 
-    They lie along `channel_axis` of `x`, or along its last axes if that is None. `features` must return a new tensor.
+    They lie along `channel_axis` of `x`, or along its last axes if that is None. `features` must return a new tensor,
+    and have a symmetric Jacobian, as every normalisation and every elementwise function has.
     """
 
     def sum_by_record(grads: Tensor, shape: torch.Size) -> SampleGrads:
@@ -134,4 +153,8 @@ def tap_scale_and_shift(
         if bias is not None:
             yield sum_by_record(grad, bias.tensor.shape)
 
-    return _tap_layer(out, rows, x, weight, bias, rule)
+    def derivative(position: int, direction: Tensor, grad: Tensor, x: Tensor) -> list[SampleGrads]:
+        assert weight is not None
+        return [sum_by_record(_change_of_features(features, x, direction) * grad, weight.tensor.shape)]
+
+    return _tap_layer(out, rows, x, weight, bias, rule, SecondOrder(1, derivative))

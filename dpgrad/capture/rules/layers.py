@@ -4,6 +4,7 @@ After `call`, each function in `LAYERS` has the signature of its torch function.
 on it, or None to decline the call, which then takes the fallback.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -310,7 +311,8 @@ def _instance_norm(
 
 def _prelu(call: CapturedCall, input: Tensor, weight: Tensor) -> Tensor | None:
     def negative_part(x: Tensor) -> Tensor:
-        return x.clamp(max=0)
+        # Unlike `clamp`, this has no slope at 0, which is what torch's second derivative of PReLU takes.
+        return F.hardtanh(x, -math.inf, 0)
 
     channel_axis = 1 if weight.numel() > 1 else None
     return _scale_and_shift(call, input, weight, None, negative_part, channel_axis)

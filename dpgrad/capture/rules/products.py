@@ -14,6 +14,7 @@ from torch import Tensor
 from dpgrad.capture.autocasting import as_multiplied, with_casts
 from dpgrad.capture.call import CapturedCall, rows_of, rows_or_record_of
 from dpgrad.capture.rules.broadcasts import row_leader
+from dpgrad.capture.second_order import SecondOrder
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.contraction import contract
 from dpgrad.grad_samplers.linear import matrix_grads
@@ -178,7 +179,8 @@ def _tap_product(call: CapturedCall, equation: str, operands: Sequence[Tensor], 
     product, x = with_casts(call, leader)
     out = product.run()
     x = as_multiplied(x, out)
-    return tap(out, rows, sources + biases, rule, *[x if operand is leader else operand for operand in operands])
+    saved = [x if operand is leader else call.detach(operand) for operand in operands]
+    return tap(out, rows, sources + biases, rule, *saved, second_order=SecondOrder(weights=len(sources)))
 
 
 # --- The rules. After `call`, each has the signature of its torch function. ---

@@ -15,6 +15,8 @@ from dpgrad._base.containers import tensors_in
 from dpgrad._base.devices import upload
 from dpgrad.capture.autocasting import cast_input
 from dpgrad.capture.call import CapturedCall
+from dpgrad.capture.delivery import leaves_of
+from dpgrad.capture.first_order_only import with_first_order_gradient
 from dpgrad.capture.rules.layers import tap_affine
 from dpgrad.capture.rules.lone_records import takes_ordinary_gradient
 from dpgrad.capture.rules.lstm import LSTMLoop
@@ -164,7 +166,9 @@ def _run_direction(
     is_plain_lstm = gates is _lstm and running is None and weights.w_hr is None
     # `LSTMLoop` gives the weights no ordinary gradient, and does not convert types for autocast.
     needs_ordinary_grad = call.detach(weights.w_ih).requires_grad or call.detach(weights.w_hh).requires_grad
-    if is_plain_lstm and not needs_ordinary_grad and not torch.is_autocast_enabled(x.device.type):
+    # Nor has it a second derivative, which an empty draw must have, since pieces of one record do.
+    is_empty_draw = rows.batch.fills is not None
+    if is_plain_lstm and not (needs_ordinary_grad or is_empty_draw or torch.is_autocast_enabled(x.device.type)):
         return _run_plain_lstm(call, rows, x, state, weights, reverse)
 
     x = cast_input(x)
@@ -340,6 +344,16 @@ def _capture_unrolled(
 ) -> list[Tensor]:
     """Return the results of `_unroll`, for an input and outputs in the caller's layout."""
     sequences = state[0].shape[1]
+
+    def guarded(tensor: Tensor) -> Tensor:
+        """Keep the gradient of an input from being differentiated: the recurrent weights have no tap for that."""
+        if call.sources_among(tensor) or rows.batch.fills is not None:
+            return tensor
+        weights = list(call.sources.values())
+        return with_first_order_gradient(tensor, weights[0].name, leaves_of(weights))
+
+    x = guarded(x)
+    state = [guarded(part) for part in state]
 
     def spread_if_source(tensor: Tensor, from_end: int) -> Tensor:
         """Give each sequence its own copy of an input or an initial state that is learned."""

@@ -4,6 +4,7 @@ With several records, a layer's rule adds each one's terms up in float32. A sing
 in fp16, and could overflow. Whether a record is dropped would then depend on whether another goes through the call.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from dpgrad._base.containers import substitute
 from dpgrad._base.torch_private import disable_torch_function
 from dpgrad.capture.call import CapturedCall, run_uncaptured
+from dpgrad.capture.second_order import SecondOrder
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, widen
 from dpgrad.tracing.storage import tag_of
@@ -40,23 +42,39 @@ def capture_widened(call: CapturedCall, rows: Rows) -> Any:
     template = substitute(lambda tensor: _Position(positions[id(tensor)]), (call.args, tuple(call.kwargs.items())))
     source_positions = [positions[key] for key in call.sources]
 
+    def run_again(saved: Sequence[Tensor], leaf_positions: list[int]) -> tuple[Tensor, list[Tensor]]:
+        """Return the call's result in float32, and the arguments at `leaf_positions`, which it gives gradients."""
+        tensors = [widen(tensor).detach() if tensor.is_floating_point() else tensor for tensor in saved]
+        leaves = [tensors[position].requires_grad_() for position in leaf_positions]
+        args, keyword_items = _filled(template, tensors)
+        return func(*args, **dict(keyword_items)), leaves
+
+    def record_grads(result: Tensor, leaves: list[Tensor], grad: Tensor) -> list[SampleGrads]:
+        grads = torch.autograd.grad([result], leaves, [grad.to(result.dtype)], materialize_grads=True)
+        return [DenseGrads(by_record(each.detach().to_dense(), rows)) for each in grads]
+
     def rule(grad: Tensor, *saved: Tensor) -> list[SampleGrads]:
         with torch.enable_grad(), untraced(), disable_torch_function():
-            tensors = [widen(tensor).detach() if tensor.is_floating_point() else tensor for tensor in saved]
-            leaves = [tensors[position].requires_grad_() for position in source_positions]
-            args, keyword_items = _filled(template, tensors)
-            out = func(*args, **dict(keyword_items))
-            grads = torch.autograd.grad([out], leaves, [grad.to(out.dtype)], materialize_grads=True)
-        return [DenseGrads(by_record(each.to_dense(), rows)) for each in grads]
+            out, leaves = run_again(saved, source_positions)
+            return record_grads(out, leaves, grad)
+
+    def derivative(position: int, direction: Tensor, grad: Tensor, *saved: Tensor) -> list[SampleGrads]:
+        with torch.enable_grad(), untraced(), disable_torch_function():
+            out, (x, *leaves) = run_again(saved, [position, *source_positions])
+            # If only a bias is trained, the input's gradient has a history through `grad` alone.
+            grad = grad.to(out.dtype).detach().requires_grad_()
+            (input_grad,) = torch.autograd.grad([out], [x], [grad], create_graph=True)
+            return record_grads(input_grad, leaves, direction)
 
     # Inputs and running statistics are copied, because the call's own backward may allow them to be overwritten.
     # A source is too large to copy. Through `.data`, a later lookup with `max_norm` may still rescale it.
     with untraced():
-        saved = [tensor.data if call.source_of(tensor) else tensor.detach().clone() for tensor in call.tensors]
+        saved = [tensor.data if call.source_of(tensor) else tensor.clone() for tensor in call.tensors]
     out = call.run()
     if tag_of(out) is None:  # It is a view of a source, as `table[index]` is for a single index, and must remain one.
         return run_uncaptured(call)
-    return tap(out, rows, list(call.sources.values()), rule, *saved)
+    sources = list(call.sources.values())
+    return tap(out, rows, sources, rule, *saved, second_order=SecondOrder(len(sources), derivative))
 
 
 def _filled(template: Any, tensors: list[Tensor]) -> Any:

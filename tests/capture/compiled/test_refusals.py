@@ -340,8 +340,9 @@ def test_gradients_of_parameters_and_of_second_order_are_refused(backend, compil
         x.requires_grad_()
         with pytest.raises(DpgradError, match="only released with noise"):
             torch.autograd.grad(squared_error(model, x), [model[0].weight])
-        with pytest.raises(DpgradError, match="create_graph"):
-            torch.autograd.grad(squared_error(model, x), [x], create_graph=True)
+        (slope,) = torch.autograd.grad(model(x).sum(), [x], create_graph=True)
+        with pytest.raises(DpgradError, match=r"0\.weight.*create_graph.*max_physical_batch_size=1"):
+            slope.square().mean().backward()
     compiler.assert_whole()
 
 
