@@ -16,6 +16,7 @@ from dpgrad._base.torch_private import disable_torch_function, in_backward
 from dpgrad.capture.autograd_graph import history
 from dpgrad.capture.first_order_only import refusing_first
 from dpgrad.capture.guesses import guard_recomputed_guesses
+from dpgrad.capture.input_gradients import gradient_of_no_records, is_on_empty_draw, rows_as_argument
 from dpgrad.capture.parameters import discard_gradients, find_tracked
 from dpgrad.capture.passes import UNSEEN, Pass, follow_into_later_passes, run_as, running_pass
 from dpgrad.capture.sources import reaches_records
@@ -132,6 +133,9 @@ def run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call:
             backward_pass = running_pass()
         else:
             backward_pass = _judge(roots, _starting_gradients(kwargs, len(roots)), trains)
+        fills_unused = not trains and not kwargs.get("allow_unused") and is_on_empty_draw(roots)
+    if fills_unused:
+        kwargs["allow_unused"] = True  # `call` reads this very dict.
     if trains and not is_nested:
         current.numbers = ()
     try:
@@ -146,6 +150,9 @@ def run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call:
         return result
     inputs = args[1]
     with disable_torch_function(), untraced():
+        if fills_unused:
+            pairs = zip(result, inputs, strict=True)
+            result = [gradient_of_no_records(tensor, roots) if grad is None else grad for grad, tensor in pairs]
         return tuple(
             _tagged_copy(grad, tensor, backward_pass, roots) for grad, tensor in zip(result, inputs, strict=True)
         )
@@ -161,14 +168,14 @@ def _note_gradients_outside_model() -> None:
 # --- Tagging the gradients that the training loop reads ---
 
 
-def _tag_gradient(grad: Tensor, tensor: Tensor, passes: Sequence[Pass | None]) -> None:
+def _tag_gradient(grad: Tensor, tensor: Tensor, passes: Sequence[Pass | None], rows: Tag | None = None) -> None:
     """Tag the gradient that `passes` have sent to `tensor`. None stands for a pass that dpgrad did not see begin.
 
-    The gradient has the rows of `tensor` only if no pass mixed the records.
+    The gradient has the `rows` of `tensor`, by default its tag, only if no pass mixed the records.
     """
     seen_passes = [each for each in passes if each is not None]
     mixed = next((each.mixed for each in seen_passes if each.mixed is not None), None)
-    rows = tag_of(tensor)
+    rows = rows or tag_of(tensor)
     if mixed is not None or not isinstance(rows, Rows):
         set_tag(grad, mixed)
         return
@@ -196,16 +203,18 @@ def _tagged_copy(grad: Tensor | None, tensor: Any, backward_pass: Pass | None, r
     """Return what `autograd.grad` has computed for the input `tensor`, as in adversarial training, with its tag."""
     if grad is None:
         return None
+    rows = tag_of(tensor) if isinstance(tensor, Tensor) else None
     if grad.grad_fn is not None and isinstance(tensor, Tensor):
         grad = refusing_first(grad, tensor)
-    if not isinstance(tensor, Tensor) or not is_private(tag_of(tensor)):
+        rows = rows or rows_as_argument(tensor, roots)
+    if not is_private(rows):
         for root in roots:
             tag = tag_of(root)
             if is_private(tag):
                 note_out_of_sight(tag, "takes a gradient for a tensor that does not come from the records")
         return grad
     grad = grad.clone()
-    _tag_gradient(grad, tensor, [backward_pass])
+    _tag_gradient(grad, tensor, [backward_pass], rows)
     return grad
 
 

@@ -16,9 +16,8 @@ from dpgrad._base.torch_private import disable_subclass_torch_function
 from dpgrad.capture.autograd_graph import history
 from dpgrad.capture.parameters import find_tracked
 from dpgrad.errors import DpgradError
+from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.tracer import untraced
-
-_WAY_THROUGH = "pass max_physical_batch_size=1 to make_private. That is exact, but runs one record at a time."
 
 
 def _message(name: str, order: int) -> str:
@@ -26,13 +25,12 @@ def _message(name: str, order: int) -> str:
     if order > 2:
         return (
             f"The loss needs a third derivative through the layer of {name}, and in a batch dpgrad has only the first "
-            f"two for it. Use a linear layer or a convolution there, or {_WAY_THROUGH}"
+            f"two for it. {ONE_BY_ONE}"
         )
     return (
         f"A gradient that went through the layer of {name} under create_graph=True is differentiated again, as in a "
         "gradient penalty. In a batch, dpgrad cannot do that for a recurrent or compiled layer, for one with a "
-        "registered sampler, or for a call that has no rule. If the model is compiled, turn that off. Otherwise, "
-        f"{_WAY_THROUGH}"
+        f"registered sampler, or for a call that has no rule. If the model is compiled, turn that off. {ONE_BY_ONE}"
     )
 
 

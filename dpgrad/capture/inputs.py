@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from dpgrad._base.containers import children, find_tensors, map_tensors
 from dpgrad._base.torch_private import version_of
 from dpgrad.capture.gaps import empty_draw_in
+from dpgrad.capture.input_gradients import note_tagged_copy
 from dpgrad.capture.parameters import find_tracked
 from dpgrad.capture.sources import UntraceableError, find_source
 from dpgrad.capture.stand_ins import packed_rows
@@ -306,6 +307,7 @@ def _with_tags(arguments: Any, tags: dict[int, Tag | None]) -> Any:
         if key not in copies:
             copies[key] = tensor.clone()
             set_tag(copies[key], tags[key])
+            note_tagged_copy(copies[key], tags[key])
         return follow(copies[key])
 
     return map_tensors(tagged, arguments)

@@ -29,7 +29,7 @@ _DRAWS_SEED = 7  # It draws 0, 1, 2 and 4 of eight records.
 
 def assert_exact_on_small_draws(model, x, loss, **options):
     """Each step of an epoch with draws of none, one and several records equals clipped one-record autograd."""
-    grads = one_record_grads(model, loss, [x])
+    grads = {name: grad.detach() for name, grad in one_record_grads(model, loss, [x]).items()}
     bound = float(record_norms(grads).quantile(0.5))
     sizes = set()
     with charging(4, 0.25) as engine:
