@@ -39,7 +39,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
         "patterns", nargs="*", default=["*"], help="the cases, such as 'transformers/*moe*' or timm/vgg"
     )
     parser.add_argument("--libraries", nargs="+", choices=_LIBRARIES, default=_LIBRARIES)
-    parser.add_argument("--findings", type=Path, default=Path("model_sweep.jsonl"), help="the file of findings")
+    parser.add_argument("--findings", type=Path, default=Path("results/model_sweep.jsonl"), help="the file of findings")
     parser.add_argument(
         "--again", nargs="+", type=Outcome, default=[], help="judge the cases with these outcomes again"
     )
@@ -105,6 +105,7 @@ def main(arguments: list[str] | None = None) -> int:
     cases = _cases(options)
     gc.freeze()  # A fork's collector would otherwise copy every page that holds an object.
 
+    options.findings.parent.mkdir(parents=True, exist_ok=True)
     findings = _read_findings(options.findings)
     for name, builders in cases.items():
         if name in findings and findings[name].outcome not in options.again:

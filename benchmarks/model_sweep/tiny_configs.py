@@ -132,5 +132,4 @@ def tiny_config(config_class: type[PreTrainedConfig], shrink: Shrink) -> PreTrai
     for name in ("pad_token_id", "decoder_start_token_id"):
         if getattr(config, name, None) is None:
             setattr(config, name, 0)
-    config.use_cache = False
     return config

@@ -98,6 +98,12 @@ def _with_out_dtype(product):
     return stand_in
 
 
+def _histc(values, *options):
+    """CUDA counts integers too, as transformers' experts ask it to before their grouped product."""
+    return aten.histc.default(values.double(), *options).to(values.dtype)
+
+
 def register():
+    stand_ins[aten.histc.default] = _histc
     for product in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
         stand_ins[product.dtype] = stand_ins[product.dtype_out] = _with_out_dtype(product.default)
