@@ -20,7 +20,7 @@ from dpgrad.accountants.durable import DurableLedger
 from dpgrad.accountants.ledger import check_unit, use_unit
 from dpgrad.capture.compiled.options import CompileOptions, parse_compile
 from dpgrad.capture.parameters import Conventions
-from dpgrad.capture.validation import ModuleValidator
+from dpgrad.capture.validation import refuse_problems
 from dpgrad.data.loader import DPDataLoader, loader_of, stream_like, stream_of
 from dpgrad.data.privacy_unit import PrivacyUnit
 from dpgrad.distributed.ranks import Ranks
@@ -140,7 +140,6 @@ class PrivacyEngine:
 
         def build() -> tuple[Conventions, CompileOptions | None, DPOptimizer, DPDataLoader]:
             compile_options = parse_compile(compile)
-            ModuleValidator.validate(module, strict=True)
             stream = stream_like(
                 data_loader, for_draws, poisson=poisson_sampling, ranks=ranks, privacy_unit=privacy_unit
             )
@@ -149,6 +148,7 @@ class PrivacyEngine:
                 stream = stream.padded(pad_to_multiple_of)
             if max_physical_batch_size is not None:
                 stream = stream.split(max_physical_batch_size)
+            refuse_problems(module, stream.one_by_one)
             loader = loader_of(stream)
             private_optimizer = DPOptimizer(
                 optimizer,

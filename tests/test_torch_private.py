@@ -590,6 +590,7 @@ def test_modules_that_share_their_registries_have_one_state():
     module.child = nn.Linear(1, 1, bias=False)
     module.register_buffer("saved", torch.ones(1))
     module.register_buffer("unsaved", torch.ones(1), persistent=False)
+    assert private.unsaved_buffers_of(module) == {"unsaved"}
     assert list(twin.state_dict()) == ["weight", "bias", "saved", "child.weight"]
 
 

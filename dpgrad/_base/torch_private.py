@@ -221,6 +221,8 @@ def saved_by(node: Any, name: str) -> Any:
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 submodules_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+#: The names of a module's buffers that its `state_dict` leaves out.
+unsaved_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 #: The attributes that hold all that a module has registered. Two modules that share them have one `state_dict`.
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 #: A module's hooks, by handle id. Nothing public lists them.
@@ -398,7 +400,8 @@ def dynamo_settings(recompile_limit: int | None) -> Iterator[None]:
 
 def compiled_module_in(wrapper: object) -> nn.Module | None:
     """Return the module that `torch.compile` made `wrapper` from, or None if it is no such wrapper."""
-    return getattr(wrapper, "_modules", {}).get("_orig_mod")
+    submodules: Any = getattr(wrapper, "_modules", {})
+    return submodules["_orig_mod"] if "_orig_mod" in submodules else None  # noqa: SIM401  A scripted one has no `get`.
 
 
 # --- Operators that dpgrad calls or recognises ---

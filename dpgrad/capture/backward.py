@@ -17,6 +17,7 @@ from dpgrad.capture.autograd_graph import history
 from dpgrad.capture.first_order_only import refusing_first
 from dpgrad.capture.guesses import guard_recomputed_guesses
 from dpgrad.capture.input_gradients import gradient_of_no_records, is_on_empty_draw, rows_as_argument
+from dpgrad.capture.lone.gradients import LonePass
 from dpgrad.capture.parameters import discard_gradients, find_tracked
 from dpgrad.capture.passes import UNSEEN, Pass, follow_into_later_passes, run_as, running_pass
 from dpgrad.capture.sources import reaches_records
@@ -24,9 +25,11 @@ from dpgrad.errors import DpgradError
 from dpgrad.tracing.doubts import some_records
 from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.factors import Terms, merged, set_terms, terms_of
+from dpgrad.tracing.lone import lone_rows_among, tag_with
+from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.storage import SCRAMBLED, fills_storage, is_tagged, set_tag, tag_of
-from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private
+from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private, leading_rows
 from dpgrad.tracing.tracer import Tracer, untraced
 
 #: The key in an autograd node's `metadata` that marks the node as an output of a wrapped model.
@@ -42,7 +45,7 @@ def mixing_error(tag: Mixed) -> DpgradError:
     place = " in the model's output or the loss" if tag is SCRAMBLED else ""
     remedy = tag.remedy or (
         "Each record must go through the model and the loss on its own, on the axis that batch_first declares, and "
-        "meet the others only in the final mean or sum. Rewrite that step to work within a record."
+        f"meet the others only in the final mean or sum. {ONE_BY_ONE}"
     )
     return DpgradError(f"The gradient cannot be split by record: {tag.reason}{place}. {remedy}")
 
@@ -110,6 +113,18 @@ def _judge(roots: list[Tensor], gradients: Sequence[Tensor | None], trains: bool
     return Pass(terms, doubt, mixed, roots=[root.grad_fn for root in roots if root.grad_fn is not None])
 
 
+def _lone_pass(roots: list[Tensor], gradients: Sequence[Tensor | None]) -> LonePass | None:
+    """Return the pass from `roots` if it is a lone record's. Raise if it is that and another record's at once."""
+    tags = [tag_of(tensor) for tensor in (*roots, *gradients) if tensor is not None]
+    record = lone_rows_among(tags)
+    if record is None:
+        return None
+    tag = tag_with(record, [tag for tag in tags if tag is not None and is_private(tag)], where)
+    if isinstance(tag, Mixed):
+        raise mixing_error(tag)
+    return LonePass(terms=(), record=record.batch)
+
+
 def _starting_gradients(kwargs: dict[str, Any], root_count: int) -> Sequence[Tensor | None]:
     """Return the gradient that the caller has passed for each root, or None for a root without one."""
     for keyword in _GRADIENT_KEYWORDS:
@@ -128,11 +143,14 @@ def run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call:
         if is_nested:
             # A reentrant checkpoint goes on with the gradients of the pass that it is part of. So that pass stays the
             # running one, and this one is judged only in order to refuse mixed records.
-            _judge(roots, [None] * len(roots), trains)
-            guard_recomputed_guesses(roots)
             backward_pass = running_pass()
+            is_on_stand_ins = isinstance(backward_pass, LonePass) and backward_pass.record.size == 0
+            if not is_on_stand_ins:
+                _judge(roots, [None] * len(roots), trains)
+            guard_recomputed_guesses(roots)
         else:
-            backward_pass = _judge(roots, _starting_gradients(kwargs, len(roots)), trains)
+            gradients = _starting_gradients(kwargs, len(roots))
+            backward_pass = _lone_pass(roots, gradients) or _judge(roots, gradients, trains)
         fills_unused = not trains and not kwargs.get("allow_unused") and is_on_empty_draw(roots)
     if fills_unused:
         kwargs["allow_unused"] = True  # `call` reads this very dict.
@@ -203,6 +221,10 @@ def _tagged_copy(grad: Tensor | None, tensor: Any, backward_pass: Pass | None, r
     """Return what `autograd.grad` has computed for the input `tensor`, as in adversarial training, with its tag."""
     if grad is None:
         return None
+    if isinstance(backward_pass, LonePass):  # Whatever it is the gradient of, it comes from that record.
+        grad = grad.clone()
+        set_tag(grad, leading_rows(backward_pass.record))
+        return grad
     rows = tag_of(tensor) if isinstance(tensor, Tensor) else None
     if grad.grad_fn is not None and isinstance(tensor, Tensor):
         grad = refusing_first(grad, tensor)

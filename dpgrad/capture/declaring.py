@@ -13,6 +13,7 @@ from torch.autograd import Function
 
 from dpgrad._base.containers import find_tensors
 from dpgrad._base.torch_private import disable_torch_function, operator_name_of
+from dpgrad.capture.lone.uncaptured import lone_batch_of
 from dpgrad.capture.rules.declared import Kernel, call_declared, trains_parameters
 from dpgrad.errors import InvalidArgumentError
 from dpgrad.tracing.declarations import Declaration, declared_operators
@@ -131,11 +132,19 @@ def is_declared_class(kind: type) -> bool:
 
 
 def _has_records(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Return whether a call is given a tagged tensor. It never is in ordinary training, or in a compiled graph."""
+    """Return whether a call is given a tagged tensor. It never is in ordinary training, or in a compiled graph.
+
+    A lone record does not count, since it needs no declaration.
+    """
     if torch.compiler.is_compiling():
         return False
     with disable_torch_function():
-        return any(map(is_tagged, find_tensors((args, kwargs))))
+        return any(map(is_tagged, find_tensors((args, kwargs)))) and not _is_on_lone_record(args, kwargs)
+
+
+def _is_on_lone_record(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    batch = lone_batch_of(args, kwargs)
+    return batch is not None and batch.piece is not None  # An empty draw's stand-ins have none, and have rows.
 
 
 def _layer_forward(kind: Any) -> Callable[..., Any]:

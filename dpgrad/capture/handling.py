@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from dpgrad._base.containers import tensors_in
 from dpgrad._base.torch_private import enable_torch_function, is_torch_dispatch_disabled
 from dpgrad.capture.exits import NUMBER_CALLS, POINTER_CALLS
+from dpgrad.capture.lone.uncaptured import lone_batch_of, note_outside_parameters
 from dpgrad.capture.no_records import EMPTY_RULES
 from dpgrad.capture.pending import SET_DATA
 from dpgrad.capture.routing import SELF_TAGGING, body_of, route
@@ -88,7 +89,7 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
         return class_loss(func, args, kwargs)
     if func in EMPTY_RULES and args and not args[0].numel():
         return EMPTY_RULES[func](func, *args, **kwargs)
-    if func in CELL_CALLS:
+    if func in CELL_CALLS and lone_batch_of(args, kwargs) is None:
         with enable_torch_function(), mode():
             return cell(func, *args, **kwargs)
     # A tensor that needs a gradient and depends on no record is a weight, or is computed from weights.
@@ -99,13 +100,20 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
             if tensor.requires_grad and not is_private(tag_of(tensor)):
                 uses_weights = True
                 break
-    if uses_weights or func is F.embedding_bag:
+    needs_rule = uses_weights or func in SELF_TAGGING or func is F.embedding_bag
+    lone_batch = lone_batch_of(args, kwargs) if needs_rule else None
+    if lone_batch is not None:
+        note_outside_parameters(args, kwargs, lone_batch)
+        uses_weights = False
+    # An empty draw's stand-ins still need their rows followed, so that they can be cut out of the results.
+    follows_rows = lone_batch is None or lone_batch.piece is None
+    if uses_weights or (func is F.embedding_bag and follows_rows):
         body = body_of(func)
         if body is not None:
             with enable_torch_function(), mode():
                 return body(*args, **kwargs)
-    if uses_weights or func in SELF_TAGGING:
-        return route(func, args, kwargs)
+    if uses_weights or (func in SELF_TAGGING and follows_rows):
+        return route(func, args, kwargs, captures=lone_batch is None)
 
     # Calls that are made as they are, but that move values where the tracer would not see it.
     if func == SET_DATA and is_private(tag_of(args[1])):

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from dpgrad.capture.pending import PendingGrad, Zeros
 from dpgrad.capture.reduction import ReductionCheck
+from dpgrad.capture.unattributed import unattributed_gradient
 from dpgrad.capture.user_hooks import defer_hooks, restore_hooks
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.grad_samplers.merge import merge
@@ -100,16 +101,25 @@ def discard_gradients(models: Collection[Conventions]) -> None:
         tracked.discard()
 
 
+#: Is offered each ordinary gradient, as (tracked, leaf, grad), before the guard refuses it. Returns whether it took it.
+TakesOrdinary = Callable[["TrackedParameter", Tensor, Tensor], bool]
+
+
 class TrackedParameter:
     """One parameter of a wrapped model. It lives as long as the wrapping does."""
 
     #: Called with a model and a placeholder of one of its parameters, when that gets its first gradients.
     observer: ClassVar[Callable[[Conventions, PendingGrad], None] | None] = None
 
-    def __init__(self, parameter: Tensor, name: str, conventions: Conventions) -> None:
+    def __init__(
+        self, parameter: Tensor, name: str, conventions: Conventions, takes_ordinary: "TakesOrdinary | None" = None
+    ) -> None:
         self.parameter = parameter
         self.name = name
         self.conventions = conventions
+        self._takes_ordinary = takes_ordinary
+        #: Whether it belongs to a TorchScript module.
+        self.is_scripted = False
         #: Whether it is an embedding table, which must not be copied for each record.
         self.looked_up = False
         #: Whether constants that it meets may get guessed rows. It is False once they have not had the batch's size.
@@ -135,26 +145,25 @@ class TrackedParameter:
         """Refuse ordinary gradients from now on. Captured calls send none, so any comes from an uncaptured use."""
         for key, leaf in self._leaves.items():
             if key not in self._guards and leaf.requires_grad:
-                self._guards[key] = leaf.register_hook(self._make_guard())
+                self._guards[key] = leaf.register_hook(self._make_guard(key))
         defer_hooks(self.parameter)
 
-    def _make_guard(self) -> Callable[[Tensor | None], None]:
-        """Return a hook that refuses an ordinary gradient. It does not keep this object alive."""
+    def _make_guard(self, key: int) -> Callable[[Tensor | None], None]:
+        """Return the hook that judges an ordinary gradient of the leaf `key`. It does not keep this object alive."""
         reference = weakref.ref(self)
 
         @unserializable_hook
-        def refuse(grad: Tensor | None) -> None:
+        def judge(grad: Tensor | None) -> None:
             tracked = reference()
             if grad is not None and tracked is not None and tracked.diverted is None:
-                tracked.refuse(
-                    f"{tracked.name} received a gradient that cannot be attributed to records. If its layer uses a "
-                    "custom autograd.Function or TorchScript, add a rule with dpgrad.register_grad_sampler. If its "
-                    "input comes from a raw kernel, use dpgrad.keeps_records_apart on that kernel's autograd.Function "
-                    "or on a layer without trainable parameters around it. Otherwise it is used on a tensor that did "
-                    f"not enter through the model's arguments, or in a penalty. {PENALTY_REMEDY}"
-                )
+                tracked._judge_ordinary(key, grad)
 
-        return refuse
+        return judge
+
+    def _judge_ordinary(self, key: int, grad: Tensor) -> None:
+        """Refuse an ordinary gradient, unless it is that of a lone record."""
+        if self._takes_ordinary is None or not self._takes_ordinary(self, self._leaves[key], grad):
+            self.refuse(unattributed_gradient(self.name, self.is_scripted))
 
     def detach(self) -> None:
         """Leave the parameter as if it had never been wrapped."""

@@ -150,13 +150,8 @@ def _host_state() -> int:
 
 
 @contextmanager
-def leaving_no_trace(module: nn.Module) -> Iterator[None]:
-    """Restore the module's buffers and the random state of torch, NumPy and Python after the block."""
-    saved = []
-    for layer in module.modules():
-        for name, buffer in buffers_of(layer).items():
-            if buffer is not None:
-                saved.append((layer, name, buffer, buffer.clone()))
+def keeping_random_state(module: nn.Module) -> Iterator[None]:
+    """Restore the random state of NumPy, of Python, and of torch on the module's devices after the block."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     torch_states = get_states(accelerators_of(module))
@@ -166,6 +161,20 @@ def leaving_no_trace(module: nn.Module) -> Iterator[None]:
         set_states(torch_states)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def leaving_no_trace(module: nn.Module) -> Iterator[None]:
+    """Restore the module's buffers and the random state of torch, NumPy and Python after the block."""
+    saved = []
+    for layer in module.modules():
+        for name, buffer in buffers_of(layer).items():
+            if buffer is not None:
+                saved.append((layer, name, buffer, buffer.clone()))
+    try:
+        with keeping_random_state(module):
+            yield
+    finally:
         for layer, name, buffer, value in saved:
             # The block may have written to the buffer, or put another tensor in its place.
             buffer.data = value

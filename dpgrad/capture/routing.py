@@ -76,10 +76,11 @@ def body_of(func: Any) -> Any:
     return body
 
 
-def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], captures: bool = True) -> Any:
     """Make a torch call so that each source in it gets per-record gradients.
 
     A source that cannot get them stays attached to autograd, where its parameters' guards refuse an ordinary gradient.
+    Without `captures`, every source stays attached, and the results are only tagged.
     """
     call = CapturedCall(func, args, kwargs, {})
     tagged, tags, untagged = [], [], []
@@ -91,7 +92,7 @@ def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             tagged.append((tensor, tag))
             tags.append(tag)
     note_coming_back(tensor for tensor in call.tensors if not is_tagged(tensor))
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or not captures:
         return _route(call, tags)
     guard_lost_guesses(untagged)
 

@@ -3,11 +3,14 @@
 import copy
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from dpgrad._base.torch_private import BatchNormBase, InstanceNormBase, submodules_of
+from dpgrad._base.torch_private import BatchNormBase, InstanceNormBase, compiled_module_in, submodules_of
 from dpgrad.errors import DpgradError, InvalidArgumentError
+from dpgrad.tracing.remedies import ONE_BY_ONE
 
 #: The layers whose set-up is checked at every call, since `.train()` can change it.
 CHECKED_LAYERS = (BatchNormBase, InstanceNormBase, nn.Embedding, nn.EmbeddingBag)
@@ -21,15 +24,27 @@ _TIMM_NORMS = ("timm.layers.norm_act.BatchNormAct2d.forward", "timm.layers.norm_
 
 def describe_layer(path: str, layer: nn.Module) -> str:
     """Return a layer's name for a message, given its `path` in the model."""
-    return f"{path or 'the model'} ({type(layer).__name__})"
+    kind = layer.original_name if isinstance(layer, torch.jit.ScriptModule) else type(layer).__name__
+    return f"{path or 'the model'} ({kind})"
 
 
-def layer_problem(label: str, layer: nn.Module) -> str | None:
-    """Return why calling `layer`, as it is now, would mix records or keep their values. None if it would not."""
+def layer_problem(label: str, layer: nn.Module, one_by_one: bool = False) -> str | None:
+    """Return why calling `layer`, as it is now, would mix records or keep their values. None if it would not.
+
+    `one_by_one` says that it is never trained on more than one record at a time.
+    """
     if isinstance(layer, BatchNormBase) and layer.running_mean is None:
+        if one_by_one:
+            return None
         return (
             f"{label} has no running statistics, so each record's output depends on the others. "
-            f"Replace it with GroupNorm: {_FIX}."
+            f"Replace it with GroupNorm: {_FIX}. With make_private(max_physical_batch_size=1) it may stay, and "
+            "normalises each record by that record's own statistics."
+        )
+    if isinstance(layer, BatchNormBase) and layer.training and one_by_one:
+        return (
+            f"{label} is in training mode, so it keeps running statistics of the records, which would be saved "
+            f"without noise. Call .eval() on it, or replace it with GroupNorm: {_FIX}."
         )
     if isinstance(layer, BatchNormBase) and layer.training:
         return (
@@ -134,7 +149,7 @@ def _fix_layer(path: str, layer: nn.Module, freeze_batch_norm: bool) -> nn.Modul
     return layer
 
 
-def _first_problem(label: str, layer: nn.Module) -> str | None:
+def _first_problem(label: str, layer: nn.Module, one_by_one: bool) -> str | None:
     """Return the first reason why `layer` cannot be trained privately, or None. Its submodules are not looked at."""
     parameters = list(layer.parameters(recurse=False))
     if any(map(is_lazy, parameters)):
@@ -143,7 +158,35 @@ def _first_problem(label: str, layer: nn.Module) -> str | None:
         return f"{label} has a complex parameter. Store it as a real one, with torch.view_as_real."
     if isinstance(layer, nn.DataParallel):
         return f"{label} splits the batch between threads. Pass its .module instead."
-    return layer_problem(label, layer)
+    return layer_problem(label, layer, one_by_one)
+
+
+def _is_scripted(model: nn.Module) -> bool:
+    """Return whether the whole of `model` is TorchScript, under whatever wrappers."""
+    inner = model.module if isinstance(model, DistributedDataParallel) else compiled_module_in(model)
+    return isinstance(model, torch.jit.ScriptModule) if inner is None else _is_scripted(inner)
+
+
+def _problems(model: nn.Module, one_by_one: bool) -> list[str]:
+    """Return the first problem of each layer. `one_by_one` is as for `layer_problem`."""
+    problems = []
+    if _is_scripted(model) and not one_by_one:
+        problems.append(
+            "The model is TorchScript, which dpgrad cannot see into. Pass the nn.Module that it was made from, if you "
+            f"have it. {ONE_BY_ONE}"
+        )
+    for path, layer in model.named_modules():
+        problem = _first_problem(describe_layer(path, layer), layer, one_by_one)
+        if problem is not None:
+            problems.append(problem)
+    return problems
+
+
+def refuse_problems(model: nn.Module, one_by_one: bool) -> None:
+    """Raise if `model` has problems, and list them all. `one_by_one` is as for `layer_problem`."""
+    problems = _problems(model, one_by_one)
+    if problems:
+        raise DpgradError("\n".join(problems))
 
 
 class ModuleValidator:
@@ -154,9 +197,10 @@ class ModuleValidator:
         """Return the problems that keep the layers of `module` from being trained privately.
 
         These are: a BatchNorm in training mode or without running statistics, an InstanceNorm that updates running
-        statistics, an embedding with `max_norm`, a lazy layer that has not run yet, a trainable complex parameter, and
-        `nn.DataParallel`. A layer's current mode counts, so call this on a model as it will be trained. Layers inside
-        TorchScript are not inspected.
+        statistics, an embedding with `max_norm`, a lazy layer that has not run yet, a trainable complex parameter,
+        `nn.DataParallel`, and a model that is TorchScript as a whole. A layer's current mode counts, so call this on a
+        model as it will be trained. Layers inside TorchScript are not inspected. With `max_physical_batch_size=1`,
+        `make_private` accepts TorchScript and a BatchNorm without running statistics all the same.
 
         Args:
             module: The model. It is neither run nor changed.
@@ -171,14 +215,10 @@ class ModuleValidator:
         """
         if not isinstance(module, nn.Module):
             raise InvalidArgumentError(f"The module must be a torch.nn.Module, not {type(module).__name__}.")
-        problems = []
-        for path, layer in module.named_modules():
-            problem = _first_problem(describe_layer(path, layer), layer)
-            if problem is not None:
-                problems.append(problem)
-        if strict and problems:
-            raise DpgradError("\n".join(problems))
-        return [DpgradError(problem) for problem in problems]
+        if strict:
+            refuse_problems(module, one_by_one=False)
+            return []
+        return [DpgradError(problem) for problem in _problems(module, one_by_one=False)]
 
     @classmethod
     def is_valid(cls, module: nn.Module) -> bool:

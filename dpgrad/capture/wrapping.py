@@ -31,6 +31,8 @@ from dpgrad.capture.empty_batch import run_empty
 from dpgrad.capture.escape_probe import Probe
 from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
 from dpgrad.capture.intercept import intercepted
+from dpgrad.capture.lone.calls import LoneCall, LoneCalls
+from dpgrad.capture.lone.gradients import take_ordinary_gradient
 from dpgrad.capture.parameters import Conventions, TrackedParameter, find_tracked, set_aside
 from dpgrad.capture.recomputation import run_in_scope
 from dpgrad.capture.results import hand_out
@@ -58,6 +60,7 @@ class _Model:
 
     conventions: Conventions
     settings: Settings
+    lone_calls: LoneCalls
     #: The batch of the latest call, for a checkpoint that recomputes a layer on untagged arguments.
     last_batch: Batch | None = None
     probe: Probe = field(default_factory=Probe)
@@ -79,6 +82,7 @@ class _Call:
         self._prefix = f"{path}." if path else ""
         self.model = model
         self.label = describe_layer(path, module)
+        self._is_scripted = isinstance(module, torch.jit.ScriptModule)
         self.tracked_parameters: list[TrackedParameter] = []
         #: The arguments that have been found not to hold records: see `declare_batch`.
         self._shared_arguments: set[Path] = set()
@@ -97,7 +101,7 @@ class _Call:
 
     def compile_with(self, options: CompileOptions | None) -> None:
         """Have the module compiled, and from the next `refresh` on those inside it. None changes nothing."""
-        if options is not None:
+        if options is not None and not self._is_scripted:
             self.compiled = CompiledModule(self.label, not self.path, options, self.model.logged)
 
     def refresh(self, buffers_before: list[_SavedBuffers]) -> None:
@@ -107,6 +111,9 @@ class _Call:
         """
         module = self.module
         prefix = self._prefix
+        if self._is_scripted:
+            self.tracked_parameters = self._track_scripted(module, prefix, buffers_before)
+            return
         tracked_parameters = []
         for name, parameter in parameters_of(module).items():
             if parameter is not None:
@@ -125,9 +132,7 @@ class _Call:
             is_wrapped = type(call) is _Call and call.model is self.model and call.module_reference() is child
             if not is_wrapped:
                 if isinstance(child, torch.jit.ScriptModule):
-                    # Its calls cannot be wrapped, so its parameters are tracked here.
-                    for parameter_name, parameter in child.named_parameters():
-                        tracked_parameters.append(self._track(parameter, f"{prefix}{name}.{parameter_name}"))
+                    tracked_parameters += self._track_scripted(child, f"{prefix}{name}.", buffers_before)
                     continue
                 call = _install(child, prefix + name, self.model)
             if compiled is not None and call.compiled is None:
@@ -135,6 +140,18 @@ class _Call:
             call.refresh(buffers_before)
             if compiled is not None:
                 compiled.include(call.compiled)
+
+    def _track_scripted(
+        self, module: nn.Module, prefix: str, buffers_before: list[_SavedBuffers]
+    ) -> list[TrackedParameter]:
+        """Do `refresh` for TorchScript, whose layers cannot be wrapped. Return all the parameters in it."""
+        for path, layer in module.named_modules():
+            layer_prefix = f"{prefix}{path}." if path else prefix
+            buffers_before.append((layer, layer_prefix, dict(buffers_of(layer).items())))
+        tracked_parameters = [self._track(parameter, prefix + name) for name, parameter in module.named_parameters()]
+        for tracked in tracked_parameters:
+            tracked.is_scripted = True
+        return tracked_parameters
 
     def _track(self, parameter: Tensor, name: str) -> TrackedParameter:
         """Return the `TrackedParameter` of `parameter`, made if need be, and guarded as a part of this model."""
@@ -147,7 +164,7 @@ class _Call:
                     tracked.stand_in(parameter)
                     break
         if tracked is None:
-            tracked = TrackedParameter(parameter, name, self.model.conventions)
+            tracked = TrackedParameter(parameter, name, self.model.conventions, take_ordinary_gradient)
         tracked.conventions = self.model.conventions
         tracked.guard()
         return tracked
@@ -183,14 +200,15 @@ class _Call:
         """Run the module as one layer of the call that `scope` describes."""
         module: Any = self.module_reference()
         if isinstance(module, CHECKED_LAYERS):
-            problem = layer_problem(self.label, module)
+            problem = layer_problem(self.label, module, scope.is_lone or self.model.lone_calls.link.is_expected)
             if problem:
                 raise DpgradError(problem)
         scope.layers.append(self.label)
         try:
-            if has_sampler(module) and scope.traced:
+            is_captured = scope.traced and not scope.is_lone
+            if has_sampler(module) and is_captured:
                 return call_with_sampler(module, args, kwargs)
-            if self.compiled is not None and scope.traced:
+            if self.compiled is not None and is_captured:
                 result = self.compiled.call(module, scope, (args, kwargs), self.model.conventions.sharded)
                 if result is not EAGER:
                     return result
@@ -201,9 +219,14 @@ class _Call:
     def _in_scope(self, scope: Scope, arguments: Any) -> Any:
         """Run the module on (args, kwargs), with `scope` as the current one."""
         args, kwargs = arguments
-        if scope.traced:
+        if not scope.traced:
+            return run_in_scope(scope, self._call, scope, args, kwargs)
+        try:
             return run_in_scope(scope, intercepted, self._call, scope, args, kwargs)
-        return run_in_scope(scope, self._call, scope, args, kwargs)
+        except RuntimeError as error:
+            if scope.refusal is None or scope.refusal is error:
+                raise
+            raise scope.refusal from None  # TorchScript has replaced it by an error of its own.
 
     def _outermost(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make a call that comes from outside any wrapped model: find its records, trace it and hand out its result."""
@@ -221,6 +244,11 @@ class _Call:
             buffers_before: list[_SavedBuffers] = []
             self.refresh(buffers_before)
             follow_leaves(find_tensors(arguments))
+            lone_call = self.model.lone_calls.find(arguments, known)
+        if lone_call is not None:
+            return self._call_on_lone_record(lone_call, arguments, buffers_before)
+
+        with disable_torch_function():
             doubt = doubt_about_arguments(arguments, known) or self.model.settings.doubt(self.module)
             batch_first = self.model.conventions.batch_first
             if known is not None:
@@ -239,6 +267,18 @@ class _Call:
             _refuse_private_buffers(buffers_before)
         if known is not None:
             write_back(arguments, tagged_arguments)
+        with disable_torch_function():
+            return hand_out(result, scope, self.label)
+
+    def _call_on_lone_record(self, call: LoneCall, given: Any, buffers_before: list[_SavedBuffers]) -> Any:
+        """Do the rest of `_outermost` for a lone record, whose gradient is the ordinary one. `given` is as it came."""
+        self.model.last_batch = current.last_batch = call.record
+        scope = Scope(self.module, call.record, traced=True)
+        try:
+            result = self.model.lone_calls.run(self._in_scope, scope, call, self.label)
+        finally:
+            _refuse_private_buffers(buffers_before)
+        write_back(given, call.arguments)
         with disable_torch_function():
             return hand_out(result, scope, self.label)
 
@@ -291,13 +331,13 @@ def _install(module: nn.Module, path: str, model: _Model) -> _Call:
         call.tracked_parameters = earlier.tracked_parameters
     else:
         call.compile_with(options_in_force(callback_of(earlier)))  # `module.compile()` keeps its result there.
-    setattr(module, CALL_OVERRIDE, call)
+    vars(module)[CALL_OVERRIDE] = call  # TorchScript allows no assignment.
     return call
 
 
 def wrap(module: nn.Module, conventions: Conventions, compile_options: CompileOptions | None = None) -> None:
     """Capture per-record gradients of `module` from now on, and drop any gradient that it holds."""
-    call = _install(module, "", _Model(conventions, Settings(module)))
+    call = _install(module, "", _Model(conventions, Settings(module), LoneCalls(conventions)))
     call.compile_with(compile_options)
     vars(module)[CALL_IMPL] = _RootCall(call)
     call.refresh([])  # This wraps all submodules.

@@ -120,6 +120,12 @@ class DrawStream:
         """The expected share of the privacy units in a draw. For Poisson draws, that is the sampling rate."""
         return self.expected_batch_size / self.unit_count if self.given_rate is None else self.given_rate
 
+    @property
+    def one_by_one(self) -> bool:
+        """Whether no piece ever has more than one row, whatever is drawn."""
+        has_fixed_batches_of_one = isinstance(self.sampler, FixedBatches) and self.sampler.batches.batch_size == 1
+        return self.max_piece_size == 1 or (has_fixed_batches_of_one and self.size_multiple in (None, 1))
+
     def has_repeats(self) -> bool:
         """Return whether the dataset holds some row in more than one privacy unit."""
         return has_repeats(self.original.dataset, self.pool, None if self.units is None else self.units.owners)
@@ -175,8 +181,7 @@ class DrawStream:
         piece_counts = self._piece_counts(to_count)
         self.progress.resume = None
         sizes_vary = self._sizes_vary(epoch.sample_rate)
-        has_fixed_batches_of_one = isinstance(self.sampler, FixedBatches) and self.sampler.batches.batch_size == 1
-        one_by_one = self.max_piece_size == 1 or has_fixed_batches_of_one
+        one_by_one = self.one_by_one
 
         def pieces() -> Iterator[PlannedPiece]:
             for number, (indices, count) in enumerate(zip(draws, piece_counts, strict=True), draws_done + 1):

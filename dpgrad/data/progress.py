@@ -169,6 +169,28 @@ class Progress:
             return self._choose(fitting)
         return matching.out_of_turn(passes, self._last, size)
 
+    def next_lone_piece(self, is_empty: bool) -> Batch | None:
+        """Return the piece that the next step is for, if the loader yields lone records and one is waiting.
+
+        `is_empty` says that the loop seems to be working on an empty draw. Unlike `claim`, this changes nothing.
+        """
+        latest = self.latest
+        if latest is None or not latest.piece.draw.one_by_one:
+            return None
+        source = latest.piece.draw.source
+        if source.paused_here and source.in_lockstep and source.stepped_pieces:
+            return latest if latest in source.waiting else None
+        waiting = []
+        for batch in matching.expected(list(self._passes), self._last, self._rivals, any_batch=True):
+            was_peek = batch.piece.draw.abandoned and not batch.piece.draw.source.stepped_pieces
+            if not was_peek:
+                waiting.append(batch)
+        if not waiting:
+            return None
+        # A loop may have passed over the empty draws with which its pass began.
+        fitting = (batch for batch in (*waiting, *list(source.waiting)) if is_empty == (batch.size == 0))
+        return next(fitting, waiting[0])
+
     def claim_without_gradients(self) -> Batch | None:
         """Return the batch that a step with no backward pass is for. Usually the loop left out an empty one's loss."""
         expected = matching.expected(list(self._passes), self._last, self._rivals, any_batch=True)

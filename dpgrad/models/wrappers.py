@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -48,8 +47,6 @@ class Wrapped:
         """Return the processes that train the model together. Raise if it is wrapped in an unsupported way."""
         if not isinstance(self.model, nn.Module):
             raise InvalidArgumentError(f"The module must be a torch.nn.Module, not {type(self.model).__name__}.")
-        if isinstance(self.model, torch.jit.ScriptModule):
-            raise DpgradError("dpgrad cannot see into a TorchScript module. Pass the nn.Module that it was made from.")
         sharded_ranks = fsdp.ranks_of(self.model)
         has_inner_ddp = any(isinstance(layer, DistributedDataParallel) for layer in self.model.modules())
         has_ddp_and_fsdp = sharded_ranks is not None and self.replicas is not None

@@ -14,6 +14,7 @@ from torch import nn
 
 from dpgrad._base.torch_private import in_backward, is_forward_grad_enabled
 from dpgrad.tracing.addresses import Address
+from dpgrad.tracing.lone import needs_no_rules
 from dpgrad.tracing.tags import Batch, Rows, Tag
 
 
@@ -53,6 +54,13 @@ class Scope:
     wrappers: tuple[Callable[..., Any], ...] = ()
     #: The parameters' casts for autocast, by the `id` of the `notes_on` their memory. A write to that drops them.
     cast_weights: dict[int, dict[Any, tuple[torch.Tensor, torch.Tensor]]] = field(default_factory=dict)
+    #: Whether the call is on a lone record, or on an empty draw's stand-ins for one, so that nothing is captured.
+    is_lone: bool = field(init=False)
+    #: The tracer's refusal of a write into saved state. TorchScript hands that on as a `RuntimeError`.
+    refusal: Exception | None = None
+
+    def __post_init__(self) -> None:
+        self.is_lone = self.batch is not None and needs_no_rules(self.batch)
 
 
 #: Calls the module in the given scope, on (args, kwargs).

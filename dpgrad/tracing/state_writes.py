@@ -10,8 +10,10 @@ from dpgrad._base.torch_private import buffers_of, submodules_of
 from dpgrad.distributed.shards import is_sharded
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.scope import current, where
-from dpgrad.tracing.storage import tag_of
+from dpgrad.tracing.storage import notes_on, tag_of
 from dpgrad.tracing.tags import is_private
+
+_WRITES_KEY = "_dpgrad_writes"
 
 #: The wrapped models.
 guarded: WeakSet[nn.Module] = WeakSet()
@@ -41,7 +43,22 @@ def refuse_write_to_state(tensor: Tensor) -> None:
     for model in models:
         for name, state in _with_storage(chain(model.named_buffers(), model.named_parameters())):
             if state.untyped_storage() is storage:
-                raise state_error(name, where())
+                error = state_error(name, where())
+                if current.scope is not None:
+                    current.scope.refusal = error
+                raise error
+
+
+def count_write(tensor: Tensor) -> None:
+    """Note that an operator has written to the memory of `tensor`. Its version misses a write through `.data`."""
+    notes = notes_on(tensor)
+    notes[_WRITES_KEY] = notes.get(_WRITES_KEY, 0) + 1
+
+
+def write_count(tensor: Tensor) -> int:
+    """Return how often `count_write` has been called for the memory of `tensor`."""
+    count: int = notes_on(tensor).get(_WRITES_KEY, 0)
+    return count
 
 
 def refuse_private_state(parameters: Collection[Tensor]) -> None:

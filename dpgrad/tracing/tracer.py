@@ -23,13 +23,15 @@ from dpgrad.tracing.escapes import check_for_read_numbers, note_coming_back, not
 from dpgrad.tracing.flash_attention import FLASH_OPERATORS, flash_attention_tags
 from dpgrad.tracing.known_values import forget_values, note_download, note_filled, note_values
 from dpgrad.tracing.lent_memory import check_lent, note_traced_write
+from dpgrad.tracing.lone import is_lone, lone_rows_among, tag_with
 from dpgrad.tracing.operation import Constant, Input, Operation, Operator, describe
 from dpgrad.tracing.origins import Origin, note_imported, set_origin
 from dpgrad.tracing.output_notes import note_unwritten, prepare_writes, store_declared_tag, store_origin, store_tag
 from dpgrad.tracing.propagation import output_tag
 from dpgrad.tracing.scope import current, drawn_batch, in_custom_function, note_work_on, where
-from dpgrad.tracing.storage import has_lost_guess, is_tagged, notes_on, set_tag, tag_of
-from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private
+from dpgrad.tracing.state_writes import count_write
+from dpgrad.tracing.storage import fills_storage, has_lost_guess, is_tagged, notes_on, set_tag, tag_of
+from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private, leading_rows
 from dpgrad.tracing.varlen_attention import is_varlen_attention, varlen_attention_tags
 
 #: A block whose operators are not traced, because it tags its own results or they hold nothing private.
@@ -58,6 +60,8 @@ def _note_write(tensor: Tensor) -> None:
     scope = current.scope
     if scope is not None and scope.cast_weights:
         scope.cast_weights.pop(id(notes_on(tensor)), None)
+    if scope is not None and scope.is_lone:
+        count_write(tensor)
 
 
 def _is_fused(func: Any, operator: Operator, args: tuple[Any, ...]) -> bool:
@@ -87,6 +91,7 @@ class Tracer(TorchDispatchMode):
                     drawn_batch(tag_of(args[0]))
                 elif operator.name in _IMPORTING_OPERATORS and current.scope is not None and current.scope.left_in_bulk:
                     note_imported(result)
+                    _tag_import_of_lone_record(result)
                 elif args and isinstance(args[0], Tensor) and args[0].layout is not torch.strided:
                     _tag_sparse_parts(args[0], result)
                 else:
@@ -115,6 +120,15 @@ class Tracer(TorchDispatchMode):
         return result
 
 
+def _tag_import_of_lone_record(result: Tensor) -> None:
+    """Take real numbers that come back into torch, after a lone record's have left it, for that record's."""
+    scope = current.scope
+    if scope is None or scope.batch is None or not scope.left_as_reals or not is_lone(scope.batch):
+        return
+    if result.is_floating_point() and result.numel() > 1 and not is_tagged(result):
+        set_tag(result, leading_rows(scope.batch))
+
+
 def _tag_sparse_parts(sparse: Tensor, result: Any) -> None:
     """Tag the values or the indices of a sparse tensor, which are views of it and yet share no storage with it."""
     tag = tag_of(sparse)
@@ -123,7 +137,7 @@ def _tag_sparse_parts(sparse: Tensor, result: Any) -> None:
     for view in tensors_in(result):
         if is_tagged(view):
             continue
-        if isinstance(tag, Mixed):
+        if isinstance(tag, Mixed) or lone_rows_among([tag]):
             set_tag(view, tag)
         else:
             set_tag(view, Mixed(f"{where()} takes a sparse tensor apart"))
@@ -168,10 +182,18 @@ def _run_and_tag(
     inputs, constants = _operands(call)
     # The other inputs have only guessed rows.
     private_inputs = [given for given in inputs if is_private(given.tag)]
+    lone_record = None
     for given in private_inputs:
         if isinstance(given.tag, Rows):
             given.tag.batch.used = True
             note_work_on(given.tag.batch)
+            if given.tag.axis is None and is_lone(given.tag.batch):
+                lone_record = given.tag
+    if lone_record is not None:
+        note_unwritten(call, constants)
+        prepare_writes(call, [], written, lone_record)
+        return _tag_as_lone(func(*args, **kwargs), written, lone_record, private_inputs)
+
     is_flash_attention = call.operator.full_name in FLASH_OPERATORS or is_varlen_attention(call)
     is_declared = is_flash_attention or call.operator.full_name in declared_operators
     note_unwritten(call, constants, is_declared)
@@ -218,6 +240,22 @@ def _run_and_tag(
         if call.operator.name in _COPYING_OPERATORS:
             note_download(call, out)
         store_origin(call, constants, out, bool(private_inputs), is_written)
+    return result
+
+
+def _tag_as_lone(result: Any, written: list[Tensor], record: Rows, inputs: list[Input]) -> Any:
+    """Tag all that an operator has computed from a lone `record`, whatever the operator is. Return its `result`."""
+    tags = [given.tag for given in inputs]
+    for tensor in written:
+        kept = None if fills_storage(tensor) else tag_of(tensor)  # The rest of its memory keeps its values.
+        if kept is not None and is_private(kept):
+            tags.append(kept)
+    tag = tag_with(record, tags, where)
+    for out in _outputs(result, written):
+        set_tag(out, tag)
+    for tensor in written:
+        set_origin(tensor, None)
+        _note_write(tensor)
     return result
 
 

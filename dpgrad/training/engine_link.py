@@ -6,6 +6,7 @@ but its steps are still charged: to the engine that wrapped its model, and to th
 
 from weakref import WeakKeyDictionary
 
+from dpgrad.capture.lone.link import link_of
 from dpgrad.capture.parameters import Conventions
 from dpgrad.data.draw_stream import DrawStream
 from dpgrad.data.loader_pass import tick
@@ -51,6 +52,7 @@ class EngineLink:
         for model in models:
             _homes[model] = LedgerKeeper(stream.progress)
             watch_for_steps(model, stream.progress)
+            link_of(model).attach(stream.progress, stream.one_by_one)
 
     def check_ranks(self) -> None:
         """Raise if the optimizer was attached as the only process, and others have joined since."""

@@ -14,6 +14,7 @@ from dpgrad.tracing.doubts import some_records
 from dpgrad.tracing.factors import MEAN, set_terms
 from dpgrad.tracing.known_values import known_values
 from dpgrad.tracing.late_checks import EvenDivisors
+from dpgrad.tracing.lone import is_lone
 from dpgrad.tracing.propagation import divisors_of, uneven_divisors
 from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.storage import set_tag, tag_of
@@ -46,6 +47,9 @@ def class_loss(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tens
     if input_rows.batch.size == 1 and not in_model:
         _note_cancelled_weights(input_rows.batch, arguments)
         return func(*args, **kwargs)
+
+    if is_lone(input_rows.batch) and arguments["weight"] is not None and arguments["target"].numel() > 1:
+        return func(*args, **kwargs)  # The divisor is the record's own, and with several labels it cancels nothing.
 
     losses = func(**arguments)
     rows = tag_of(losses)
@@ -158,6 +162,8 @@ def _note_cancelled_weights(batch: Batch, arguments: dict[str, Any]) -> None:
     weight = arguments["weight"]
     if weight is None or batch.piece is None or not arguments["input"].requires_grad:
         return
+    if is_lone(batch) and arguments["target"].numel() > 1:
+        return  # They still weigh the record's labels against each other.
     with untraced():
         are_equal = bool((weight == weight[0]).all())
     if not are_equal:

@@ -6,12 +6,12 @@ What a record adds would then depend on whether another record goes through the 
 
 from dpgrad.capture.call import CapturedCall
 from dpgrad.capture.rules.widened import may_use_fp16
+from dpgrad.tracing.lone import needs_no_rules
 from dpgrad.tracing.tags import Rows
 
 
 def takes_ordinary_gradient(call: CapturedCall, rows: Rows) -> bool:
     """Return whether the ordinary gradient treats the one record of `rows` as every other batch would."""
-    draw = rows.batch.whole.draw
-    if draw is not None and draw.one_by_one:
-        return True  # No record is ever beside another. Only this route allows second-order gradients.
+    if needs_no_rules(rows.batch):
+        return True  # No record is ever beside another.
     return all(source.tensor.is_cpu for source in call.sources.values()) and not may_use_fp16(call)

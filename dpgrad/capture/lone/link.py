@@ -1,0 +1,65 @@
+"""Which lone record a model is being trained on, for when no tag says so."""
+
+import weakref
+from typing import Protocol
+
+from dpgrad.capture.parameters import Conventions
+from dpgrad.tracing.tags import Batch
+
+
+class LoaderProgress(Protocol):
+    """What a model needs to know of the loader that it was made private with."""
+
+    #: The batch that was yielded last.
+    latest: Batch | None
+
+    def next_lone_piece(self, is_empty: bool) -> Batch | None:
+        """Return the piece that the next step is for, if the loader yields lone records and one is waiting."""
+
+
+class LoneLink:
+    """One model's tie to its loader."""
+
+    def __init__(self) -> None:
+        self._progress: weakref.ref[LoaderProgress] | None = None
+        #: Whether the model was made private with a loader that yields lone records.
+        self.is_expected = False
+        #: The lone record that the model was last given. It is None after a call on any other batch.
+        self.last_given: Batch | None = None
+
+    def attach(self, progress: LoaderProgress, one_by_one: bool) -> None:
+        """Look for lone records in the loader that has `progress`."""
+        self._progress = weakref.ref(progress)
+        self.is_expected = one_by_one
+
+    def waiting(self, is_empty: bool = False) -> Batch | None:
+        """Return the lone piece that the next step is for, if there is one. `is_empty` says that it seems to be so."""
+        progress = None if self._progress is None else self._progress()
+        return None if progress is None else progress.next_lone_piece(is_empty)
+
+    def is_latest(self, piece: Batch) -> bool:
+        """Return whether the loader has yielded nothing since `piece`."""
+        progress = None if self._progress is None else self._progress()
+        return progress is not None and progress.latest is piece
+
+    def owner_of_untagged_loss(self) -> Batch | None:
+        """Return the batch whose gradient a loss without a tag gives, or None unless that is a lone record."""
+        last_given = self.last_given
+        waiting = self.waiting(is_empty=last_given is not None and last_given.size == 0)
+        if waiting is None or waiting is last_given:
+            return last_given
+        # The model has not seen the waiting record, so this is a term on other data, or on the weights alone. It joins
+        # the record's own gradient if that follows. Otherwise it may be of any rows, so its step must be unchecked,
+        # or be charged as one in which a record can move the sum by 2C.
+        return Batch(waiting.size, merged=True)
+
+
+_links: weakref.WeakKeyDictionary[Conventions, LoneLink] = weakref.WeakKeyDictionary()
+
+
+def link_of(model: Conventions) -> LoneLink:
+    """Return the link of the model that has these conventions."""
+    link = _links.get(model)
+    if link is None:
+        link = _links[model] = LoneLink()
+    return link
