@@ -3,7 +3,7 @@
 To check the guarantee, read in this order:
 
 - `mechanism.py`: a sampler, a noise, and the event that they earn together.
-- `sampling.py`: which records are in a step.
+- `sampling.py`: which records are in a step. `unit_sampling.py` wraps that for privacy units with several.
 - `clipping.py`: why one record moves the sum by at most C. `packing.py` only makes that faster.
 - `charging.py`: what a step costs, as a pure function. `account.py` writes that in a ledger.
 - `step.py`: the order of things. A sum gets its noise, in `release.py`, only after it has been charged.
