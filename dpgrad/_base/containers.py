@@ -160,9 +160,16 @@ def members(value: Any) -> dict[Any, Any] | None:
         return dict(enumerate(value))
     if isinstance(value, Mapping):
         return dict(value.items())
-    if type(value) in SCALARS or isinstance(value, (Tensor, np.ndarray, nn.Module, ModuleType)) or callable(value):
+    if type(value) in SCALARS or isinstance(value, (Tensor, np.ndarray, nn.Module, ModuleType)) or _is_code(value):
         return None
     return attributes(value) or None
+
+
+def _is_code(value: Any) -> bool:
+    """Return whether `value` is a function or is used as one. A PyG graph can be called too, but has keys and items."""
+    if not callable(value):
+        return False
+    return isinstance(value, nn.Module) or not (hasattr(type(value), "keys") and hasattr(type(value), "__getitem__"))
 
 
 def is_sequence(value: Any) -> bool:
@@ -228,7 +235,9 @@ def replaced(container: Any, changes: dict[Any, Any]) -> Any:
             duplicate[key] = item
         else:
             object.__setattr__(duplicate, key, item)  # This also works on a frozen dataclass.
-    return duplicate
+    # An object's items may refer back to it, as a PyG graph's stores do. Its own way of copying links them anew.
+    is_object = not isinstance(duplicate, (MutableMapping, deque, np.ndarray))
+    return copy.copy(duplicate) if is_object and callable(duplicate) else duplicate
 
 
 # --- Copying records ---
@@ -287,7 +296,7 @@ def copied(value: Any, shared: Container[int] = (), depth: int = _MAX_DEPTH) -> 
         if SCALARS.issuperset(map(type, value)):  # A fast path for long lists of token ids.
             return kind(value)
         return kind(copied(item, shared, depth - 1) for item in value)
-    if callable(value) or isinstance(value, ModuleType):
+    if _is_code(value) or isinstance(value, ModuleType):
         return value
     try:
         return _copied_object(value, shared, depth)

@@ -17,6 +17,7 @@ from dpgrad._base.torch_private import disable_torch_function
 from dpgrad.capture.repeatable import NoChance, leaving_no_trace
 from dpgrad.capture.traced_tensors import follow
 from dpgrad.errors import DpgradError
+from dpgrad.tracing.joined_rows import Offsets
 from dpgrad.tracing.scope import Forward, Scope, current
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Pooled, Rows, by_record, leading_rows
@@ -62,6 +63,8 @@ class Probe:
             return None
         if not may_rerun:
             return f"{layers} {_READS}, and under fully_shard the model cannot be run again to see what becomes of them"
+        if _has_joined_rows(arguments):
+            return f"{layers} {_READS}, and a batch of graphs or of unequal rows cannot be rearranged to test that"
         call = _RepeatedCall(forward, scope.root, scope.batch, arguments)
         mixes = _mixes_records(call)
         if mixes is None:
@@ -75,6 +78,14 @@ class Probe:
         if _depends_on_place(call):
             return f"{layers} {_READS}, and a record's results change with its place in the batch"
         return None
+
+
+def _has_joined_rows(arguments: Any) -> bool:
+    """Return whether an argument has a joined batch's unequal rows, or its indices."""
+    with disable_torch_function():
+        tags = [tag_of(tensor) for tensor in find_tensors(arguments)]
+    joined = [tag for tag in tags if isinstance(tag, Rows) and tag.batch.row_counts is not None]
+    return any(rows.axis is None or rows.owners is not None or isinstance(rows.doubt, Offsets) for rows in joined)
 
 
 def _is_power_of_two(count: int) -> bool:

@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from dpgrad.tracing.factors import Factor, Terms
+from dpgrad.tracing.factors import Factor, Term, Terms
 from dpgrad.tracing.late_checks import UnreadCheck
 from dpgrad.tracing.tags import Batch
 
@@ -28,6 +28,11 @@ _NOT_A_MEAN = (
 _NOT_A_SUM = (
     'The loss, or a term of it, is not the sum over the records that loss_reduction="sum" declares: it is divided or '
     f'multiplied by the size of the batch. {_CONSEQUENCE} Take the sum, or pass loss_reduction="mean" for a mean.'
+)
+_BY_ALL_ROWS = (
+    "The loss is a sum divided by the number of rows in the whole batch, whose records have different numbers of rows. "
+    "Each record then rescales the others, which ε does not cover. Use .mean(), or the loss's own reduction, which "
+    "dpgrad takes within each record."
 )
 # A factor may have been rounded to float32.
 _ROUNDING = 2e-7
@@ -67,6 +72,8 @@ class ReductionCheck:
         counts_read = frozenset(batch.counts_read)
         sizes = _Sizes(batch.size, batch.records, counts_read, batch.size_read, bool(batch.piece.draw.sizes_vary))
         for index, term in enumerate(terms):
+            if batch.unequal_totals and _divides_by_all_rows(term, batch):
+                return _BY_ALL_ROWS
             # The divisions that the term's means have not made are left to its factors.
             needed = declared_divisions - term.means
             # A term is recognised in later batches by its place in the loss and by its form.
@@ -131,6 +138,14 @@ class ReductionCheck:
         if term not in self._trends and len(self._trends) >= _MAX_TRENDS:
             self._trends.clear()
         return self._trends.setdefault(term, _Trend())
+
+
+def _divides_by_all_rows(term: Term, batch: Batch) -> bool:
+    """Return whether `term` is a sum over a joined batch's unequal rows, divided by their number."""
+    if term.means or not batch.size_read:
+        return False
+    divisors = {factor.value for factor in term.factors if factor.power == -1 and type(factor.value) is int}
+    return batch.size not in divisors and not divisors.isdisjoint(batch.unequal_totals)
 
 
 def _is_on_host(factor: Factor) -> bool:

@@ -35,6 +35,8 @@ PROBE_SIZES = (2, 3)
 _BOUNDS_SIZES = (3, 4)
 # Containers that nest deeper than this are not looked into.
 _MAX_DEPTH = 8
+# The attribute in which a PyG batch keeps its size, out of sight of `members`.
+_NUMBER_OF_GRAPHS = "_num_graphs"
 
 
 @dataclass
@@ -190,11 +192,21 @@ class BatchLayout:
                 batch = Batch(0)
                 tagger = Tagger(batch, parts, {}, ownership)
                 value = self.map(value, tagger.emptied)
+                _forget_number_of_graphs(value)
         return value, batch, tagger.opaque
 
 
 # The layout of whatever is under a key that the probes did not have.
 _UNKNOWN = BatchLayout(Kind.UNKNOWN)
+
+
+def _forget_number_of_graphs(batch: Any) -> None:
+    """Have the PyG batches in an emptied `batch` count their graphs by `ptr`, so that their stand-ins do so too."""
+    if hasattr(type(batch), "num_graphs") and hasattr(batch, _NUMBER_OF_GRAPHS) and hasattr(batch, "ptr"):
+        delattr(batch, _NUMBER_OF_GRAPHS)
+    elif is_collection(batch):
+        for item in (members(batch) or {}).values():
+            _forget_number_of_graphs(item)
 
 
 def _as_number(value: Any) -> float | None:

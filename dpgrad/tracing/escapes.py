@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from dpgrad._base.torch_private import disable_torch_dispatch
+from dpgrad.tracing.joined_rows import is_size
 from dpgrad.tracing.origins import Origin, is_imported, is_public, note_public, origin_of
 from dpgrad.tracing.scope import Read, current, drawn_batch, where
 from dpgrad.tracing.storage import tag_of
@@ -62,7 +63,7 @@ def note_escape(tensor: Tensor, number: Any = None) -> None:
         tag.batch.used = True
     is_one_number = tensor.numel() == 1
     is_one_flag = is_one_number and tensor.dtype is torch.bool
-    if not is_private(tag) or is_one_flag:
+    if not is_private(tag) or is_one_flag or is_size(tensor, tag):
         return
 
     is_whole_batch_number = is_one_number and not isinstance(tag, Rows)

@@ -8,14 +8,18 @@ joined_rules.py drop it where an index only leads each record to its own rows.
 import torch
 from torch import Tensor
 
-from dpgrad.tracing.tags import Batch, Rows, leading_rows, rows_with_owners
+from dpgrad._base.torch_private import disable_torch_dispatch, disable_torch_function
+from dpgrad.tracing.known_values import values_on_host
+from dpgrad.tracing.periodic_rows import Periodic
+from dpgrad.tracing.storage import TAG_KEY, notes_on
+from dpgrad.tracing.tags import Batch, Mixed, Rows, Tag, leading_rows, rows_with_owners
 
 _OFFSETS = (
     "the collate function numbers the records' rows through the whole batch, as in a graph's edge_index, and those "
     "numbers are used as values and not only as indices, so they may depend on the other records"
 )
-#: The doubt about a value that was computed from such indices.
-FROM_OFFSETS = _OFFSETS
+#: The tag of `index.max()`, and of what is computed from it. It may be read as a size.
+LARGEST_INDEX = Mixed("the largest index of a joined batch depends on all its records, and is used as a value")
 
 
 class Offsets(str):
@@ -50,3 +54,33 @@ def joined_rows(batch: Batch, axis: int, owners: Tensor) -> Rows | None:
     # Two blocks with the same owners, such as chosen and rejected answers, must keep their rows when they are split.
     first_half, second_half = owners.chunk(2)
     return rows._replace(owners=first_half) if torch.equal(first_half, second_half) else rows
+
+
+def are_row_counts(tensor: Tensor, batch: Batch) -> bool:
+    """Return whether `tensor` holds nothing but the number of rows that each record has in some part of `batch`."""
+    if tensor.layout is not torch.strided or tensor.numel() != batch.size or tensor.shape[:1] != (batch.size,):
+        return False
+    with disable_torch_function(), disable_torch_dispatch():
+        values = values_on_host(tensor).flatten()
+        return any(bool((values == counts).all()) for counts in batch.row_counts or () if (counts != 1).any())
+
+
+def is_size(tensor: Tensor, tag: Tag | None) -> bool:
+    """Return whether `tensor`, which has `tag`, tells no more than the shapes of a joined batch do.
+
+    That is so for each record's number of rows, and for the largest or last index, from which a size is computed.
+    """
+    if tensor.is_floating_point():
+        return False
+    if tensor.numel() == 1:
+        stored = notes_on(tensor).get(TAG_KEY)
+        rows = stored.rows if isinstance(stored, Periodic) else stored
+        if isinstance(rows, Rows) and isinstance(rows.doubt, Offsets):
+            return _is_last_in_storage(tensor)
+        return tag == LARGEST_INDEX
+    return isinstance(tag, Rows) and tag.batch.row_counts is not None and are_row_counts(tensor, tag.batch)
+
+
+def _is_last_in_storage(element: Tensor) -> bool:
+    with disable_torch_function():
+        return (element.storage_offset() + 1) * element.element_size() == element.untyped_storage().nbytes()

@@ -62,8 +62,21 @@ def _view_tag(tensor: Tensor, stored: Periodic) -> Tag | None:
         if rows.owners is None and not rows.guess:
             part = rows.batch.part(held)
             return leading_rows(part, axis or 0, inner=inner).doubted(rows.doubt)
+        record = _record_that_starts(rows, held)
+        if record is not None:
+            return leading_rows(rows.batch.part(range(record, record + 1))).doubted(rows.doubt)
     # Guessed rows hold nothing of the records, so a view that does not keep them is an ordinary constant.
     return None if rows.guess else SCRAMBLED
+
+
+def _record_that_starts(rows: Rows, held: range) -> int | None:
+    """Return the record whose first rows are the slots `held` of a joined batch, as after `x.split(lengths)`."""
+    if rows.owners is None or rows.guess or rows.batch.row_counts is None or held.step != 1:
+        return None
+    owners = rows.owners.numpy()  # Unlike torch's operators, NumPy's are never traced.
+    record = owners[held.start]
+    is_first_row = record not in owners[: held.start]
+    return int(record) if is_first_row and (owners[held.start : held.stop] == record).all() else None
 
 
 def tag_of(tensor: Tensor) -> Tag | None:

@@ -78,6 +78,8 @@ class Batch:
     padding: int = 0
     #: If its records may have any number of rows: each record's number, for all the parts that differ in those.
     row_counts: tuple[Tensor, ...] | None = field(default=None, repr=False)
+    #: The numbers of rows and of elements in the tensors with unequal rows that a loss has added up.
+    unequal_totals: set[int] = field(default_factory=set)
     #: The checks of the model that was last called on it, or None if none has been.
     late_checks: LateChecks | None = None
     #: For a whole batch, the checks that the step on it must see through.
@@ -186,7 +188,7 @@ class Rows(NamedTuple):
         if self.owners is not other.owners:
             if self.owners is None or other.owners is None:
                 return None
-            if not torch.equal(self.owners, other.owners):
+            if not _repeat_alike(self.owners, other.owners):
                 return None
         guess = self.guess and other.guess
         doubt = self.doubt or other.doubt
@@ -198,6 +200,13 @@ class Rows(NamedTuple):
             return torch.full((length,), self.only, device="cpu")
         slot_of_row = torch.arange(length, device="cpu") // self.inner % self.slots
         return slot_of_row if self.owners is None else self.owners[slot_of_row]
+
+
+def _repeat_alike(first: Tensor, second: Tensor) -> bool:
+    """Return whether two lists of owners give the same rows, since each is repeated along a longer axis."""
+    shorter, longer = sorted((first, second), key=len)
+    repeats, left_over = divmod(len(longer), len(shorter))
+    return left_over == 0 and torch.equal(shorter if repeats == 1 else shorter.repeat(repeats), longer)
 
 
 @dataclass(frozen=True, eq=False)

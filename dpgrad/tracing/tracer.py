@@ -21,6 +21,8 @@ from dpgrad.tracing.declared_calls import copy_call, keep_call
 from dpgrad.tracing.device_rules import results_without_records
 from dpgrad.tracing.escapes import check_for_read_numbers, note_coming_back, note_escape
 from dpgrad.tracing.flash_attention import FLASH_OPERATORS, flash_attention_tags
+from dpgrad.tracing.joined_doubts import as_joined
+from dpgrad.tracing.joined_rules import Followed, follow_indices
 from dpgrad.tracing.known_values import forget_values, note_download, note_filled, note_values
 from dpgrad.tracing.lent_memory import check_lent, note_traced_write
 from dpgrad.tracing.lone import is_lone, lone_rows_among, tag_with
@@ -183,8 +185,11 @@ def _run_and_tag(
     # The other inputs have only guessed rows.
     private_inputs = [given for given in inputs if is_private(given.tag)]
     lone_record = None
+    joined_batch = None
     for given in private_inputs:
         if isinstance(given.tag, Rows):
+            if given.tag.batch.row_counts is not None:
+                joined_batch = given.tag.batch
             given.tag.batch.used = True
             note_work_on(given.tag.batch)
             if given.tag.axis is None and is_lone(given.tag.batch):
@@ -222,12 +227,16 @@ def _run_and_tag(
         tag = None
         used_inputs = inputs
         used_constants = constants
-        if inputs:
+        followed = None if joined_batch is None else follow_indices(call, joined_batch, inputs, constants, out)
+        if inputs and followed is None:
             tag, used_inputs = _tag_and_its_inputs(call, inputs, private_inputs, outputs, position)
         if used_inputs is private_inputs:
             # A tensor whose guessed rows did not hold is a constant like any other.
             wrong_guesses = [Constant(given.name, given.tensor) for given in inputs if not is_private(given.tag)]
             used_constants = constants + wrong_guesses
+        if joined_batch is not None:
+            ordinary = Followed(tag, used_inputs, used_constants)
+            tag, used_inputs, used_constants = followed or as_joined(call, joined_batch, ordinary)
         if read_number_tag is not None:
             tag = read_number_tag
 

@@ -171,3 +171,10 @@ def test_rows_that_mix_records_are_refused(name):
     model, optimizer, loader = private(mlp(), users(), collate)
     with pytest.raises(dpgrad.DpgradError):
         step(model, optimizer, loss, next(iter(loader)))
+
+
+def test_a_sum_over_the_number_of_all_rows_is_reported():
+    # There are twice as many rows as records, as if each had two.
+    model, optimizer, loader = private(mlp(), users((1, 3, 2, 2)), end_to_end)
+    with pytest.warns(dpgrad.PrivacyWarning, match="number of rows in the whole batch"):
+        step(model, optimizer, lambda model, b: model(b[0]).sum() / len(b[0]), next(iter(loader)))

@@ -135,6 +135,9 @@ class JoinedCheck:
         others = {*real.growing, *real.fixed} - bounds - (parts.keys() - misplaced)
         others -= {path for path, shares in shares_by_path.items() if _are_items_in_order(real.whole(path), shares)}
         others -= {path for path in real.fixed if self._is_constant_or_size(path, all_counts)}
+        # If two parts have the same total by chance, a new tensor of that size more likely goes with the indexed one.
+        indexed = {id(counts) for rows in parts.values() for counts in rows.targets}
+        all_counts.sort(key=lambda counts: id(counts) not in indexed)
         return Explained(Ownership(tuple(order), parts, frozenset(bounds), tuple(all_counts)), others)
 
     def _part_rows(
