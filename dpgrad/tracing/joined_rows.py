@@ -78,7 +78,7 @@ def is_size(tensor: Tensor, tag: Tag | None) -> bool:
         if isinstance(rows, Rows) and isinstance(rows.doubt, Offsets):
             return _is_last_in_storage(tensor)
         return tag == LARGEST_INDEX
-    return isinstance(tag, Rows) and tag.batch.row_counts is not None and are_row_counts(tensor, tag.batch)
+    return isinstance(tag, Rows) and tag.batch.row_counts is not None and tensor.numel() > 1 and are_row_counts(tensor, tag.batch)
 
 
 def _is_last_in_storage(element: Tensor) -> bool:

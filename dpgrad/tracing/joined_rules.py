@@ -336,7 +336,7 @@ def follow_indices(
     if not out.numel():
         return Followed(None, inputs, constants)  # Also if only one record took part, as only one may have edges.
     rule = _RULES.get(operation.operator.name)
-    if rule is None or batch.size < 2:
+    if rule is None:
         return None
     if not all(isinstance(given.tag, Rows) and given.tag.batch is batch for given in inputs):
         return None

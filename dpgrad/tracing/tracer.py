@@ -188,7 +188,7 @@ def _run_and_tag(
     joined_batch = None
     for given in private_inputs:
         if isinstance(given.tag, Rows):
-            if given.tag.batch.row_counts is not None:
+            if given.tag.batch.row_counts is not None and given.tag.batch.size > 1:
                 joined_batch = given.tag.batch
             given.tag.batch.used = True
             note_work_on(given.tag.batch)
