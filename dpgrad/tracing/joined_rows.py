@@ -58,11 +58,13 @@ def joined_rows(batch: Batch, axis: int, owners: Tensor) -> Rows | None:
 
 def are_row_counts(tensor: Tensor, batch: Batch) -> bool:
     """Return whether `tensor` holds nothing but the number of rows that each record has in some part of `batch`."""
+    if batch.row_counts is None or batch.size < 2:
+        return False
     if tensor.layout is not torch.strided or tensor.numel() != batch.size or tensor.shape[:1] != (batch.size,):
         return False
     with disable_torch_function(), disable_torch_dispatch():
         values = values_on_host(tensor).flatten()
-        return any(bool((values == counts).all()) for counts in batch.row_counts or () if (counts != 1).any())
+        return any(bool((values == counts).all()) for counts in batch.row_counts if (counts != 1).any())
 
 
 def is_size(tensor: Tensor, tag: Tag | None) -> bool:
@@ -78,7 +80,7 @@ def is_size(tensor: Tensor, tag: Tag | None) -> bool:
         if isinstance(rows, Rows) and isinstance(rows.doubt, Offsets):
             return _is_last_in_storage(tensor)
         return tag == LARGEST_INDEX
-    return isinstance(tag, Rows) and tag.batch.row_counts is not None and tensor.numel() > 1 and are_row_counts(tensor, tag.batch)
+    return isinstance(tag, Rows) and are_row_counts(tensor, tag.batch)
 
 
 def _is_last_in_storage(element: Tensor) -> bool:
