@@ -16,7 +16,7 @@ from dpgrad._base.torch_private import disable_torch_function, in_backward
 from dpgrad.capture.autograd_graph import history
 from dpgrad.capture.first_order_only import refusing_first
 from dpgrad.capture.guesses import guard_recomputed_guesses
-from dpgrad.capture.input_gradients import gradient_of_no_records, is_on_empty_draw, rows_as_argument
+from dpgrad.capture.input_gradients import gradient_of_no_records, is_on_empty_draw, tag_of_gradient_for
 from dpgrad.capture.lone.gradients import LonePass
 from dpgrad.capture.parameters import discard_gradients, find_tracked
 from dpgrad.capture.passes import UNSEEN, Pass, follow_into_later_passes, run_as, running_pass
@@ -194,6 +194,8 @@ def _tag_gradient(grad: Tensor, tensor: Tensor, passes: Sequence[Pass | None], r
     seen_passes = [each for each in passes if each is not None]
     mixed = next((each.mixed for each in seen_passes if each.mixed is not None), None)
     rows = rows or tag_of(tensor)
+    if isinstance(rows, Mixed):
+        mixed = mixed or rows
     if mixed is not None or not isinstance(rows, Rows):
         set_tag(grad, mixed)
         return
@@ -228,7 +230,7 @@ def _tagged_copy(grad: Tensor | None, tensor: Any, backward_pass: Pass | None, r
     rows = tag_of(tensor) if isinstance(tensor, Tensor) else None
     if grad.grad_fn is not None and isinstance(tensor, Tensor):
         grad = refusing_first(grad, tensor)
-        rows = rows or rows_as_argument(tensor, roots)
+        rows = rows or tag_of_gradient_for(tensor, roots)
     if not is_private(rows):
         for root in roots:
             tag = tag_of(root)

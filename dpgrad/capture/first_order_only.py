@@ -6,7 +6,7 @@ only if a later backward pass reaches it.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -30,8 +30,21 @@ def _message(name: str, order: int) -> str:
     return (
         f"A gradient that went through the layer of {name} under create_graph=True is differentiated again, as in a "
         "gradient penalty. In a batch, dpgrad cannot do that for a recurrent or compiled layer, for one with a "
-        f"registered sampler, or for a call that has no rule. If the model is compiled, turn that off. {ONE_BY_ONE}"
+        "registered sampler, for grouped experts, or for a call that it has no rule for and cannot repeat. "
+        f"If the model is compiled, turn that off. {ONE_BY_ONE}"
     )
+
+
+def _refuse(message: str, leaves: Sequence[Tensor]) -> NoReturn:
+    for tracked in map(find_tracked, leaves):
+        if tracked is not None:
+            tracked.refuse(message)  # This also keeps a step from using the half-finished gradients.
+    raise DpgradError(message)
+
+
+def refuse_second_order(name: str, leaves: Sequence[Tensor]) -> NoReturn:
+    """Refuse the running pass, which differentiates a gradient that went through the layer with these `leaves`."""
+    _refuse(_message(name, order=2), leaves)
 
 
 class _Refusal(torch.autograd.Function):
@@ -48,10 +61,7 @@ class _Refusal(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:  # type: ignore[override]
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        for tracked in map(find_tracked, ctx.leaves):
-            if tracked is not None:
-                tracked.refuse(ctx.refusal)  # This also keeps a step from using the half-finished gradients.
-        raise DpgradError(ctx.refusal)
+        _refuse(ctx.refusal, ctx.leaves)
 
 
 def _zeros_that_raise(like: Tensor, message: str, leaves: Sequence[Tensor], *others: Tensor) -> Tensor:

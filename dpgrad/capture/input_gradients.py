@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from dpgrad.capture.autograd_graph import history
-from dpgrad.tracing.scope import where
+from dpgrad.tracing.scope import drawn_batch, where
 from dpgrad.tracing.storage import tag_of
-from dpgrad.tracing.tags import Rows, Tag
+from dpgrad.tracing.tags import Mixed, Rows, Tag, is_private, leading_rows
 
 #: The key under which `note_tagged_copy` writes in a node's metadata.
 _COPIED_ARGUMENT = "dpgrad copied argument"
@@ -23,32 +23,41 @@ _COPIED_ARGUMENT = "dpgrad copied argument"
 def note_tagged_copy(copy: Tensor, tag: Tag | None) -> None:
     """Remember that a model was given `copy`, with `tag`, in place of an untagged argument."""
     if copy.grad_fn is not None and isinstance(tag, Rows) and not tag.guess:
-        copy.grad_fn.metadata[_COPIED_ARGUMENT] = (tag, copy.shape)  # type: ignore[index]
+        copy.grad_fn.metadata[_COPIED_ARGUMENT] = tag  # type: ignore[index]
 
 
-def rows_as_argument(tensor: Tensor, roots: Sequence[Tensor]) -> Rows | None:
-    """Return the rows of the gradient of `roots` for an untagged `tensor`, if a model has given that rows.
-
-    They are in doubt unless the tensor reaches `roots` only as a model's own argument.
-    """
-    own_node = get_gradient_edge(tensor).node
-    nodes = {node for root in roots if root.grad_fn is not None for node in history(root.grad_fn)}
-    copies = [node for node in nodes if _COPIED_ARGUMENT in node.metadata and own_node in history(node)]
-    rows = None
-    for node in copies:
-        tag, shape = node.metadata[_COPIED_ARGUMENT]
-        rows = tag if rows is None else rows.join(tag)
-        if rows is None or shape != tensor.shape:
-            return None
-    if rows is None:
-        return None
-    users = [node for node in nodes if any(earlier is own_node for earlier, _ in node.next_functions)]
-    if all(node in copies for node in users):
+def tag_of_gradient_for(untagged: Tensor, roots: Sequence[Tensor]) -> Tag | None:
+    """Return the tag of the gradient of `roots` for an `untagged` tensor, or None if no records are known to matter."""
+    rows = _rows_as_argument(untagged, roots)
+    if rows is not None:
         return rows
-    return rows.doubted(
-        f"{where()} takes a gradient for a tensor that does not come from the records, through operators that were "
-        "applied to it outside the model"
-    )
+    batch = drawn_batch(None)
+    if batch is None or not any(is_private(tag_of(root)) for root in roots):
+        return None
+    if batch.size <= 1:
+        return leading_rows(batch)
+    takes_gradient = f"{where()} takes a gradient for a tensor that does not come from the records"
+    if batch.size not in untagged.shape:
+        return Mixed(f"{takes_gradient}, which adds up values of different records")
+    # Only its size suggests that it has a row for each record, as a perturbation that is added to them does.
+    return leading_rows(batch, untagged.shape.index(batch.size)).doubted(takes_gradient)
+
+
+def _rows_as_argument(tensor: Tensor, roots: Sequence[Tensor]) -> Rows | None:
+    """Return the rows that a model has given to `tensor`, if it reaches `roots` only as a model's argument."""
+    edge = get_gradient_edge(tensor)
+    nodes = {node for root in roots if root.grad_fn is not None for node in history(root.grad_fn)}
+    rows = None
+    for node in nodes:
+        if (edge.node, edge.output_nr) not in node.next_functions:
+            continue
+        tag = node.metadata.get(_COPIED_ARGUMENT)
+        if tag is None:
+            return None
+        rows = tag if rows is None else rows.join(tag)
+        if rows is None:
+            return None
+    return rows
 
 
 def is_on_empty_draw(roots: Sequence[Tensor]) -> bool:

@@ -190,6 +190,26 @@ def test_penalties_on_real_and_on_fake_rows_get_no_remark():
     assert _take_steps(lambda model, real: r1(model, real) + r1(model, torch.randn_like(real))) == []
 
 
+def test_penalty_on_the_gradient_of_a_perturbation_is_unchecked():
+    def loss(model, x):
+        shift = torch.zeros_like(x, requires_grad=True)
+        scores = model(x + shift)
+        return scores.mean() + slope_of(scores.sum(), shift).square().mean()
+
+    with pytest.warns(dpgrad.PrivacyWarning, match="takes a gradient for a tensor that does not come from the records"):
+        _take_steps(loss)
+
+
+def test_penalty_on_the_gradient_of_a_shared_scale_is_refused():
+    def invariant_risk(model, x):
+        scale = torch.ones((), device=DEVICE, requires_grad=True)
+        risk = (model(x) * scale).square().mean()
+        return risk + slope_of(risk, scale).square()
+
+    with pytest.raises(DpgradError, match="adds up values of different records"):
+        _take_steps(invariant_risk)
+
+
 SCALED = {
     "mean": lambda scores, x: slope_of(scores.mean(), x),
     "sum over the size": lambda scores, x: slope_of(scores.sum() / len(x), x),
@@ -245,7 +265,6 @@ FIRST_ORDER_ONLY = {
     "lstm": lambda: Lambda(lambda m, x: m.r(x)[0], r=nn.LSTM(4, 4, batch_first=True)),
     "gru": lambda: Lambda(lambda m, x: m.r(x)[1][0, :, None], r=nn.GRU(4, 4, batch_first=True)),
     "sampler": _Gain,
-    "no rule": lambda: Lambda(lambda m, x: torch.linalg.cross(x[..., :3], m.w).repeat(1, 1, 2)[..., :4], w=(1, 1, 3)),
 }
 
 
@@ -270,6 +289,12 @@ def test_graph_that_is_never_differentiated_is_harmless(name):
 def test_second_order_without_a_rule_is_refused(name, loss):
     with pytest.raises(DpgradError, match=r"layer of layer\..*max_physical_batch_size=1"):
         _take_steps(loss, _around(name), reals(40, 3, 4))
+
+
+def test_second_order_through_a_random_call_without_a_rule_is_refused():
+    model = Lambda(lambda m, x: torch.normal(x, m.w.exp()) + x, w=(4,)).double()
+    with pytest.raises(DpgradError, match=r"layer of w .*cannot repeat"):
+        _take_steps(r1, model)
 
 
 def test_third_order_through_a_norm_is_refused():

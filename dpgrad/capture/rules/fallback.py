@@ -1,5 +1,8 @@
 """Exact gradients for a call that has no rule: its own backward, once for each record."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -7,11 +10,15 @@ import torch
 from torch import Tensor
 
 from dpgrad._base.containers import substitute, tensors_in
-from dpgrad._base.torch_private import disable_torch_function
+from dpgrad._base.torch_private import disable_torch_function, version_of
 from dpgrad.capture.call import CapturedCall, is_in_place, run_uncaptured
+from dpgrad.capture.delivery import leaves_of
+from dpgrad.capture.first_order_only import refuse_second_order
+from dpgrad.capture.second_order import SecondOrder
 from dpgrad.capture.sources import Source
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads, widen
+from dpgrad.tracing.origins import random_state
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Rows, keep_record
 from dpgrad.tracing.tracer import untraced
@@ -100,10 +107,38 @@ def _tap_output(call: CapturedCall, position: int, out: Tensor, stand_ins: dict[
                     grads[record] = part.to_dense()
         return [DenseGrads(grads) for grads in grads_by_source]
 
+    name = next(iter(stand_ins)).name
+
+    def derivative(position: int, direction: Tensor, grad: Tensor, *saved: Tensor) -> list[SampleGrads]:
+        grads_by_source = [widen(leaf.new_zeros(rows.batch.size, *leaf.shape)) for leaf in leaves]
+        state_before = random_state()
+        for record in range(rows.batch.size):
+            input_grad = rerun.input_gradient(record, saved, position, keep_record(grad, rows, record))
+            if not input_grad.requires_grad:
+                continue
+            own_direction = keep_record(direction, input_rows[position], record)
+            parts = torch.autograd.grad([input_grad], leaves, [own_direction], allow_unused=True)
+            for grads, part in zip(grads_by_source, parts, strict=True):
+                if part is not None:
+                    grads[record] = part.to_dense()
+        has_drawn = not all(map(torch.equal, state_before.values(), random_state().values()))
+        if has_drawn or rerun.has_changed_arguments():
+            refuse_second_order(name, leaves_of(list(stand_ins)))
+        return [DenseGrads(grads) for grads in grads_by_source]
+
     # Copies are saved, because the call's own backward may allow its inputs to be overwritten, and a tap does not.
     with untraced():
-        copies = [tensor.detach().clone() for tensor in inputs]
-    return tap(out, rows, list(stand_ins), rule, *copies)
+        copies = [tensor.clone() for tensor in inputs]
+    second_order = SecondOrder(len(stand_ins), derivative) if _can_differentiate_again(call, inputs) else None
+    return tap(out, rows, list(stand_ins), rule, *copies, second_order=second_order)
+
+
+def _can_differentiate_again(call: CapturedCall, inputs: list[Tensor]) -> bool:
+    """Return whether only sources and the records' dense `inputs` get gradients, from a call without a generator."""
+    if any(isinstance(value, torch.Generator) for value in (*call.args, *call.kwargs.values())):
+        return False
+    covered = {*call.sources, *(id(tensor) for tensor in inputs if tensor.layout is torch.strided)}
+    return all(id(tensor) in covered for tensor in call.tensors if tensor.requires_grad)
 
 
 def _record_inputs(call: CapturedCall) -> tuple[list[Tensor], list[Rows]]:
@@ -139,15 +174,41 @@ class _Rerun:
             replacements[id(tensor)] = _SavedIndex(index)
         arguments = (call.args, tuple(call.kwargs.items()))
         self._template = substitute(lambda tensor: replacements.get(id(tensor), tensor), arguments)
+        kept = [tensor for tensor in tensors_in(self._template) if not tensor.is_inference()]
+        self._versions = [(tensor, version_of(tensor)) for tensor in kept]
+        device_type = next(iter(stand_ins.values())).device.type
+        self._autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            dtype = torch.get_autocast_dtype(device_type)
+            self._autocast = partial(torch.autocast, device_type, dtype, cache_enabled=False)
+
+    def has_changed_arguments(self) -> bool:
+        """Return whether an argument that the tap has no copy of has been written to since the call."""
+        with disable_torch_function():
+            return any(version_of(tensor) != version for tensor, version in self._versions)
 
     def for_record(self, record: int, saved: tuple[Tensor, ...]) -> Tensor:
         """Return the output at `position`, computed from the `saved` inputs with ones in the other records' rows."""
+        return self._run(self._inputs_of(record, saved))
+
+    def input_gradient(self, record: int, saved: tuple[Tensor, ...], index: int, grad: Tensor) -> Tensor:
+        """Return the gradient of `saved[index]` in the call `for_record`, given its output's, with a graph."""
+        inputs = self._inputs_of(record, saved)
+        x = inputs[index].requires_grad_()
+        out = self._run(inputs)
+        (input_grad,) = torch.autograd.grad([out], [x], [grad.to(out.dtype)], create_graph=True, allow_unused=True)
+        return torch.zeros_like(x) if input_grad is None else input_grad
+
+    def _inputs_of(self, record: int, saved: tuple[Tensor, ...]) -> list[Tensor]:
         inputs = []
         for tensor, rows in zip(saved, self._input_rows, strict=True):
             is_own = keep_record(torch.ones_like(tensor), rows, record) > 0
             inputs.append(torch.where(is_own, tensor, 1))
+        return inputs
+
+    def _run(self, inputs: list[Tensor]) -> Tensor:
         args, keyword_items = _fill_template(self._template, inputs)
-        with torch.enable_grad(), untraced(), disable_torch_function():
+        with torch.enable_grad(), untraced(), disable_torch_function(), self._autocast():
             result = self._func(*args, **dict(keyword_items))
             return tensors_in(result)[self._position]
 

@@ -63,7 +63,9 @@ def tap_matrix(
             left, right = (inputs, grad) if flipped else (grad, inputs)
             yield matrix_grads(left, right, factored=weight.tracked_parameters[0].looked_up)
         if bias is not None:
-            yield summed_to(grad, bias.tensor.shape)
+            shape = bias.tensor.shape
+            sums = summed_to(grad, shape[-1:])
+            yield DenseGrads(sums.grads[:, None]) if len(shape) == 2 else sums  # Such a bias is [1, features].
 
     return _tap_layer(out, rows, x, weight, bias, rule)
 

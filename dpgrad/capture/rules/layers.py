@@ -39,7 +39,8 @@ def _affine_rows(call: CapturedCall, x: Tensor, weight: Tensor, bias: Any) -> Ro
     rows = rows_or_record_of(x)
     if rows is None or rows.axis == x.ndim - 1 or x.is_complex():  # Factors are real.
         return None
-    if weight.ndim != 2 or getattr(bias, "ndim", 1) > 1 or not call.are_shared(weight, bias):
+    is_one_row = getattr(bias, "ndim", 1) <= 1 or (bias.ndim == 2 and bias.shape[0] == 1 and x.ndim > 1)
+    if weight.ndim != 2 or not is_one_row or not call.are_shared(weight, bias):
         return None
     return rows
 
