@@ -129,8 +129,8 @@ def _watch_pull_backs(patch, routes):
 def _watch_forms(patch, routes):
     take = TrackedParameter.take
 
-    def watched_take(tracked, pending):
-        taken = take(tracked, pending)
+    def watched_take(tracked, *arguments):
+        taken = take(tracked, *arguments)
         if taken is not None:
             kind = type(taken[0]).__name__
             routes.forms[tracked.parameter] = _FORMS.get(kind, kind)

@@ -28,6 +28,7 @@ from dpgrad.tracing.factors import Terms, merged, set_terms, terms_of
 from dpgrad.tracing.lone import lone_rows_among, tag_with
 from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.scope import current, drawn_batch, where
+from dpgrad.tracing.shares import Share, shares_in
 from dpgrad.tracing.storage import SCRAMBLED, fills_storage, is_tagged, set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private, leading_rows
 from dpgrad.tracing.tracer import Tracer, untraced
@@ -80,8 +81,6 @@ def _doubt_about(root: Tensor, tag: Tag | None) -> str | None:
         return UNSEEN if reaches_records(root) else None
     if isinstance(tag, Mixed):
         return None
-    if isinstance(tag, Rows) and tag.batch.part_of is not None:
-        return tag.doubt or some_records(where())
     return tag.doubt
 
 
@@ -95,6 +94,7 @@ def _settled(tag: Pooled, trains_a_model: bool) -> Tag:
 def _judge(roots: list[Tensor], gradients: Sequence[Tensor | None], trains: bool) -> Pass:
     """Return what the tags say of a pass from `roots`. Raise if it `trains` a wrapped model on mixed records."""
     terms_by_loss = []
+    shares: list[Share] = []
     doubt = None
     mixed = None
     for root, gradient in zip(roots, gradients, strict=False):
@@ -106,11 +106,17 @@ def _judge(roots: list[Tensor], gradients: Sequence[Tensor | None], trains: bool
             if trains and _reaches_a_model(root):
                 raise mixing_error(tag)
             mixed = tag
-        elif is_private(tag):
+        elif tag is not None and is_private(tag):
             terms_by_loss.append(terms_of(loss))
+            own_shares = shares_in(loss, tag)
+            if own_shares is None:
+                tag = tag.doubted(some_records(where()))
+            shares += own_shares or ()
         doubt = doubt or _doubt_about(root, tag)
     terms: Terms = merged(*terms_by_loss) if terms_by_loss else ()
-    return Pass(terms, doubt, mixed, roots=[root.grad_fn for root in roots if root.grad_fn is not None])
+    nodes = [root.grad_fn for root in roots if root.grad_fn is not None]
+    has_parts = any(share.part is not None for share in shares)
+    return Pass(terms, doubt, mixed, roots=nodes, shares=tuple(shares) if has_parts else ())
 
 
 def _lone_pass(roots: list[Tensor], gradients: Sequence[Tensor | None]) -> LonePass | None:

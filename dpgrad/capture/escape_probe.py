@@ -1,6 +1,7 @@
 """Checking that numbers which a model reads out of torch carry no record into another's result.
 
-No tag can follow such numbers. So the model is run again on rearranged batches, and its results are compared.
+The sizes of records that come in lists are such numbers too. No tag can follow any of them. So the model is run
+again on rearranged batches, and its results are compared.
 """
 
 import random
@@ -14,16 +15,19 @@ from torch import Tensor, nn
 from dpgrad._base.containers import find_tensors, map_tensors
 from dpgrad._base.devices import has_float64
 from dpgrad._base.torch_private import disable_torch_function
+from dpgrad.capture.record_lists import rearranged_lists, summarised_lists
 from dpgrad.capture.repeatable import NoChance, leaving_no_trace
 from dpgrad.capture.traced_tensors import follow
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.joined_rows import Offsets
+from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.scope import Forward, Scope, current
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Pooled, Rows, by_record, leading_rows
 from dpgrad.tracing.unwinding import undoing
 
 _READS = "reads values of the batch out of torch, as .item(), .tolist(), .numpy() and raw kernels do"
+_MEASURES = "handles each record by its own sizes or values"
 _LEFT_OVER = "a hook has kept a tensor from one of the runs in which dpgrad checks the numbers that the model reads"
 # Two results differ if their distance is above this part of the first one's norm.
 _TOLERANCE = 1e-4
@@ -50,33 +54,37 @@ class Probe:
         """
         if scope.batch is None or scope.batch.records < 2:  # Copies of one record would pass any check.
             return None
-        layers = ", ".join(scope.escapes)
+        readers = list(scope.escapes) or [f"the model ({type(scope.root).__name__})"]
+        layers = ", ".join(readers)
+        reads = _READS if scope.escapes else _MEASURES
         if not torch.is_grad_enabled():
             # Running the model again could change its arguments, such as the cache in text generation.
             were_checked = all(self._reads[layer] > 0 for layer in scope.escapes)
             if were_checked:
                 return None
-            return f"{layers} {_READS}, in a call without gradients, which is not run again"
-        self._reads.update(scope.escapes.keys())
-        is_due = any(_is_power_of_two(self._reads[layer]) for layer in scope.escapes)
+            return f"{layers} {reads}, in a call without gradients, which is not run again"
+        self._reads.update(readers)
+        is_due = any(_is_power_of_two(self._reads[layer]) for layer in readers)
         if not is_due:
             return None
         if not may_rerun:
-            return f"{layers} {_READS}, and under fully_shard the model cannot be run again to see what becomes of them"
+            return f"{layers} {reads}, and under fully_shard the model cannot be run again to see what becomes of them"
         if _has_joined_rows(arguments):
-            return f"{layers} {_READS}, and a batch of graphs or of unequal rows cannot be rearranged to test that"
+            return f"{layers} {reads}, and a batch of graphs or of unequal rows cannot be rearranged to test that"
         call = _RepeatedCall(forward, scope.root, scope.batch, arguments)
         mixes = _mixes_records(call)
         if mixes is None:
-            return f"{layers} {_READS}, and the model's results cannot be compared when it is run again"
+            return f"{layers} {reads}, and the model's results cannot be compared when it is run again"
         if mixes:
             self._reads.clear()  # So that the next call is checked, and refused, as well.
             raise DpgradError(
-                f"{layers} {_READS}, and through them one record changes the results of others. Compute them within "
-                "each record, or from public data."
+                f"{layers} {reads}, and through them one record changes the results of others. A loss that is divided "
+                "by a count over the whole batch does that, and so does padding to the batch's largest record if it is "
+                "not masked. Compute them within each record or from public data, and pad to a fixed size. "
+                f"{ONE_BY_ONE}"
             )
         if _depends_on_place(call):
-            return f"{layers} {_READS}, and a record's results change with its place in the batch"
+            return f"{layers} {reads}, and a record's results change with its place in the batch"
         return None
 
 
@@ -140,10 +148,13 @@ def _results(call: _RepeatedCall, records: Tensor) -> list[Tensor] | None:
     with torch.no_grad(), leaving_no_trace(call.root), NoChance(), undoing(put_back):
         with disable_torch_function():
             arguments = map_tensors(lambda tensor: _rearranged(tensor, call.batch, records), call.arguments)
+            arguments = rearranged_lists(arguments, call.batch, records.tolist(), _LEFT_OVER)
         try:
-            outputs = find_tensors(call.forward(Scope(call.root, call.batch, traced=True), arguments))
+            result = call.forward(Scope(call.root, call.batch, traced=True), arguments)
         except Exception:
             return None
+        with disable_torch_function():
+            outputs = find_tensors(summarised_lists(result, call.batch))
         # A tensor that a layer keeps, such as an auxiliary loss, is a result too.
         for now, before in attributes:
             for name, value in now.items():
@@ -176,6 +187,8 @@ def _comparable_tag(output: Tensor, batch: Batch) -> Rows | Pooled | None:
         return None
     if isinstance(tag, Pooled):
         return tag
+    if output.ndim == 0 and isinstance(tag, Rows) and batch.size > 1:
+        return Pooled("only one record has added to a total")
     if isinstance(tag, Rows) and tag.owners is None and tag.batch.size == batch.size:
         return tag
     return None

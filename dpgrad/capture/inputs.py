@@ -41,12 +41,12 @@ def known_batch(arguments: Any) -> Batch | None:
     batch = min(row_tags, key=lambda rows: rows.guess).batch  # The first that is no guess, if there is one.
     if batch.part_of is None:
         return batch
-    # A list with a tensor for each record holds the whole batch, though each tensor is tagged with only a part.
-    positions_held: set[int] = set()
-    for rows in row_tags:
-        if rows.batch.whole is batch.whole:
-            positions_held.update(rows.batch.positions)
-    return batch.whole if len(positions_held) == batch.whole.size else batch
+    # A list with a tensor for each record holds all those records, though each tensor is tagged with only one.
+    parts = dict.fromkeys(rows.batch for rows in row_tags if rows.batch.whole is batch.whole and not rows.guess)
+    held = dict.fromkeys(position for part in parts for position in part.positions)
+    if len(parts) <= 1:
+        return next(iter(parts), batch)
+    return batch.whole if len(held) == batch.whole.size else batch.whole.part(list(held))
 
 
 def declare_batch(module: nn.Module, arguments: Any, batch_first: bool, shared: set[Path]) -> tuple[Batch | None, Any]:
@@ -62,6 +62,8 @@ def declare_batch(module: nn.Module, arguments: Any, batch_first: bool, shared: 
         tags = _row_tags(candidates, batch, axis, shared) if batch.size else {}
         tags = _with_doubts(candidates, tags, batch)
         return batch, _with_tags(arguments, tags)
+    if any(map(_is_empty_chunk, find_tensors(arguments))) and not candidates:
+        return Batch(0, is_empty_selection=True), arguments
     if not candidates:
         return empty_draw_in(arguments), arguments
     if any(is_private(tag_of(tensor)) for tensor in find_tensors(arguments)):
@@ -110,6 +112,11 @@ def doubt_about_arguments(arguments: Any, known: Batch | None) -> str | None:
         if where_values_left:
             return came_back(where_values_left, _describe_call())
     return None
+
+
+def _is_empty_chunk(tensor: Tensor) -> bool:
+    """Return whether `tensor` is a view of none of a batch's records, as `tensor_split` gives for a small draw."""
+    return not tensor.numel() and is_tagged(tensor) and tag_of(tensor) is None
 
 
 def _describe_call() -> str:
@@ -282,11 +289,11 @@ def _with_doubts(candidates: dict[Path, Tensor], tags: dict[int, Tag | None], ba
     These arguments have been given rows for their size alone.
     """
     doubted = dict(tags)
-    if batch.piece is None:
+    if batch.whole.piece is None:
         return doubted
     for tensor in candidates.values():
         rows = tags.get(id(tensor))
-        if isinstance(rows, Rows) and is_by_place(tensor, rows, batch):
+        if isinstance(rows, Rows) and is_by_place(tensor, rows, batch.whole):
             doubted[id(tensor)] = rows.doubted(by_place(_describe_call()))
     return doubted
 

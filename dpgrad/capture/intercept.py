@@ -43,6 +43,7 @@ from dpgrad.capture.traced_tensors import (
     watch_new_result,
 )
 from dpgrad.tracing.doubts import doubt_about_numbers
+from dpgrad.tracing.readings import note_sizes
 from dpgrad.tracing.scope import current, drawn_batch
 from dpgrad.tracing.storage import add_doubt, tag_of
 from dpgrad.tracing.tags import Rows
@@ -216,18 +217,20 @@ def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return result
 
 
-def _note_size(tensor: Tensor, count: int | None) -> None:
-    """Note that the user's code has asked for the sizes of `tensor`, or for its `count` of elements."""
+def _note_size(tensor: Tensor, sizes: Any, is_count: bool) -> None:
+    """Note that the user's code has asked for `sizes` of `tensor`, which may be its count of elements."""
     batch = drawn_batch(tag_of(tensor)) if current.scope is None else current.drawn
     # A size that is read while gradients are computed, as in a compiled backward pass, is too late to scale the loss.
     if batch is None or (not torch.is_grad_enabled() and in_backward()):
         return
     batch.size_read = True
-    if count is None:
+    if batch.parts:
+        note_sizes(tensor, sizes)
+    if not is_count:
         return
     rows = tag_of(tensor)
     if isinstance(rows, Rows) and rows.batch is batch:
-        batch.counts_read.add(count)
+        batch.counts_read.add(sizes)
 
 
 def _read_metadata(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -235,7 +238,7 @@ def _read_metadata(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     with disable_subclass_torch_function():
         result = func(*args, **kwargs)
         if func in _SIZES:
-            _note_size(args[0], result if func in _COUNTS else None)
+            _note_size(args[0], result, is_count=func in _COUNTS)
         return result
 
 

@@ -15,6 +15,7 @@ from dpgrad.capture.unattributed import unattributed_gradient
 from dpgrad.capture.user_hooks import defer_hooks, restore_hooks
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.grad_samplers.merge import merge
+from dpgrad.grad_samplers.placed import PartGrads, add_placed, place, rescaled
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
 from dpgrad.tracing.tags import Batch
 from dpgrad.tracing.unwinding import undoing
@@ -105,6 +106,11 @@ def discard_gradients(models: Collection[Conventions]) -> None:
 TakesOrdinary = Callable[["TrackedParameter", Tensor, Tensor], bool]
 
 
+def _may_get_own_step(part: Batch) -> bool:
+    """Return whether `part` is the loop's slice of a drawn batch, and so may be all that a step is on."""
+    return part.is_model_input and isinstance(part.positions, range) and part.whole.piece is not None
+
+
 class TrackedParameter:
     """One parameter of a wrapped model. It lives as long as the wrapping does."""
 
@@ -193,48 +199,93 @@ class TrackedParameter:
             self.diverted.append(grads)
             return
         pending = PendingGrad.on(self.parameter, self._zeros)
-        if not self.conventions.exposed:
-            self._join_batch(pending, batch)
-            if not pending.parts and TrackedParameter.observer is not None:
-                TrackedParameter.observer(self.conventions, pending)
-            pending.collect(grads, inputs)
+        part = None if batch.part_of is None else batch
+        if part is not None or batch.parts:
+            pending.note_pass()
+        step_batch = batch if part is None or _may_get_own_step(part) else part.whole
+        if self.conventions.exposed:
+            self._expose(pending, batch, step_batch, grads)
             return
+        is_first = pending.batch is None
+        self._join_batch(pending, step_batch)
+        if is_first and TrackedParameter.observer is not None:
+            TrackedParameter.observer(self.conventions, pending)
+        pending.collect(grads, inputs, part)
 
+    def _expose(self, pending: PendingGrad, batch: Batch, step_batch: Batch, grads: SampleGrads) -> None:
+        """Add the `grads` of `batch` to `p.grad_sample`, which has a row for each record that the step is on."""
         earlier = None
         if pending.batch is not None:
             earlier = getattr(self.parameter, "grad_sample", None)
         if earlier is None:
             pending.batch = None  # The user may have cleared `grad_sample`, which drops the earlier gradients.
-        self._join_batch(pending, batch)
-        sample = grads.materialize() * self.conventions.factor(batch)
-        sample = sample.contiguous() if earlier is None else earlier + sample
-        if pending.batch is not None and pending.batch.padding:
-            sample[pending.batch.records :] = 0
+        earlier_batch = pending.batch
+        self._join_batch(pending, step_batch)
+        joined = pending.batch
+        assert joined is not None
+        if earlier is not None and earlier_batch is not None:
+            earlier = self._sample_for(joined, earlier, earlier_batch)
+        sample = grads.materialize() * self.conventions.factor(joined)
+        if batch.part_of is not None and batch is not joined:
+            sample = add_placed(earlier, sample, batch.positions, joined.size)
+        else:
+            sample = sample.contiguous() if earlier is None else earlier + sample
+        if joined.padding:
+            sample[joined.records :] = 0
         vars(self.parameter)["grad_sample"] = sample
+
+    def _sample_for(self, batch: Batch, sample: Tensor, own_batch: Batch) -> Tensor:
+        """Return `sample`, the `grad_sample` of `own_batch`, as that of `batch`, which may be the whole of it."""
+        if own_batch.part_of is None or own_batch is batch:
+            return sample
+        scale = self.conventions.factor(batch) / self.conventions.factor(own_batch)
+        return add_placed(None, sample * scale, own_batch.positions, batch.size)
 
     def _join_batch(self, pending: PendingGrad, batch: Batch) -> None:
         """Note that `pending` gets gradients of `batch`. Raise if it already has those of another batch."""
         if pending.batch is None:
             pending.batch = batch
             return
-        joined = pending.batch.join(batch)
-        if joined is None:
+        joined = pending.batch.join_for_step(batch)
+        # Gradients that were matched to a slice by their size alone have no known place in the whole batch.
+        if joined is None or (pending.parts and joined.size != pending.batch.size):
             self.refuse(DIFFERENT_BATCHES.format(pending.batch.size, batch.size))
         pending.batch = joined
 
-    def take(self, pending: PendingGrad) -> tuple[SampleGrads, int] | None:
-        """Return the merged gradients in `pending` and their `Conventions.factor`, or None if there are none."""
-        batch = pending.batch
-        if batch is None or not batch.size:
+    def take(
+        self, pending: PendingGrad, batch: Batch | None = None, corrections: Sequence[float] | None = None
+    ) -> tuple[SampleGrads, int] | None:
+        """Return the merged gradients in `pending` and their `Conventions.factor`, or None if there are none.
+
+        They have a row for each record of the step's `batch`, which is multiplied by its own of any `corrections`.
+        """
+        if pending.batch is None or not pending.batch.size:
             return None
+        batch = batch or pending.batch
+        if (pending.parts or pending.batch.anonymous) and pending.batch.size != batch.size:
+            raise DpgradError(DIFFERENT_BATCHES.format(pending.batch.size, batch.size))
         if self.conventions.exposed:
             grad_sample = getattr(self.parameter, "grad_sample", None)
             if grad_sample is None:
                 return None
-            return DenseGrads(grad_sample), 1  # `deliver` has applied the factor already.
-        parts = pending.parts
-        grads = parts[0] if len(parts) == 1 else merge(parts, batch.size, self.parameter.numel())
-        return grads, self.conventions.factor(batch)
+            grads: SampleGrads = DenseGrads(self._sample_for(batch, grad_sample, pending.batch))
+            factor = 1  # `deliver` has applied it already.
+        else:
+            summands = pending.parts if pending.by_part is None else pending.parts + self._placed(pending, batch)
+            grads = self._merged(summands, batch)
+            factor = self.conventions.factor(batch)
+        return grads if corrections is None else rescaled(grads, corrections, self.parameter), factor
+
+    def _merged(self, summands: list[SampleGrads], batch: Batch) -> SampleGrads:
+        return summands[0] if len(summands) == 1 else merge(summands, batch.size, self.parameter.numel())
+
+    def _placed(self, pending: PendingGrad, batch: Batch) -> list[SampleGrads]:
+        """Return the gradients that `pending` has for parts, with a row for each record of `batch`."""
+        assert pending.by_part is not None
+        if batch.part_of is not None:
+            return pending.by_part[batch]
+        parts = [PartGrads(part.positions, self._merged(each, part)) for part, each in pending.by_part.items()]
+        return place(parts, batch.size, self.parameter)
 
     def discard(self) -> None:
         """Drop whatever has been captured."""

@@ -1,9 +1,11 @@
 """What is known about the backward pass that is running. A pass that dpgrad did not see begin is unchecked."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
@@ -11,13 +13,16 @@ from torch.utils.hooks import unserializable_hook
 
 from dpgrad._base.torch_private import in_backward
 from dpgrad.capture.autograd_graph import history
-from dpgrad.capture.parameters import Conventions
 from dpgrad.capture.reduction import ReductionCheck
 from dpgrad.tracing.factors import Terms
 from dpgrad.tracing.remarks import unchecked
 from dpgrad.tracing.scope import in_autograd_thread
+from dpgrad.tracing.shares import Shares
 from dpgrad.tracing.tags import Batch, Mixed
 from dpgrad.tracing.unwinding import undoing
+
+if TYPE_CHECKING:
+    from dpgrad.capture.parameters import Conventions
 
 #: The doubt about a pass that dpgrad did not see begin, or whose loss has no tag.
 UNSEEN = (
@@ -45,6 +50,8 @@ class Pass:
     roots: list[Any] = field(default_factory=list)
     #: The terms of each earlier pass whose input gradient it differentiates, as the pass of a gradient penalty does.
     earlier_terms: list[Terms] = field(default_factory=list)
+    #: What its losses add up, if any of them comes from parts of a batch. The step judges those: see `part_losses.py`.
+    shares: Shares = ()
     #: The remark for each model and batch, which is worked out once, however many taps ask for it.
     _remarks: dict[tuple[Conventions, Batch], str | None] = field(default_factory=dict)
 
@@ -55,6 +62,7 @@ class Pass:
 
     def remark(self, conventions: Conventions, batch: Batch) -> str | None:
         """Return what the report must say of a step on this pass's gradients for `batch`."""
+        batch = batch.whole
         key = (conventions, batch)
         if key not in self._remarks:
             self._remarks[key] = self._find_remark(conventions, batch)
@@ -79,7 +87,8 @@ class Pass:
             return unchecked(self.doubt)
         if batch.piece is None:
             return None
-        complaint = conventions.reduction_check.complaint(self.terms, batch, conventions.loss_reduction)
+        terms = () if self.shares else self.terms
+        complaint = conventions.reduction_check.complaint(terms, batch, conventions.loss_reduction)
         return complaint or _remark_on_earlier(self.earlier_terms, conventions, batch)
 
 
@@ -137,7 +146,7 @@ def remark_on(grad: Tensor, conventions: Conventions, batch: Batch) -> str | Non
     if backward_pass is not None:
         return backward_pass.remark(conventions, batch)
     # A loss on an empty selection has no tag, and sends nothing but zeros.
-    return unchecked(UNSEEN) if batch.size > 1 and bool(grad.any()) else None
+    return unchecked(UNSEEN) if batch.whole.size > 1 and bool(grad.any()) else None
 
 
 def follow_into_later_passes(grad: Tensor, passes: Sequence[Pass]) -> None:

@@ -15,9 +15,11 @@ from dpgrad._base.torch_private import (
     make_subclass,
     version_of,
 )
+from dpgrad.capture.passes import Pass, running_pass
 from dpgrad.capture.updates import COPYING_OR_SHOWING, Placeholder, call_reading
 from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
+from dpgrad.tracing.tags import Batch
 
 # These end in an underscore, but change no values.
 _HARMLESS = ("requires_grad_", "detach_")
@@ -71,6 +73,10 @@ class PendingGrad(Placeholder):
 
     #: The per-record gradients from each use of the parameter. Consecutive dense ones are added up at once.
     parts: list[SampleGrads]
+    #: The same for each part of the batch that has gradients of its own, if any has.
+    by_part: "dict[Batch, list[SampleGrads]] | None" = None
+    #: If the batch has been taken apart, the backward passes that brought the gradients. None stands for any other.
+    passes: "dict[Pass | None, None] | None" = None
     #: The tensors that `parts` will read in the step, each with its version at the time of the backward pass.
     _watched: list[tuple[Tensor, int]]
     #: Why the gradients must not be used.
@@ -100,9 +106,16 @@ class PendingGrad(Placeholder):
         """Forget everything that was captured. The other attributes go back to the class's defaults."""
         self.__dict__ = {"parameter": self.parameter, "parts": [], "_watched": []}
 
-    def collect(self, grads: SampleGrads, inputs: list[Tensor]) -> None:
-        """Add one use's gradients, which are computed from `inputs` only in the step unless they are dense."""
+    def collect(self, grads: SampleGrads, inputs: list[Tensor], part: Batch | None = None) -> None:
+        """Add one use's gradients, which are computed from `inputs` only in the step unless they are dense.
+
+        They are those of the whole batch, or of its `part`.
+        """
         parts = self.parts
+        if part is not None:
+            if self.by_part is None:
+                self.by_part = {}
+            parts = self.by_part.setdefault(part, [])
         if type(grads) is not DenseGrads:
             for tensor in inputs:
                 self._watched.append((tensor, version_of(tensor)))
@@ -110,6 +123,12 @@ class PendingGrad(Placeholder):
             earlier = parts.pop()
             grads = DenseGrads(earlier.materialize() + grads.grads)
         parts.append(grads)
+
+    def note_pass(self) -> None:
+        """Note that the running pass is about to bring gradients."""
+        if self.passes is None:
+            self.passes = {} if self.batch is None else {None: None}
+        self.passes[running_pass()] = None
 
     def problem(self, name: str) -> str | None:
         """Return why the gradients of the parameter `name` must not be stepped on."""

@@ -28,7 +28,7 @@ def _raise_mixed(tag: Mixed, grad: Tensor) -> None:
 
 def _is_reordered(rows: Rows, batch: Batch | None) -> bool:
     """Return whether `rows` has each record once, in another order, for a batch that no private loader drew."""
-    if batch is None or batch.piece is not None:
+    if batch is None or batch.whole.piece is not None:
         return False
     return rows.slots == batch.size and rows.owners is not None and is_even(rows)
 

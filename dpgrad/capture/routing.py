@@ -25,6 +25,7 @@ from dpgrad.capture.guesses import (
 )
 from dpgrad.capture.other_optimizers import note_outsider
 from dpgrad.capture.parameters import PENALTY_REMEDY
+from dpgrad.capture.part_calls import capture_on_part
 from dpgrad.capture.recomputation import refuse_offloaded_input
 from dpgrad.capture.rules.broadcasts import capture_broadcast, is_broadcasting, is_expanding, spread_for_one_record
 from dpgrad.capture.rules.embedding_bag import embedding_bag
@@ -142,8 +143,8 @@ def _find_sources(tensors: list[Tensor]) -> dict[int, Source]:
 def _note_outsiders(call: CapturedCall, tags: list[Tag]) -> None:
     """Note the tensors that get ordinary gradients from drawn records, since those gradients have no noise."""
     for tag in tags:
-        if isinstance(tag, Rows) and not tag.guess and tag.batch.piece:
-            batch = tag.batch
+        if isinstance(tag, Rows) and not tag.guess and tag.batch.whole.piece:
+            batch = tag.batch.whole
             break
     else:
         return
@@ -183,6 +184,15 @@ def _route(call: CapturedCall, tags: list[Tag]) -> Any:
     """Make the call in the way that its arguments' `tags` allow."""
     scope = current.scope
     rows = _decisive_rows(tags)
+    # A model's whole call on a part counts as one step of that part's treatment. So does any other call on a part.
+    if rows is not None and rows.batch.part_of is not None and (scope is None or scope.batch is not rows.batch):
+        return capture_on_part(call, lambda: _route_by_rows(call, tags, rows))
+    return _route_by_rows(call, tags, rows)
+
+
+def _route_by_rows(call: CapturedCall, tags: list[Tag], rows: Rows | None) -> Any:
+    """Do `_route`, given the `_decisive_rows` of `tags`."""
+    scope = current.scope
     batch = None
     if rows is not None:
         batch = rows.batch
@@ -220,8 +230,8 @@ def _route(call: CapturedCall, tags: list[Tag]) -> Any:
             reason = f"{tag.reason}, and {name} is used after that, for no record in particular. {remedy}"
             return _run_as_mixed(call, Mixed(reason))
     assert rows is not None
-    if scope is not None and scope.batch is not None and scope.batch.join(rows.batch) is None:
-        reason = f"{where()} applies {name} to records picked by position, or from another batch"
+    if scope is not None and scope.batch is not None and scope.batch.join_for_step(rows.batch) is None:
+        reason = f"{where()} applies {name} to records from another batch"
         return _run_as_mixed(call, Mixed(reason))
     return _capture(call, rows)
 
@@ -269,24 +279,31 @@ def _apply_rule(call: CapturedCall) -> Tensor | None:
 
 
 def _may_keep_factors(call: CapturedCall, rows: Rows) -> bool:
-    """Return whether the rule for a call on one record might give factors on a device, whose norm carries a bound."""
+    """Return whether the rule for a call on one record might give factors that are worth keeping.
+
+    On a device, their norm carries a bound. In a loop over the records, they spare a dense gradient for each.
+    """
     if rows.guess or not (call.func in FACTORED_LAYERS or call.func in PRODUCTS):
         return False
     is_on_device = any(not source.tensor.is_cpu for source in call.sources.values())
+    is_worth_it = is_on_device or rows.batch.part_of is not None
     # Sparse and complex operands are fine in a batch of one, but cannot be factors.
-    return is_on_device and all(tensor.layout is torch.strided and not tensor.is_complex() for tensor in call.tensors)
+    return is_worth_it and all(tensor.layout is torch.strided and not tensor.is_complex() for tensor in call.tensors)
 
 
 def _capture_one_record(call: CapturedCall, rows: Rows) -> Any:
     """Capture a call on one record. Its gradient is the ordinary one, unless a batch would treat it differently."""
     has_rule = call.func in _RULES and call.kwargs.get("out") is None
-    if has_rule and not takes_ordinary_gradient(call, rows):
+    if has_rule and (rows.batch.part_of is not None or not takes_ordinary_gradient(call, rows)):
         if _may_keep_factors(call, rows):
             result = _apply_rule(call)
             if result is not None:
                 return result
         if may_use_fp16(call):
             return capture_widened(call, rows)
+    if rows.batch.size > 1 and not rows.guess:
+        # A selection holds just this record. Its gradient is kept as a part's, and so is not padded with zeros.
+        rows = leading_rows(rows.batch.part([rows.only]))
     result = call.run(lambda source: spread_for_one_record(call, source, rows))
     # If the record gave only its shape or type, as in `weight.type_as(x)`, the result must remain a source.
     ignores_record = any(out.requires_grad and tag_of(out) is None for out in tensors_in(result))
@@ -334,7 +351,7 @@ def _capture_with_guess(call: CapturedCall, batch: Batch) -> Any:
     with untraced(), disable_torch_function():
         guessed = constant.clone(memory_format=torch.contiguous_format)
         # If the guess holds for a constant such as `arange(B)`, a record's result depends on its place in the batch.
-        if batch.piece and is_by_place(constant, rows, batch):
+        if batch.whole.piece and is_by_place(constant, rows, batch.whole):
             rows = rows.doubted(by_place(where()))
     set_tag(guessed, rows)
 

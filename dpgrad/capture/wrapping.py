@@ -34,6 +34,7 @@ from dpgrad.capture.intercept import intercepted
 from dpgrad.capture.lone.calls import LoneCall, LoneCalls
 from dpgrad.capture.lone.gradients import take_ordinary_gradient
 from dpgrad.capture.parameters import Conventions, TrackedParameter, find_tracked, set_aside
+from dpgrad.capture.part_calls import call_on_parts
 from dpgrad.capture.recomputation import run_in_scope
 from dpgrad.capture.results import hand_out
 from dpgrad.capture.rules.registered import call_with_sampler, has_sampler
@@ -287,9 +288,9 @@ class _Call:
         sharded = self.model.conventions.sharded
         if scope.batch is not None and scope.batch.size == 0:
             return run_empty(self._in_scope, scope, arguments, once=sharded)
-        result = self._in_scope(scope, arguments)
+        result = call_on_parts(self._in_scope, scope, arguments)
         scope.last_node = next_sequence_number() - 1
-        if scope.escapes:
+        if scope.escapes or scope.records_differ:
             doubt = self.model.probe.check(self._in_scope, scope, arguments, may_rerun=not sharded)
             scope.doubt = scope.doubt or doubt
         return result

@@ -13,6 +13,7 @@ from dpgrad._base.containers import tensors_in
 from dpgrad._base.random_states import accelerators_of
 from dpgrad._base.torch_private import disable_torch_function, fp32_precision_of, in_backward, version_of
 from dpgrad.capture.parameters import DIFFERENT_BATCHES, Conventions, find_tracked
+from dpgrad.capture.part_losses import judge_parts
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.repeatable import SameChance
 from dpgrad.capture.wrapping import wrapped_as
@@ -256,7 +257,7 @@ class Runner:
 
         Raise where the optimizer would refuse to step on them.
         """
-        captured = {}
+        waiting = {}
         batch = None
         for parameter in self._trainable:
             tracked = find_tracked(parameter)
@@ -267,15 +268,18 @@ class Runner:
                 raise DpgradError(f"`step` sets {tracked.name}.grad itself, which cannot be attributed to records.")
             if problem := pending.problem(tracked.name):
                 raise DpgradError(problem)
-            if pending.batch is None:
+            if pending.batch is None or not pending.batch.size:
                 continue
-            grads_and_factor = tracked.take(pending)
-            if grads_and_factor is None:
-                continue
-            if batch is not None and batch.join(pending.batch) is None:
+            if batch is not None and batch.join_for_step(pending.batch) is None:
                 raise DpgradError(DIFFERENT_BATCHES.format(batch.size, pending.batch.size))
-            captured[parameter] = grads_and_factor
-            batch = pending.batch
+            waiting[tracked] = pending
+            batch = pending.batch if batch is None else batch.join_for_step(pending.batch)
+        corrections = judge_parts(waiting, batch).corrections
+        captured = {}
+        for tracked, pending in waiting.items():
+            grads_and_factor = tracked.take(pending, batch, corrections)
+            if grads_and_factor is not None:
+                captured[tracked.parameter] = grads_and_factor
         if self._records.pads and batch is not None and batch.anonymous:
             raise DpgradError(UNTRACED_PADDING)
         return captured, None if batch is None else batch.size

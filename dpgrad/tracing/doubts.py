@@ -13,13 +13,17 @@ import torch
 from torch import Tensor
 
 from dpgrad.tracing.escapes import may_have_come_back, reader_of
+from dpgrad.tracing.factors import terms_of
 from dpgrad.tracing.grouped_products import GROUPED_PRODUCTS
+from dpgrad.tracing.likeness import difference
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import has_drawn_numbers, reads_values
 from dpgrad.tracing.places import row_index_of, uses_places
+from dpgrad.tracing.readings import tells_records_apart
 from dpgrad.tracing.scope import current, drawn_batch, where
+from dpgrad.tracing.shares import Share, part_of
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows
-from dpgrad.tracing.treatments import rejoins_unlike_parts
+from dpgrad.tracing.treatments import treatment_of
 
 
 class _ByPlace(str):
@@ -48,6 +52,23 @@ def is_random_treatment(inputs: list[Input], batch: Batch) -> bool:
     """Return whether records that the loop treats in different ways are taken to be augmented at random."""
     has_gradient = any(given.tensor.requires_grad for given in inputs)
     return not has_gradient and has_drawn_numbers(batch)
+
+
+def _rejoins_unlike_parts(inputs: list[Input], joined: Batch) -> bool:
+    """Return whether the parts that a call puts together, as rows of `joined`, were treated in different ways."""
+    parts = [given for given in inputs if part_of(given.tag) is not None]
+    with_gradient = {part_of(given.tag) for given in parts if given.tensor.requires_grad}
+    if with_gradient and with_gradient != {part_of(given.tag) for given in parts}:
+        return True
+    shares = [Share(part_of(given.tag), treatment_of(given.tensor), terms_of(given.tensor)) for given in parts]
+    # A record of which nothing was selected is in no input.
+    present = dict.fromkeys(position for share in shares if share.part for position in share.part.positions)
+    if not present or difference(shares, joined.whole.part(sorted(present))) is None:
+        return False
+    scope = current.scope
+    if scope is not None:
+        return not (tells_records_apart(scope) and torch.is_grad_enabled())  # The probe checks such a model.
+    return not is_random_treatment(inputs, joined.whole)
 
 
 def _inherited_doubt(call: Operation, inputs: list[Input]) -> str | None:
@@ -86,9 +107,7 @@ def doubt_about(
 
     # `where()` can be slow, so it is called only once there is a doubt.
     name = call.operator.name
-    if parts and isinstance(tag, Pooled):
-        return some_records(f"`{name}` in {where()}")
-    if len(parts) > 1 and rejoins_unlike_parts(inputs) and not is_random_treatment(inputs, batch):
+    if len(set(parts)) > 1 and isinstance(tag, Rows) and _rejoins_unlike_parts(inputs, tag.batch):
         return (
             f"`{name}` in {where()} puts together records that were treated in different ways, by their place in the "
             "batch"

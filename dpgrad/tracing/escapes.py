@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from dpgrad._base.torch_private import disable_torch_dispatch
 from dpgrad.tracing.joined_rows import is_size
 from dpgrad.tracing.origins import Origin, is_imported, is_public, note_public, origin_of
+from dpgrad.tracing.readings import note_flag
 from dpgrad.tracing.scope import Read, current, drawn_batch, where
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows, Tag, is_private
@@ -63,6 +64,8 @@ def note_escape(tensor: Tensor, number: Any = None) -> None:
         tag.batch.used = True
     is_one_number = tensor.numel() == 1
     is_one_flag = is_one_number and tensor.dtype is torch.bool
+    if is_one_flag and number is not None:
+        note_flag(tensor, number)
     if not is_private(tag) or is_one_flag or is_size(tensor, tag):
         return
 
@@ -112,7 +115,7 @@ def _is_statistic(number: Tensor, tag: Tag | None, batch: Batch) -> bool:
     """
     if not number.is_floating_point():
         return False
-    model_has_run = current.last_batch is batch
+    model_has_run = current.last_batch is not None and current.last_batch.whole is batch
     return isinstance(tag, Mixed) or not model_has_run
 
 
@@ -222,7 +225,7 @@ def check_for_read_numbers(operator: str, numbers: Iterable[float], has_gradient
             divisor = round(1 / number, 6)
         else:
             continue
-        batch = current.last_batch
+        batch = None if current.last_batch is None else current.last_batch.whole
         if not has_gradient or divisor not in reads or batch is None or batch.draw is None:
             continue
         if batch.size == 0 or divisor <= batch.size:
@@ -236,7 +239,7 @@ def check_for_read_numbers(operator: str, numbers: Iterable[float], has_gradient
 def could_be_read_number(uses: Iterable[tuple[str, float]]) -> bool:
     """Return whether `check_for_read_numbers` might find fault with any of these (operator, number) pairs."""
     reads = {read.number for read in current.numbers}
-    batch_size = 0 if current.last_batch is None else current.last_batch.size
+    batch_size = 0 if current.last_batch is None else current.last_batch.whole.size
     for operator, number in uses:
         if number in reads and not _is_simple_fraction(number):
             return True

@@ -11,7 +11,7 @@ from dpgrad._base.torch_private import TO_COPY
 from dpgrad.tracing.axis_rules import AVERAGED, loss_reduction
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.scope import current
-from dpgrad.tracing.storage import notes_on
+from dpgrad.tracing.storage import batch_around, notes_on
 from dpgrad.tracing.tags import Pooled, Rows, Tag
 
 TERMS_KEY = "_dpgrad_factors"
@@ -50,7 +50,17 @@ MEAN: Terms = (Term(means=1),)
 
 def terms_of(tensor: Tensor) -> Terms:
     """Return the terms in `tensor`. The result of anything but adding and scaling is one unscaled term."""
-    return notes_on(tensor).get(TERMS_KEY, UNSCALED)
+    terms: Terms = notes_on(tensor).get(TERMS_KEY, UNSCALED)
+    if terms is UNSCALED or not any(term.means for term in terms):
+        return terms
+    # In a chunk of a batch's gradient, the means are still over that batch.
+    batch = batch_around(tensor)
+    return terms if batch is None else with_means_as_factors(terms, batch.size)
+
+
+def with_means_as_factors(terms: Terms, size: int) -> Terms:
+    """Return `terms` with a division by `size` in place of each mean."""
+    return tuple(term._replace(means=0, factors=term.factors + (Factor(size, -1),) * term.means) for term in terms)
 
 
 def set_terms(tensor: Tensor, terms: Terms) -> None:

@@ -1,5 +1,6 @@
 """A buffer that is filled one record at a time, as by `pad_sequence` or `out[i, : len(x)] = x`."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -25,11 +26,7 @@ class Filling:
     def __init__(self, batch: Batch, buffer: View, writer: str) -> None:
         self.batch = batch
         self._writer = writer
-        # Any axis that is as long as the batch may hold the records. Its stride in bytes is then the size of a slot.
-        self._possible_steps = []
-        for size, stride in zip(buffer.shape, buffer.strides, strict=True):
-            if size == batch.size and stride != 0:
-                self._possible_steps.append(stride * buffer.element_size)
+        self._buffer = buffer
         self._writes: list[_Write] = []
         self._resolved: Periodic | Rows | Mixed | None = None
 
@@ -52,28 +49,42 @@ class Filling:
         if holds_one_record:
             return first._replace(doubt=doubt)
 
-        for step in self._possible_steps:
-            assignment = self._assign_slots(step)
+        for batch, step in self._possible_layouts():
+            assignment = self._assign_slots(batch, step)
             if assignment is None:
                 continue
             owners, digests = assignment
-            rows = rows_with_owners(self.batch, 0, torch.tensor(owners, device="cpu"))
+            rows = rows_with_owners(batch, 0, torch.tensor(owners, device="cpu"))
             assert rows is not None
             are_treated_alike = len(set(digests)) <= 1
             writes = None if are_treated_alike else tuple(digests)
             return Periodic(rows._replace(doubt=doubt), step, writes)
         return Mixed(f"an in-place write in {self._writer} puts values of some records among the rows of others")
 
-    def _assign_slots(self, step: int) -> tuple[list[int], list[int]] | None:
+    def _possible_layouts(self) -> Iterator[tuple[Batch, int]]:
+        """Yield the records that the buffer may be for, with the size of a slot in bytes.
+
+        They are the whole batch, or else just the chunk of it that has been written. Any axis with as many entries may
+        hold them.
+        """
+        written = dict.fromkeys(position for write in self._writes for position in write.rows.batch.positions)
+        for count in dict.fromkeys((self.batch.size, len(written))):
+            for size, stride in zip(self._buffer.shape, self._buffer.strides, strict=True):
+                if size == count and stride != 0:
+                    batch = self.batch if count == self.batch.size else self.batch.part(list(written))
+                    yield batch, stride * self._buffer.element_size
+
+    def _assign_slots(self, batch: Batch, step: int) -> tuple[list[int], list[int]] | None:
         """Return each slot's record and the digest of its writes, or None unless each record has a slot to itself."""
-        size = self.batch.size
+        size = batch.size
+        place_of = {position: place for place, position in enumerate(batch.positions)}
         record_of_slot: dict[int, int] = {}
         digests = [0] * size
         for view, rows, treatment in self._writes:
             location = locate(*view, step, size)
             if location is None or location.held is None:
                 return None
-            records = rows.batch.positions
+            records = [place_of[position] for position in rows.batch.positions]
             if len(location.held) != len(records) or rows.owners is not None:
                 return None
             if len(records) > 1 and (location.axis != rows.axis or location.inner != rows.inner):

@@ -41,48 +41,54 @@ def _rows_end_to_end(
     """
     is_stack = call.operator.name == "stack"
     first = all_rows[0]
-    batch = first.batch
-    # Different parts of one batch are put together as rows of that batch.
-    joins_parts = False
-    if first.batch.part_of is not None and any(rows.batch is not first.batch for rows in all_rows):
-        joins_parts = True
-        batch = first.batch.part_of[0]
+    if any(rows.axis is not None and (is_stack or rows.axis != dim) for rows in all_rows):
+        return UNKNOWN
+    has_parts = any(rows.batch.part_of is not None for rows in all_rows)
+    if has_parts and any(rows.batch is not first.batch and not rows.batch.anonymous for rows in all_rows):
+        return _rows_of_joined_parts(call, operands, all_rows, dim)
 
+    batch = first.batch
     owners = []
     for tensor, tag in operands:
         length = 1 if is_stack else tensor.shape[dim]
         # An untagged tensor is taken to have the first one's rows.
         rows = tag if isinstance(tag, Rows) else first
-        if rows.axis is not None and (is_stack or rows.axis != dim):
+        if tag is None and length % (first.inner * first.slots) != 0:
             return UNKNOWN
-        if tag is None and (joins_parts or length % (first.inner * first.slots) != 0):
+        joined_batch = batch.join(rows.batch)
+        if joined_batch is None:
             return UNKNOWN
-        records = rows.row_owners(length)
-        part_of = rows.batch.part_of
-        if joins_parts and part_of is not None and part_of[0] is batch:
-            positions_in_batch = torch.tensor(part_of[1], device="cpu")
-            records = positions_in_batch[records]
-        else:
-            joined_batch = batch.join(rows.batch)
-            if joined_batch is None:
-                return UNKNOWN
-            batch = joined_batch
-        owners.append(records)
+        batch = joined_batch
+        owners.append(rows.row_owners(length))
 
     is_guess = all(rows.guess for rows in all_rows)
-    out_rows = rows_with_owners(batch, dim, torch.cat(owners), is_guess)
-    if out_rows is None:
-        return UNKNOWN
-    if not joins_parts:
-        return out_rows
+    return rows_with_owners(batch, dim, torch.cat(owners), is_guess) or UNKNOWN
 
-    # Records of different lengths may be joined, if none comes twice and none with any rows is left out.
-    are_distinct = len({rows.batch for rows in all_rows}) == len(all_rows)
-    are_single_records = all(rows.batch.size == 1 for rows in all_rows)
-    has_each_record_once = are_distinct and are_single_records and len(call.get("tensors")) == batch.size
-    if has_each_record_once or is_even(out_rows):
-        return out_rows
-    return UNKNOWN
+
+def _rows_of_joined_parts(
+    call: Operation, operands: list[tuple[Tensor, Tag | None]], all_rows: list[Rows], dim: int
+) -> Tag | None:
+    """Do `_rows_end_to_end` for different parts of one batch. They become rows of that batch, or of a larger part."""
+    whole = all_rows[0].batch.whole
+    if len(all_rows) < len(operands) or any(rows.batch.whole is not whole or rows.guess for rows in all_rows):
+        return UNKNOWN
+    lengths = [1 if call.operator.name == "stack" else tensor.shape[dim] for tensor, _ in operands]
+    positions = torch.cat([rows.positions_in_whole(length) for rows, length in zip(all_rows, lengths, strict=True)])
+
+    # Records of different lengths may be joined if none comes twice. Some may then have no rows at all.
+    parts = list(dict.fromkeys(rows.batch for rows in all_rows))
+    held = list(dict.fromkeys(position for part in parts for position in part.positions))
+    are_distinct = len(parts) == len(all_rows) and len(held) == sum(part.size for part in parts)
+    has_a_tensor_for_each_record = are_distinct and len(held) == len(parts) and len(call.get("tensors")) == whole.size
+    if has_a_tensor_for_each_record or len(held) == whole.size:
+        batch = whole
+    else:
+        batch = whole.part(held)
+        place_in_part = torch.empty(whole.size, dtype=torch.long, device="cpu")
+        place_in_part[held] = torch.arange(len(held), device="cpu")
+        positions = place_in_part[positions]
+    out_rows = rows_with_owners(batch, dim, positions)
+    return out_rows if out_rows is not None and (are_distinct or is_even(out_rows)) else UNKNOWN
 
 
 def packed_rows(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:

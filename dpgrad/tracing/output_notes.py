@@ -7,18 +7,21 @@ from torch import Tensor
 
 from dpgrad._base.devices import is_borrowed
 from dpgrad._base.torch_private import base_of, storage_address, storage_use_count
-from dpgrad.tracing.doubts import doubt_about, is_random_treatment
+from dpgrad.tracing.doubts import doubt_about, is_random_treatment, some_records
 from dpgrad.tracing.escapes import note_out_of_sight
-from dpgrad.tracing.factors import merged, set_terms, terms_after, terms_of
+from dpgrad.tracing.factors import Terms, merged, set_terms, terms_after, terms_of
 from dpgrad.tracing.known_values import note_copy
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import Origin, origin_of, reads_values, set_origin
+from dpgrad.tracing.picked_parts import picked_part
 from dpgrad.tracing.places import varies_by_record
+from dpgrad.tracing.readings import note_empty_selection
 from dpgrad.tracing.scope import current, drawn_batch, in_custom_function, where
+from dpgrad.tracing.shares import has_shares, part_of, set_shares, shares_after
 from dpgrad.tracing.state_writes import refuse_write_to_state
 from dpgrad.tracing.storage import add_doubt, fills_storage, is_tagged, note_lost_guess, set_tag, tag_of, write_tag
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private, leading_rows
-from dpgrad.tracing.treatments import set_treatment, treatment_by, write_treatment
+from dpgrad.tracing.treatments import set_treatment, treatment_by, treatment_of, write_treatment
 
 
 def _check_first_write(tensor: Tensor, tag: Tag) -> None:
@@ -129,12 +132,25 @@ def store_tag(
         takes_guess = tag is not None and not out.requires_grad
         note_lost_guess(out)  # This counts only for as long as it has no tag.
 
+    if call.operator.name in ("index", "index_select"):
+        picked = picked_part(call, inputs, out, tag)
+        if picked is not None:
+            # Whether the loop goes on to pick all the other records is judged in the step.
+            set_treatment(out, treatment_of(inputs[0].tensor, of_all_records=True))
+            set_terms(out, terms_of(inputs[0].tensor))
+            set_tag(out, picked.doubted(inputs[0].tag.doubt if isinstance(inputs[0].tag, Rows) else None))
+            return
+    if not out.numel():
+        note_empty_selection(inputs)
+
     terms = None
     if isinstance(tag, (Rows, Pooled)):
         doubt = doubt_about(call, inputs, constants, out, tag)
         if doubt is not tag.doubt:
             tag = tag._replace(doubt=doubt) if isinstance(tag, Rows) else replace(tag, doubt=doubt)
         terms = terms_after(call, inputs, constants, tag)
+        if isinstance(tag, Pooled) or tag.batch.part_of is not None:
+            tag = _store_shares(call, inputs, constants, out, tag, terms, is_written)
 
     if is_written and not fills_storage(out):
         # The rest of the storage keeps its values, so what is known about those must be kept too.
@@ -147,13 +163,40 @@ def store_tag(
             write_tag(out, tag, where, treatment)
         return
 
-    is_part_of_batch = isinstance(tag, Rows) and tag.batch.part_of is not None
-    if is_part_of_batch:
-        set_treatment(out, treatment_by(call, inputs, constants))
+    # A model's call on a part is one step of that part's treatment: see `part_calls.py`.
+    part = part_of(tag)
+    if part is not None and (current.scope is None or current.scope.batch is not part):
+        set_treatment(out, treatment_by(call, inputs, constants, out))
     if terms is not None:
         set_terms(out, terms)
     if not is_written or is_private(tag) or is_tagged(out) or takes_guess:
         set_tag(out, tag)
+
+
+def _store_shares(
+    call: Operation,
+    inputs: list[Input],
+    constants: list[Constant],
+    out: Tensor,
+    tag: Rows | Pooled,
+    terms: Terms,
+    is_written: bool,
+) -> Rows | Pooled:
+    """Give `out` the shares of the parts that it adds up. Return `tag`, with a doubt if they cannot be followed."""
+    comes_from_parts = any(has_shares(given.tensor, given.tag) for given in inputs)
+    if is_written and not fills_storage(out):
+        # Shares are those of a whole storage.
+        is_total_of_parts = isinstance(tag, Pooled) and (comes_from_parts or has_shares(out, tag_of(out)))
+        return tag.doubted(some_records(f"a write in {where()}")) if is_total_of_parts else tag
+    if not comes_from_parts:
+        if is_written:
+            set_shares(out, None)
+        return tag
+    shares = shares_after(call, inputs, constants, out, tag, terms)
+    set_shares(out, shares)
+    if shares is None and isinstance(tag, Pooled):
+        return tag.doubted(some_records(f"`{call.operator.name}` in {where()}"))
+    return tag
 
 
 def store_declared_tag(

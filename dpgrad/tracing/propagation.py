@@ -56,9 +56,16 @@ def _without_rule(call: Operation, where: Where) -> Mixed:
     return Mixed(reason, unknown=True, remedy=remedy)
 
 
+def _is_one_records_number(given: Input) -> bool:
+    """Return whether `given` has no axes, or is the [1] loss of a part with a single record."""
+    if not isinstance(given.tag, Rows):
+        return False
+    return given.tensor.ndim == 0 or (given.tensor.numel() == 1 and given.tag.batch.part_of is not None)
+
+
 def _is_loss_term(given: Input) -> bool:
     """Return whether `given` may be added to a total: it is a total too, or one number from one record."""
-    return isinstance(given.tag, Pooled) or (isinstance(given.tag, Rows) and given.tensor.ndim == 0)
+    return isinstance(given.tag, Pooled) or _is_one_records_number(given)
 
 
 def _is_plain_division(call: Operation, inputs: list[Input]) -> bool:
@@ -236,7 +243,7 @@ def output_tag(call: Operation, inputs: list[Input], outputs: list[Tensor], posi
         if isinstance(given.tag, Pooled):
             return _tag_after_pooling(call, inputs, given.tag, where)
 
-    if name in ("add", "sub") and out.ndim == 0:
+    if name in ("add", "sub") and all(map(_is_one_records_number, inputs)) and out.numel() == 1:
         # Each term is one record's, as when two selections hold one record each.
         return Pooled(f"`{name}` in {where()} adds up values of different records")
     if name in SELECTION_RULES:

@@ -15,7 +15,7 @@ from torch import nn
 from dpgrad._base.torch_private import in_backward, is_forward_grad_enabled
 from dpgrad.tracing.addresses import Address
 from dpgrad.tracing.lone import needs_no_rules
-from dpgrad.tracing.tags import Batch, Rows, Tag
+from dpgrad.tracing.tags import Batch, Readings, Rows, Tag
 
 
 @dataclass
@@ -40,6 +40,10 @@ class Scope:
     came_back: str | None = None
     #: What `data_ptr()` has returned for tensors of the records.
     addresses: tuple[Address, ...] = ()
+    #: What the call has seen of the parts that it has taken its batch apart into.
+    readings: dict[Batch, Readings] = field(default_factory=dict)
+    #: Whether the records are lists of different sizes, or the call has seen another difference between them.
+    records_differ: bool = False
     #: A doubt about all of the call's results.
     doubt: str | None = None
     #: Whether the records have met a tensor that gets an ordinary gradient, or have been given a hook. The model may

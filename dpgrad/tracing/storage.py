@@ -12,7 +12,7 @@ from torch import Tensor
 from dpgrad._base.torch_private import base_of, disable_torch_function
 from dpgrad.tracing.filling import Filling
 from dpgrad.tracing.periodic_rows import Periodic, locate, view_of
-from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, leading_rows
+from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows, Tag, leading_rows
 
 TAG_KEY = "_dpgrad_tag"
 LOST_GUESS_KEY = "_dpgrad_lost_guess"
@@ -157,6 +157,12 @@ def _held_slots(tensor: Tensor, stored: Periodic) -> range | None:
         return None
     location = locate(*view_of(tensor), stored.step, stored.rows.slots)
     return None if location is None else location.held
+
+
+def batch_around(tensor: Tensor) -> Batch | None:
+    """Return the batch that the tensor's storage holds, if the tensor is a view of only some of its records."""
+    stored = _storage_tag(tensor)
+    return stored.rows.batch if isinstance(stored, Periodic) and _held_slots(tensor, stored) is not None else None
 
 
 def start_in_slot(tensor: Tensor) -> tuple[int, int] | None:

@@ -6,6 +6,7 @@ else. A tensor with no tag was not seen to depend on any record.
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -31,6 +32,20 @@ class BatchDraw(Protocol):
         """Warn of a broken assumption, and record it in the draw's ledger."""
 
 
+@dataclass(eq=False, slots=True)
+class Readings:
+    """What Python has seen of a part of a batch: see `readings.py`."""
+
+    #: The sizes that it has read from the part's tensors.
+    sizes: set[int] = field(default_factory=set)
+    #: A digest of those sizes, in order.
+    digest: int = 0
+    #: A digest of the conditions that it has read, in order.
+    flags: int = 0
+    #: Whether a selection from the part has been empty.
+    selected_nothing: bool = False
+
+
 @dataclass(eq=False)
 class Batch:
     """Records that go through the model together."""
@@ -42,8 +57,8 @@ class Batch:
     size: int
     #: Where the private loader put the batch, or None if it came from elsewhere. The tracer uses only its `draw`.
     piece: Any = None
-    #: For records picked by position, the batch that they came from and their positions in it.
-    part_of: tuple[Batch, range] | None = None
+    #: For records picked by position, the whole batch that they came from and their positions in it.
+    part_of: tuple[Batch, Sequence[int]] | None = None
     #: Whether the records' values may have been read.
     used: bool = False
     #: For made-up records, the empty batch that they stand in for.
@@ -84,8 +99,12 @@ class Batch:
     late_checks: LateChecks | None = None
     #: For a whole batch, the checks that the step on it must see through.
     unread_checks: list[UnreadCheck] = field(default_factory=list, repr=False)
-    #: The batches that `part` has returned.
-    _parts: dict[range, Batch] = field(default_factory=dict)
+    #: For a part, whether the training loop has called a model on it.
+    is_model_input: bool = False
+    #: For a part, what Python has seen of it.
+    readings: Readings = field(default_factory=Readings, repr=False)
+    #: For a whole batch, the batches that `part` has returned.
+    _parts: dict[Sequence[int], Batch] = field(default_factory=dict, repr=False)
 
     @property
     def draw(self) -> BatchDraw | None:
@@ -105,20 +124,44 @@ class Batch:
     @property
     def whole(self) -> Batch:
         """The batch that this one is a part of, or itself."""
-        return self if self.part_of is None else self.part_of[0].whole
+        return self if self.part_of is None else self.part_of[0]
 
     @property
-    def positions(self) -> range:
-        """The records' positions in the batch that they were picked from."""
+    def positions(self) -> Sequence[int]:
+        """The records' positions in the whole batch. They are a range if they rise in equal steps."""
         return range(self.size) if self.part_of is None else self.part_of[1]
 
-    def part(self, positions: range) -> Batch:
-        """Return the batch of the records at `positions`: the same object whenever it is asked for."""
-        if positions not in self._parts:
-            # Positions in a view only rise, so whatever padding the part has is at its end too.
-            padding = sum(position >= self.records for position in positions) if self.padding else 0
-            self._parts[positions] = Batch(len(positions), part_of=(self, positions), padding=padding)
-        return self._parts[positions]
+    @property
+    def parts(self) -> Collection[Batch]:
+        """The parts that have been picked from this whole batch so far."""
+        return self._parts.values()
+
+    def part(self, places: Sequence[int]) -> Batch:
+        """Return the batch of the distinct records at `places` in this one.
+
+        It is the same object whenever those records are asked for in that order, even through another part.
+        """
+        whole = self.whole
+        if whole is self and isinstance(places, range):
+            positions: Sequence[int] = places
+        else:
+            own_positions = self.positions
+            positions = _as_range_if_possible([own_positions[place] for place in places])
+        if positions == whole.positions:
+            return whole
+        if positions not in whole._parts:
+            # A part's padding is at its end only if its positions rise. No other part gets a step of its own.
+            padding = sum(position >= whole.records for position in positions) if whole.padding else 0
+            part = Batch(len(positions), part_of=(whole, positions), padding=padding, fills=whole.fills)
+            whole._parts[positions] = part
+        return whole._parts[positions]
+
+    def join_for_step(self, other: Batch) -> Batch | None:
+        """Return the batch that one step is on if it has gradients of both, or None if there can be no such step.
+
+        For different parts of one batch, that is the whole.
+        """
+        return self.join(other) or self.whole.join(other.whole)
 
     def join(self, other: Batch) -> Batch | None:
         """Return the better known of two batches that can hold the same records, or None if they cannot.
@@ -138,6 +181,13 @@ class Batch:
         if self.anonymous:
             return other
         return None
+
+
+def _as_range_if_possible(positions: Sequence[int]) -> Sequence[int]:
+    """Return `positions` as a range if they rise in equal steps, and otherwise as a tuple."""
+    step = positions[1] - positions[0] if len(positions) > 1 else 1
+    evenly_spaced = range(positions[0], positions[-1] + 1, max(step, 1))
+    return evenly_spaced if list(evenly_spaced) == list(positions) else tuple(positions)
 
 
 class Rows(NamedTuple):
@@ -182,7 +232,7 @@ class Rows(NamedTuple):
         """Return the rows of a value computed from both, or None if that value would mix records."""
         batch = self.batch.join(other.batch)
         if batch is None:
-            return None
+            return self._join_within_whole(other)
         if self.axis != other.axis or self.inner != other.inner or self.only != other.only:
             return None
         if self.owners is not other.owners:
@@ -193,6 +243,24 @@ class Rows(NamedTuple):
         guess = self.guess and other.guess
         doubt = self.doubt or other.doubt
         return Rows(batch, self.axis, self.inner, self.owners, self.only, guess, doubt)
+
+    def _join_within_whole(self, other: Rows) -> Rows | None:
+        """Do `join` for the rows of a part and rows of its whole batch that are of the same records."""
+        part, whole = (self, other) if self.batch.part_of is not None else (other, self)
+        if part.batch.whole is not whole.batch or part.guess or whole.guess or part.axis != whole.axis:
+            return None
+        length = part.inner * part.slots
+        if part.axis is not None and length != whole.inner * whole.slots:
+            return None
+        is_same = torch.equal(part.positions_in_whole(length), whole.row_owners(length))
+        return part.doubted(whole.doubt) if is_same else None
+
+    def positions_in_whole(self, length: int) -> Tensor:
+        """Return, on the CPU, the position in the whole batch of the record of each of `length` rows."""
+        owners = self.row_owners(length)
+        if self.batch.part_of is None:
+            return owners
+        return torch.tensor(self.batch.positions, device="cpu")[owners]
 
     def row_owners(self, length: int) -> Tensor:
         """Return the record of each of `length` rows, on the CPU."""

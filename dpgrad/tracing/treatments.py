@@ -1,11 +1,13 @@
 """Whether records that were taken out of their batch have all been treated alike.
 
 Code may take a batch apart, as in `[f(x) for x in batch]`, and put the results together again. If it does something
-different to each part, the results depend on the records' places. So each part carries a *treatment*: a digest of the
-operators, numbers and constants that have been applied to it.
+different to each part, the results depend on the records' places. So each part carries a *treatment*: a record of the
+operators, numbers and constants that have been applied to it. `likeness.py` compares them.
 """
 
-from typing import Any
+from collections.abc import Hashable, Sequence
+from itertools import count
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,14 +16,40 @@ from dpgrad._base.torch_private import TO_COPY
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import origin_of
 from dpgrad.tracing.scope import current
-from dpgrad.tracing.storage import notes_on, start_in_slot, writes_to
-from dpgrad.tracing.tags import Batch, Rows
+from dpgrad.tracing.storage import notes_on, start_in_slot, tag_of, writes_to
+from dpgrad.tracing.tags import is_private
 
 _TREATMENT_KEY = "_dpgrad_treatment"
+_SOURCE_KEY = "_dpgrad_source"
+_sources = count(1)
 # These leave a record's values as they are, so it does not matter which records they are applied to.
 _NEUTRAL = frozenset({"clone", TO_COPY, "constant_pad_nd", "copy", "cat"})
+# A part of one record is added up by other calls than a larger one. So these are no steps, and nor is arithmetic on a
+# single number. What they do to a loss shows in its factors.
+_GATHERING = frozenset({"sum", "mean", "stack"})
+_ARITHMETIC = frozenset({"add", "sub", "rsub", "neg", "mul", "div"})
 # How many of a constant's values go into a digest.
 _SAMPLED_VALUES = 16
+
+
+class Step(NamedTuple):
+    """One call on a part, described by nothing that follows from the part's sizes."""
+
+    name: Hashable
+    numbers: tuple[Hashable, ...]
+    has_gradient: bool
+
+
+class Treatment(NamedTuple):
+    """What has been done to a part of a batch."""
+
+    #: A digest of all calls in order, with their numbers and constants. It may differ between parts of other sizes.
+    digest: int
+    #: The calls in no order. They are the same for parts of any size.
+    steps: frozenset[Step]
+
+
+UNTREATED = Treatment(0, frozenset())
 
 
 def _first_entry(tensor: Tensor) -> tuple[int, ...] | None:
@@ -37,54 +65,86 @@ def _first_entry(tensor: Tensor) -> tuple[int, ...] | None:
     return start
 
 
-def treatment_of(tensor: Tensor) -> int:
-    """Return a digest of what has been done to some records since they were taken out of their batch."""
-    computed = notes_on(tensor).get(_TREATMENT_KEY, 0)
+def _source_of(tensor: Tensor) -> int:
+    """Return a number that tells apart the whole batch's tensors that have gradients, given a view of one."""
+    return notes_on(tensor).setdefault(_SOURCE_KEY, next(_sources)) if tensor.requires_grad else 0
+
+
+def treatment_of(tensor: Tensor, of_all_records: bool = False) -> Treatment:
+    """Return what has been done to some records since they were taken out of their batch.
+
+    With `of_all_records`, they are about to be taken out of `tensor`.
+    """
+    computed: Treatment | None = notes_on(tensor).get(_TREATMENT_KEY)
+    if computed is None:
+        source = _source_of(tensor) if of_all_records or start_in_slot(tensor) is not None else 0
+        computed = Treatment(source, frozenset({Step(source, (), True)})) if source else UNTREATED
     writes = writes_to(tensor)
     first_entry = _first_entry(tensor)
     if writes or first_entry:
-        return hash((computed, writes, first_entry))
+        steps = computed.steps | {Step("view", (writes, first_entry), tensor.requires_grad)}
+        return Treatment(hash((computed.digest, writes, first_entry)), steps)
     return computed
 
 
-def treatment_by(call: Operation, inputs: list[Input], constants: list[Constant]) -> int:
-    """Return the digest of a call's result on a part of a batch. Parts that were treated alike have the same."""
-    input_treatments = tuple(treatment_of(given.tensor) for given in inputs)
-    if call.operator.name in _NEUTRAL and inputs:
-        return max(input_treatments)
+def _after(earlier: list[Treatment], details: tuple[Any, ...], step: Step | None) -> Treatment:
+    """Return the treatment of a call's result, given those of its inputs. `details` has all else that matters."""
+    steps = frozenset().union(*(each.steps for each in earlier))
+    if step is not None and step not in steps:
+        steps |= {step}
+    return Treatment(hash((details, *(each.digest for each in earlier))), steps)
+
+
+def treatment_by(call: Operation, inputs: list[Input], constants: list[Constant], out: Tensor) -> Treatment:
+    """Return the treatment of a call's result `out` on a part of a batch."""
+    name = call.operator.name
+    earlier = [treatment_of(given.tensor) for given in inputs]
+    if name in _NEUTRAL and inputs:
+        steps = frozenset().union(*(each.steps for each in earlier))
+        return Treatment(max(each.digest for each in earlier), steps)
     # Such as the axes of a `flip`.
     integer_lists = []
     for value in call.values.values():
         if type(value) is list and all(type(item) is int for item in value):
             integer_lists.append(tuple(value))
-    fingerprints = map(_fingerprint, constants)
-    return hash((call.operator.name, *call.numbers, *integer_lists, input_treatments, *fingerprints))
+    fingerprints = [_fingerprint(constant.tensor) for constant in constants]
+
+    step = None
+    if name not in _GATHERING and not (name in _ARITHMETIC and out.ndim == 0):
+        # In a call that is not elementwise, an integer may be the size of the part.
+        numbers = [number for number in call.numbers if call.operator.pointwise or type(number) is float]
+        step = Step(name, tuple(numbers), any(given.tensor.requires_grad for given in inputs))
+    return _after(earlier, (name, *call.numbers, *integer_lists, *fingerprints), step)
+
+
+def treatment_by_call(
+    name: Hashable, tensors: list[Tensor], options: Sequence[Hashable], details: Sequence[Hashable] = ()
+) -> Treatment:
+    """Return the treatment of the results of a layer or a model, known by `name`, that has run on `tensors`.
+
+    `options` are compared between all parts, and `details` only between parts of the same sizes.
+    """
+    earlier = [treatment_of(tensor) for tensor in tensors if is_private(tag_of(tensor))]
+    fingerprints = [_fingerprint(tensor) for tensor in tensors if not is_private(tag_of(tensor))]
+    return _after(earlier, (name, *options, *details, *fingerprints), Step(name, tuple(options), has_gradient=True))
 
 
 def write_treatment(call: Operation, inputs: list[Input], constants: list[Constant], target: Tensor) -> int:
     """Return the digest of a call that writes to `target`, which is a view of some records."""
-    return hash((treatment_by(call, inputs, constants), _first_entry(target)))
+    if current.scope is not None and current.scope.records_differ:
+        return 1  # The probe checks such a model.
+    return hash((treatment_by(call, inputs, constants, target).digest, _first_entry(target)))
 
 
-def _fingerprint(constant: Constant) -> Any:
+def _fingerprint(constant: Tensor) -> Any:
     """Return a constant's first values, or None if they say nothing about a treatment, as random values do not."""
-    tensor = constant.tensor
-    if origin_of(tensor) is not None or tensor.layout is not torch.strided:
+    if origin_of(constant) is not None or constant.layout is not torch.strided or not constant.numel():
         return None
-    return tuple(tensor.flatten()[:_SAMPLED_VALUES].tolist())
+    while constant.ndim > 1 and constant[0].numel() >= _SAMPLED_VALUES:
+        constant = constant[0]  # Flattening all of a transposed weight would copy it.
+    return tuple(constant.flatten()[:_SAMPLED_VALUES].tolist())
 
 
-def set_treatment(tensor: Tensor, treatment: int) -> None:
-    """Give a digest to a tensor that has its storage to itself."""
+def set_treatment(tensor: Tensor, treatment: Treatment) -> None:
+    """Give a treatment to a tensor that has its storage to itself."""
     notes_on(tensor)[_TREATMENT_KEY] = treatment
-
-
-def rejoins_unlike_parts(inputs: list[Input]) -> bool:
-    """Return whether the parts of a batch that a call puts together were treated in different ways."""
-    by_part: dict[Batch, list[tuple[int, bool]]] = {}
-    for given in inputs:
-        if isinstance(given.tag, Rows):
-            treatment = (treatment_of(given.tensor), given.tensor.requires_grad)
-            by_part.setdefault(given.tag.batch, []).append(treatment)
-    distinct = {tuple(treatments) for treatments in by_part.values()}
-    return len(distinct) > 1

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,6 +15,7 @@ from dpgrad.capture.parameters import (
     find_tracked,
     unclaimed_parameters,
 )
+from dpgrad.capture.part_losses import Verdict, judge_parts
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.data.filler import UNCHECKED_PADDING
 from dpgrad.data.loader_pass import SKIPPED
@@ -39,6 +41,10 @@ class Gradients:
     #: The batch whose gradients each model has got last, even if they have been cleared since.
     differentiated: list[Batch]
 
+    @cached_property
+    def _verdict(self) -> Verdict:
+        return judge_parts(self.pending, self.batch)
+
     def were_cleared(self, drawn: Batch | None) -> bool:
         """Return whether a backward pass has run on the records of `drawn`, and nothing is left of it."""
         return self.batch is None and drawn is not None and drawn.size > 0 and drawn in self.differentiated
@@ -54,6 +60,7 @@ class Gradients:
             return SKIPPED if is_poisson and not looked_at else None
         if not self.batch.anonymous:
             remark = next((grad.remark for grad in self.pending.values() if grad.remark is not None), None)
+            remark = remark or self._verdict.remark
             # The loader decides, and not this batch's padding, so that all steps give the same line.
             if remark is not None and remark.startswith(UNCHECKED) and drawn.piece.draw.source.progress.pads:
                 return f"{remark} {UNCHECKED_PADDING}"
@@ -72,10 +79,11 @@ class Gradients:
         # Gradients are packed together only if they share one object as their scale.
         scales: dict[int, Tensor | int] = {}
         grads: ScaledGrads = {}
+        corrections = self._verdict.corrections
         for tracked, pending in self.pending.items():
             if id(tracked.parameter) not in expected:
                 raise DpgradError(f"{tracked.name} was frozen or unfrozen within a step. Do that between steps.")
-            taken = tracked.take(pending)
+            taken = tracked.take(pending, self.batch, corrections)
             if taken is not None:
                 sample_grads, factor = taken
                 if factor not in scales:
@@ -137,7 +145,7 @@ class ClaimedParameters:
 
 
 def _joined(so_far: Batch | None, batch: Batch) -> Batch:
-    joined = batch if so_far is None else so_far.join(batch)
+    joined = batch if so_far is None else so_far.join_for_step(batch)
     if joined is None:
         assert so_far is not None
         raise DpgradError(DIFFERENT_BATCHES.format(so_far.size, batch.size))

@@ -81,9 +81,7 @@ def identify(seen: Batch | None, home: LedgerKeeper | None, since: int) -> Origi
     if has_untraced_rows and home is not None and home.progress.pads:
         raise DpgradError(UNTRACED_PADDING)
     batch = _match(None if seen is None else seen.size, home, since) if matched else seen
-    whole = batch
-    while whole is not None and whole.part_of is not None:
-        whole = whole.part_of[0]
+    whole = None if batch is None else batch.whole
     drawer = None
     if whole is not None and whole.piece is not None:
         if whole is not batch:

@@ -79,7 +79,7 @@ def _observe(model: Conventions, grad: PendingGrad) -> None:
     watch = _watches.get(model)
     if watch is not None and grad.batch is not None:
         grad.on_read = watch.note_read
-        watch.note_gradients(grad.batch)
+        watch.note_gradients(grad.batch.whole)
 
 
 def watch_for_steps(model: Conventions, progress: Progress) -> None:

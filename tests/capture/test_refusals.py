@@ -140,7 +140,6 @@ LOSSES = {
         "norm.*works across",
     ),
     "parameter gradients": (lambda m, x, y: torch.autograd.grad(m(x).sum(), m[0].weight), "autograd.grad"),
-    "micro-batches": (lambda m, x, y: sum(m(part).mean() for part in x.split(3)), "different batches"),
     "folded through numpy": (lambda m, x, y: m(torch.from_numpy(x.numpy()).flatten(0, 1)).mean(), "drew 6 records"),
 }
 
@@ -166,6 +165,7 @@ ACCEPTED = {
     "time first before the model": lambda m, x, y: m(x.transpose(0, 1)).mean(0).square().mean(),
     "views side by side": lambda m, x, y: m(torch.cat([x, x.flip(2), -x])).square().mean(),
     "views one after another": lambda m, x, y: m(x).square().mean() + m(x.flip(2)).abs().mean(),
+    "micro-batches": lambda m, x, y: sum(m(part).square().mean() * len(part) for part in x.split(3)) / len(x),
     "augmented one by one": lambda m, x, y: (
         m(torch.stack([record.flip(0) / record.norm() for record in x])).square().mean()
     ),

@@ -10,16 +10,17 @@ from torch import Tensor
 
 from dpgrad._base.torch_private import dual_level, in_backward, in_function_transform
 from dpgrad.grad_samplers.sample_grads import widen
-from dpgrad.tracing.doubts import some_records
 from dpgrad.tracing.factors import MEAN, set_terms
 from dpgrad.tracing.known_values import known_values
 from dpgrad.tracing.late_checks import EvenDivisors
 from dpgrad.tracing.lone import is_lone
 from dpgrad.tracing.propagation import divisors_of, uneven_divisors
 from dpgrad.tracing.scope import current, where
+from dpgrad.tracing.shares import Share, part_of, set_shares
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Pooled, Rows, Tag, by_record
 from dpgrad.tracing.tracer import untraced
+from dpgrad.tracing.treatments import set_treatment, treatment_of
 
 #: The losses that `class_loss` computes, with their signatures.
 CLASS_LOSSES = {func: inspect.signature(func) for func in (F.cross_entropy, F.nll_loss)}
@@ -71,8 +72,12 @@ def mean_of_losses(func: Any, losses: Tensor, rows: Rows, arguments: dict[str, A
     else:
         loss, tag = _outside_mean(func.__name__, losses, rows, arguments, tag, has_one_token_each)
     set_tag(loss, None if rows.guess else tag)
+    if part_of(tag) is not None:
+        set_treatment(loss, treatment_of(losses))
     if isinstance(tag, Pooled):
         set_terms(loss, MEAN)
+        if part_of(rows) is not None:
+            set_shares(loss, (Share(rows.batch, treatment_of(losses), MEAN),))
     return loss
 
 
@@ -174,10 +179,7 @@ def _tag_of_mean(rows: Rows, call_name: str) -> Tag:
     """Return the tag of a mean over losses that have `rows`. `call_name` is for messages."""
     if rows.batch.size == 1:
         return rows
-    doubt = rows.doubt
-    if not doubt:
-        doubt = some_records(call_name) if rows.batch.part_of else None
-    return Pooled(f"{call_name} adds up values of different records", doubt=doubt)
+    return Pooled(f"{call_name} adds up values of different records", doubt=rows.doubt)
 
 
 def _record_totals(values: Tensor, rows: Rows) -> Tensor:

@@ -62,7 +62,7 @@ def capture_grouped_product(call: CapturedCall, name: str) -> Tensor | None:
     if rows is None or source is None:
         return None
     scope = current.scope
-    if scope is not None and scope.batch is not None and scope.batch.join(rows.batch) is None:
+    if scope is not None and scope.batch is not None and scope.batch.join_for_step(rows.batch) is None:
         return None
     if rows.batch.size == 1 and takes_ordinary_gradient(call, rows):
         return None

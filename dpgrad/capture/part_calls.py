@@ -1,0 +1,147 @@
+"""Calls of a model, or of one of its layers, on parts of a batch.
+
+Such a call is a function of its arguments. So it counts as one step of the part's treatment, whatever operators it runs
+on a chunk of that size or on a record of that length.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpgrad._base.containers import find_other_values, find_tensors, tensors_in
+from dpgrad._base.torch_private import disable_torch_function
+from dpgrad.capture.call import CapturedCall, is_in_place
+from dpgrad.capture.record_lists import are_ragged, record_lists
+from dpgrad.tracing.factors import UNSCALED, Factor, Terms, set_terms, terms_of
+from dpgrad.tracing.likeness import difference, terms_for_all
+from dpgrad.tracing.readings import tells_records_apart
+from dpgrad.tracing.scope import Forward, Scope, where
+from dpgrad.tracing.shares import Share, has_shares, part_of, set_shares, shares_in
+from dpgrad.tracing.storage import fills_storage, is_tagged, notes_on, set_tag, shares_storage, tag_of
+from dpgrad.tracing.tags import Batch, Pooled, Rows
+from dpgrad.tracing.tracer import untraced
+from dpgrad.tracing.treatments import UNTREATED, Treatment, set_treatment, treatment_by_call
+
+
+def capture_on_part(call: CapturedCall, capture: Callable[[], Any]) -> Any:
+    """Return `capture()`, which makes `call` on a part of the model's batch. Its rule may skip the tracer."""
+    if is_in_place(call.func):
+        return capture()
+    # A parameter is known by its identity. Any other shared tensor, such as one row of a table, is known by its values.
+    parameters = {key: source for key, source in call.sources.items() if source.flipped is not None}
+    name = (call.func, *(id(source.tracked_parameters[0]) for source in parameters.values()))
+    operands = [tensor for tensor in call.tensors if id(tensor) not in parameters]
+    numbers = [value for value in (*call.args, *call.kwargs.values()) if type(value) is float]
+    with disable_torch_function(), untraced():
+        treatment = treatment_by_call(name, operands, numbers)
+    result = capture()
+    for out in tensors_in(result):
+        if part_of(tag_of(out)) is not None and not shares_storage(out, call.tensors):
+            set_treatment(out, treatment)
+    return result
+
+
+def call_on_parts(forward: Forward, scope: Scope, arguments: Any) -> Any:
+    """Return `forward(scope, arguments)`, a model's outermost call, which may be on a part or take its batch apart."""
+    batch = scope.batch
+    if batch is None:
+        return forward(scope, arguments)
+    treatment = UNTREATED
+    if batch.whole.parts:
+        with disable_torch_function(), untraced():
+            scope.records_differ = any(map(are_ragged, record_lists(arguments, batch)))
+            if batch.part_of is not None:
+                batch.is_model_input = True
+                treatment = _treatment_by_model(scope.root, arguments)
+    result = forward(scope, arguments)
+    if batch.whole.parts:
+        with disable_torch_function(), untraced():
+            _finish(scope, batch, treatment, arguments, result)
+    return result
+
+
+def _treatment_by_model(model: nn.Module, arguments: Any) -> Treatment:
+    values = find_other_values(arguments)
+    options = [value for value in values if type(value) in (bool, float)]
+    integers = [value for value in values if type(value) is int]  # They may be sizes, which differ between parts.
+    return treatment_by_call((id(model), model.training), find_tensors(arguments), options, integers)
+
+
+def _finish(scope: Scope, batch: Batch, treatment: Treatment, arguments: Any, result: Any) -> None:
+    """Give a model's `result` its treatment, and settle each loss in it that adds up all of the call's records."""
+    is_probed = tells_records_apart(scope) and torch.is_grad_enabled()
+    given_storages = {id(notes_on(tensor)) for tensor in find_tensors(arguments)}
+
+    def is_new(out: Tensor) -> bool:
+        return is_tagged(out) and id(notes_on(out)) not in given_storages
+
+    def numbered(*numbers: int) -> Treatment:
+        return treatment._replace(digest=hash((treatment.digest, *numbers)))
+
+    in_lists = set()
+    for list_number, items in enumerate(record_lists(result, batch)):
+        for item in items:
+            for number, out in enumerate(find_tensors(item)):
+                in_lists.add(id(out))
+                if is_new(out) and is_probed:
+                    _treat(out, numbered(list_number, number))
+
+    others = [out for out in find_tensors(result) if id(out) not in in_lists]
+    for number, out in enumerate(others):
+        tag = tag_of(out)
+        if not is_new(out) or not isinstance(tag, (Rows, Pooled)) or not has_shares(out, tag):
+            continue
+        if part_of(tag) is batch:
+            _treat(out, numbered(number))
+        elif not ((isinstance(tag, Pooled) or out.ndim == 0) and _settle(out, tag, batch, is_probed)):
+            continue
+        if batch.part_of is not None and _takes_lists(arguments):
+            set_terms(out, _without_counts(terms_of(out), batch.size))
+        if batch.part_of is not None and isinstance(tag_of(out), Pooled):
+            set_shares(out, (Share(batch, numbered(number), terms_of(out)),))
+
+
+def _treat(out: Tensor, treatment: Treatment) -> None:
+    set_treatment(out, treatment)
+    set_shares(out, None)
+
+
+def _settle(loss: Tensor, tag: Rows | Pooled, batch: Batch, is_probed: bool) -> bool:
+    """Make `loss` a total of all of `batch`, if its shares are alike or if the probe is to vouch for them.
+
+    Return False if they are left for the step to judge, together with the loop's other losses.
+    """
+    shares = shares_in(loss, tag)
+    if shares is None or not fills_storage(loss) or any(share.entry is not None for share in shares):
+        return False
+    if all(share.part is batch for share in shares):
+        return True
+    if not is_probed and difference(shares, batch) is not None:
+        return False
+    of_whole = [term for share in shares if share.part is None for term in share.terms]
+    if isinstance(tag, Rows):  # Only one record had anything to add.
+        set_tag(loss, Pooled(f"{where()} adds up values of different records", doubt=tag.doubt))
+    set_terms(loss, (*terms_for_all(shares, batch), *of_whole) or UNSCALED)
+    set_shares(loss, None)
+    return True
+
+
+def _takes_lists(arguments: Any) -> bool:
+    args, kwargs = arguments
+    return any(isinstance(value, (list, tuple)) and find_tensors(value) for value in (*args, *kwargs.values()))
+
+
+def _without_counts(terms: Terms, size: int) -> Terms:
+    """Return the `terms` of a model's loss on a list of `size` records, without the counts that it has scaled them by.
+
+    Those are the records' own, such as their numbers of boxes, and so are no reason to set two chunks apart.
+    """
+    kept = []
+    for term in terms:
+        counts = [factor for factor in term.factors if type(factor.value) is int]
+        others = tuple(factor for factor in term.factors if type(factor.value) is not int)
+        is_mean = term.means > 0 or Factor(size, power=-1) in counts
+        kept.append(term._replace(means=int(is_mean), factors=others))
+    return tuple(kept)
