@@ -17,7 +17,7 @@ from dpgrad.capture.lone.uncaptured import lone_batch_of, note_outside_parameter
 from dpgrad.capture.no_records import EMPTY_RULES
 from dpgrad.capture.pending import SET_DATA
 from dpgrad.capture.routing import SELF_TAGGING, body_of, route
-from dpgrad.capture.rules.class_losses import CLASS_LOSSES, class_loss
+from dpgrad.capture.rules.class_losses import CLASS_LOSSES, LINEAR_CROSS_ENTROPY, class_loss
 from dpgrad.capture.rules.joined_means import AVERAGING_CALLS, mean_within_records
 from dpgrad.capture.rules.recurrent import CELL_CALLS, cell
 from dpgrad.tracing.addresses import Address
@@ -85,6 +85,10 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
     # Calls that dpgrad makes in its own way.
     if func in AVERAGING_CALLS and (mean := mean_within_records(func, args, kwargs)) is not None:
         return mean
+    if func is LINEAR_CROSS_ENTROPY and is_private(tag_of(args[0])):
+        # Its body is `linear` and `cross_entropy`, unless `options` pick a fused kernel that has no rule.
+        with enable_torch_function(), mode():
+            return body_of(func)(*args, **(kwargs | {"options": None}))
     if func in CLASS_LOSSES:
         return class_loss(func, args, kwargs)
     if func in EMPTY_RULES and args and not args[0].numel():

@@ -45,7 +45,8 @@ _ALONG_DIM = _names("""
     sum mean nansum prod amax amin aminmax max min argmax argmin all any std var std_mean var_mean logsumexp
     norm linalg_vector_norm linalg__powsum count_nonzero median nanmedian mode kthvalue topk sort cumsum cumprod
     cummax cummin logcumsumexp _softmax _log_softmax _safe_softmax glu flip roll rot90 scatter scatter_add
-    scatter_reduce slice_scatter linalg_cross _fft_c2c _fft_r2c _fft_c2r
+    scatter_reduce slice_scatter linalg_cross _fft_c2c _fft_r2c _fft_c2r hash_tensor
+    _softmax_backward_data _log_softmax_backward_data
 """)
 # Losses with one term for each element.
 _LOSSES = _names("""
@@ -62,9 +63,6 @@ _BATCH_FIRST = {
     "convolution": ("input",),
     "_convolution": ("input",),
     "native_group_norm": ("input",),
-    "grid_sampler_2d": ("input", "grid"),
-    "grid_sampler_3d": ("input", "grid"),
-    "cudnn_grid_sampler": ("self", "grid"),
     "affine_grid_generator": ("theta",),
     "cudnn_affine_grid_generator": ("theta",),
     "channel_shuffle": ("self",),
@@ -103,7 +101,7 @@ _TRAILING = {
         _upsample_nearest_exact2d upsample_bilinear2d _upsample_bilinear2d_aa upsample_bicubic2d
         _upsample_bicubic2d_aa _upsample_lanczos2d_aa cholesky cholesky_inverse linalg_cholesky_ex linalg_inv_ex
         _linalg_det _linalg_slogdet linalg_eig linalg_eigvals _linalg_eigvals _linalg_eigh _linalg_svd linalg_qr
-        linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex linalg_matrix_exp
+        linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex linalg_matrix_exp geqrf max_pool2d_with_indices_backward
     """), 2),
     **dict.fromkeys(_names("""
         pixel_shuffle pixel_unshuffle im2col reflection_pad3d replication_pad3d avg_pool3d adaptive_avg_pool3d
@@ -119,6 +117,8 @@ _BROADCAST_BATCHES = {
     "linalg_lu_solve": {"LU": 2, "pivots": 1, "B": 2},
     "linalg_ldl_solve": {"LD": 2, "pivots": 1, "B": 2},
     "linalg_householder_product": {"input": 2, "tau": 1},
+    "ormqr": {"self": 2, "input2": 1, "input3": 2},
+    "lu_unpack": {"LU_data": 2, "LU_pivots": 1},
     "linalg_pinv": {"self": 2, "atol": 0, "rtol": 0},
     **{name: {"query": 2, "key": 2, "value": 2, "attn_mask": 2, "attn_bias": 2} for name in _ATTENTION},
 }
@@ -128,10 +128,12 @@ _PRODUCTS = {
     "addmm": ({"self": "ij", "mat1": "ik", "mat2": "kj"}, "ij"),
     "bmm": ({"self": "bik", "mat2": "bkj"}, "bij"),
     "baddbmm": ({"self": "bij", "batch1": "bik", "batch2": "bkj"}, "bij"),
+    "addbmm": ({"self": "ij", "batch1": "bik", "batch2": "bkj"}, "ij"),
     "mv": ({"self": "ik", "vec": "k"}, "i"),
     "addmv": ({"self": "i", "mat": "ik", "vec": "k"}, "i"),
     "addr": ({"self": "ij", "vec1": "i", "vec2": "j"}, "ij"),
     "dot": ({"self": "k", "tensor": "k"}, ""),
+    "vdot": ({"self": "k", "other": "k"}, ""),
 }
 
 
@@ -147,7 +149,7 @@ def _along_dim(call: Operation, given: Input, axis: int, out: Tensor) -> int | N
     dims = call.get("dims" if "dims" in call.operator.arguments else "dim")
     if isinstance(dims, int):
         dims = [dims]
-    elif not dims:
+    elif not dims and name != "flip":
         dims = range(2) if name == "rot90" else range(ndim)
     dims = [dim % ndim for dim in dims]
 
@@ -320,11 +322,41 @@ def _trilinear(call: Operation, given: Input, axis: int, out: Tensor) -> int | N
     return product_axis - summed_before
 
 
+def _axes_without(call: Operation, names: tuple[str, ...], ndim: int) -> list[int]:
+    """Return those of `ndim` axes that are not among the call's arguments `names`."""
+    named = [call.get(name) % ndim for name in names]
+    return [axis for axis in range(ndim) if axis not in named]
+
+
 def _diag_embed(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
-    """Keep the axes that come before both the diagonal and the two axes that it is put on."""
-    diagonal_axis = given.tensor.ndim - 1
-    first_changed_axis = min(diagonal_axis, call.get("dim1") % out.ndim, call.get("dim2") % out.ndim)
-    return axis if axis < first_changed_axis else None
+    """Keep any axis but the last, which is the diagonal. They fill the places beside the two axes that it is put on."""
+    other_axes = _axes_without(call, ("dim1", "dim2"), out.ndim)
+    return other_axes[axis] if axis < len(other_axes) else None
+
+
+def _scatter_into_view(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
+    """Keep the axes that `select` or `diagonal` leaves alone. `src` has those, in order, and then any diagonal."""
+    viewed = ("dim",) if call.operator.name == "select_scatter" else ("dim1", "dim2")
+    other_axes = _axes_without(call, viewed, out.ndim)
+    if given.name == "self":
+        return axis if axis in other_axes else None
+    view_ndim = out.ndim - len(viewed) + (call.operator.name == "diagonal_scatter")
+    is_lined_up = given.tensor.ndim == view_ndim and axis < len(other_axes)
+    return _if_same_length(given, axis, out, other_axes[axis]) if is_lined_up else None
+
+
+def _renorm(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
+    """Keep only `dim`, since each norm is taken over all other axes."""
+    return axis if axis == call.get("dim") % out.ndim else None
+
+
+def _grid_sample(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
+    """Keep the batch axis, the input's channels, and the grid's axes of points, which follow the channels."""
+    if axis == 0:
+        return 0
+    if given.name == "grid":
+        return axis + 1 if axis < given.tensor.ndim - 1 else None
+    return 1 if axis == 1 else None
 
 
 def _searchsorted(call: Operation, given: Input, axis: int, out: Tensor) -> int | None:
@@ -371,6 +403,9 @@ AXIS_RULES: dict[str, AxisRule] = {
     **dict.fromkeys(("_linalg_solve_ex", "linalg_lstsq"), _solve),
     **dict.fromkeys(("native_layer_norm", "_fused_rms_norm"), _layer_norm),
     **dict.fromkeys(("_cdist_forward", "_euclidean_dist"), _distances),
+    **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d", "cudnn_grid_sampler"), _grid_sample),
+    **dict.fromkeys(("select_scatter", "diagonal_scatter"), _scatter_into_view),
+    "renorm": _renorm,
     "constant_pad_nd": _pad,
     "diag_embed": _diag_embed,
     "searchsorted": _searchsorted,

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dpgrad.tracing.hit_places import note_places
 from dpgrad.tracing.joining_rules import concatenated_rows, ctc_loss_rows, masked_scatter_rows, packed_rows
 from dpgrad.tracing.known_values import known_values, values_on_host
 from dpgrad.tracing.operation import Input, Operation
 from dpgrad.tracing.row_matching import UNKNOWN, input_tag, join_rows, shift_axis
+from dpgrad.tracing.segment_rules import segment_rows
 from dpgrad.tracing.sorts import follows_sort, note_sort
 from dpgrad.tracing.tags import Mixed, Rows, Tag, is_even, is_private, leading_rows, rows_with_owners
 
@@ -313,6 +315,8 @@ def _nonzero(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
     mask = inputs[0]
     if not isinstance(mask.tag, Rows):
         return UNKNOWN
+    if mask.tag.axis is not None:
+        note_places(out, mask.tag.axis)
     return _tag_of_hits(mask.tensor, mask.tag, out)
 
 
@@ -335,6 +339,7 @@ SELECTION_RULES: dict[str, SelectionRule] = {
     "gather": _gather,
     "masked_scatter": masked_scatter_rows,
     "nonzero": _nonzero,
+    "segment_reduce": segment_rows,
     "cat": concatenated_rows,
     "stack": concatenated_rows,
     "_pack_padded_sequence": packed_rows,

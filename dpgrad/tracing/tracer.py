@@ -16,6 +16,7 @@ from dpgrad._base.torch_private import (
     has_own_kernel,
 )
 from dpgrad.tracing.axis_rules import axis_rule
+from dpgrad.tracing.copied_views import COPIED_VIEWS, copy_of_view
 from dpgrad.tracing.declarations import argument_rows, declared_operators, result_tags
 from dpgrad.tracing.declared_calls import copy_call, keep_call
 from dpgrad.tracing.device_rules import results_without_records
@@ -105,6 +106,10 @@ class Tracer(TorchDispatchMode):
                 number = func(*args)
                 note_escape(args[0], number)
                 return number
+
+            if operator.name in COPIED_VIEWS and not operator.written and args[0].layout is torch.strided:
+                with self:
+                    return copy_of_view(operator.name, args, kwargs)
 
             if operator.composite and not _is_fused(func, operator, args):
                 # Such operators get here only in inference mode. The operators that they call are traced instead.

@@ -148,6 +148,22 @@ case("scatter", "013", lambda x: x.scatter(2, x.argsort(2), x.cos()))
 case("scatter_add", "013", lambda x: torch.zeros_like(x).scatter_add(-2, whole(x) % N, x))
 case("scatter_reduce", "013", lambda x: x.scatter_reduce(2, whole(x) % N, x.cos(), "mean"))
 case("slice_scatter", "023", lambda x: x.slice_scatter(x[:, :2].cos(), 1, 2))
+case("select_scatter", "023", lambda x: x.select_scatter(x[:, 0].cos(), 1, 2))
+case("select_scatter", "123", lambda x: x.new_zeros(2, *x.shape[1:]).select_scatter(x[0], -4, 1))
+case("select_scatter", "", lambda x: x.select_scatter(x[0], 3, 1))
+case("diagonal_scatter", "13", lambda x: x.diagonal_scatter(x[0, :, 1:].mT.cos(), 1, 0, -2))
+case("diagonal_scatter", "", lambda x: x.diagonal_scatter(x[0], 0, 1, 2))
+case("renorm", "2", lambda x: x.renorm(2, -2, 7.5))
+case("flip", "0123", lambda x: x.flip(()))
+case("hash_tensor", "023", lambda x: torch.hash_tensor(x.detach(), 1).view(torch.int64) // 2**60)
+each("_softmax_backward_data _log_softmax_backward_data", "013", lambda op, x: op(x, x.cos(), 2, x.dtype))
+HALVES = torch.tensor([1, 3])
+case("segment_reduce", "123", lambda x: torch.segment_reduce(x, "mean", lengths=HALVES))
+case("segment_reduce", "023", lambda x: torch.segment_reduce(x, "sum", lengths=HALVES.repeat(len(x), 1), axis=1))
+case("segment_reduce", "0", lambda x: torch.segment_reduce(x.flatten(0, 1), "max", lengths=HALVES.repeat(len(x))))
+case(
+    "segment_reduce", "0", lambda x: torch.segment_reduce(x.flatten(0, 1), "sum", offsets=N * torch.arange(len(x) + 1))
+)
 
 # Losses, before their terms are added up.
 each("mse_loss smooth_l1_loss huber_loss", "0123", lambda op, x: op(x, x.cos(), 0))
@@ -202,6 +218,8 @@ case("convolution", "", lambda x: F.conv3d(x, KERNEL[..., None]), lambda x: F.co
 case("_convolution", "0", lambda x: aten._convolution(x, KERNEL, None, [1], [0], [1], False, [0], 1, *[False] * 4))
 case("grid_sampler_2d", "0", lambda x: F.grid_sample(x, x[..., :2], align_corners=False))
 case("grid_sampler_3d", "0", lambda x: F.grid_sample(volume(x), x[:, None, ..., :3], align_corners=False))
+case("grid_sampler_2d", "1", lambda x: F.grid_sample(x, MATRIX.view(N, 1, 2, 2), align_corners=False))
+case("grid_sampler_2d", "12", lambda x: F.grid_sample(MATRIX.view(N, 1, 2, 2), x[..., :2], align_corners=False))
 case("affine_grid_generator", "0", lambda x: F.affine_grid(x[:, 0, :2, :3], (len(x), N, N, N), align_corners=False))
 case("channel_shuffle", "0", lambda x: F.channel_shuffle(x, 2))
 case("pixel_shuffle", "0", lambda x: F.pixel_shuffle(x, 2))
@@ -233,6 +251,13 @@ each("_adaptive_avg_pool2d adaptive_max_pool2d", "01", lambda op, x: op(x, [8, 8
 each("_adaptive_avg_pool3d adaptive_max_pool3d", "0", lambda op, x: op(x, [8] * 3))
 case("adaptive_avg_pool2d", "01", lambda x: aten.adaptive_avg_pool2d(x.detach(), [8, 8], out=x.new_empty(0)))
 case("adaptive_avg_pool3d", "0", lambda x: aten.adaptive_avg_pool3d(x.detach(), [8] * 3, out=x.new_empty(0)))
+case(
+    "max_pool2d_with_indices_backward",
+    "01",
+    lambda x: aten.max_pool2d_with_indices_backward(
+        x[..., :2, :2], x, [2], [2], [0], [1], False, F.max_pool2d(x, 2, return_indices=True)[1]
+    ),
+)
 case("max_unpool2d", "01", lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2))
 case("max_unpool3d", "0", lambda x: F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2))
 case(
@@ -254,6 +279,8 @@ case("addmm", "0", lambda x: torch.addmm(x[..., 0, 0], x[..., 1, 1], MATRIX))
 case("addmm", "1", lambda x: torch.addmm(x[0, :, 0, 0], MATRIX, x[..., 1, 1]))
 case("bmm", "01", lambda x: x @ x.mT)
 case("baddbmm", "1", lambda x: torch.baddbmm(x[0, :, 0], x[..., 0], shared(x, 1)))
+case("addbmm", "1", lambda x: torch.addbmm(x[0, :, 0], x[..., 0], shared(x, 1)))
+case("vdot", "", lambda x: torch.vdot(x.sum((1, 2, 3)), VECTOR))
 case("mv", "0", lambda x: x[..., 0, 0] @ VECTOR)
 case("addmv", "0", lambda x: torch.addmv(x[:, 0, 0, 0], x[..., 1, 1], VECTOR))
 case("addr", "0", lambda x: torch.addr(x[..., 0, 0], x[:, 1, 1, 1], VECTOR))
@@ -279,6 +306,9 @@ each("cholesky linalg_cholesky_ex linalg_inv_ex linalg_qr linalg_lu", "01", lamb
 each("linalg_lu_factor_ex _linalg_det _linalg_slogdet", "01", lambda op, x: op(positive(x)))
 each("linalg_ldl_factor_ex _linalg_eigvals linalg_eig", "01", lambda op, x: op(positive(x).detach()))
 case("linalg_eigvals", "01", lambda x: torch.linalg.eigvals(x.detach(), out=torch.empty(0, dtype=torch.complex128)))
+case("geqrf", "01", lambda x: torch.geqrf(x.detach()))
+case("ormqr", "01", lambda x: torch.ormqr(x, x[..., 0], x.cos()))
+case("lu_unpack", "01", lambda x: torch.lu_unpack(*torch.linalg.lu_factor(positive(x))))
 case("cholesky_inverse", "01", lambda x: torch.cholesky_inverse(positive(x)))
 case("_linalg_eigh", "01", lambda x: torch.linalg.eigh(positive(x)))
 case("_linalg_svd", "01", torch.linalg.svd)
@@ -316,7 +346,7 @@ case("_linalg_solve_ex", "01", lambda x: torch.linalg.solve(positive(x), x.cos()
 case("linalg_lstsq", "01", lambda x: torch.linalg.lstsq(x.detach()[..., :2], x.detach()[..., 3], driver="gelsd"))
 case("linalg_lstsq", "01", lambda x: torch.linalg.lstsq(x.detach()[..., :2], x.detach().cos(), driver="gelsd"))
 case("diag_embed", "012", torch.diag_embed)
-case("diag_embed", "0", lambda x: torch.diag_embed(x, dim1=1, dim2=-2))
+case("diag_embed", "012", lambda x: torch.diag_embed(x, dim1=1, dim2=-2))
 
 # Searching and looking up.
 case("searchsorted", "0123", lambda x: torch.searchsorted(VECTOR.sort().values, x.contiguous()))

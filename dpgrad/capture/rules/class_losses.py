@@ -24,6 +24,8 @@ from dpgrad.tracing.treatments import set_treatment, treatment_of
 
 #: The losses that `class_loss` computes, with their signatures.
 CLASS_LOSSES = {func: inspect.signature(func) for func in (F.cross_entropy, F.nll_loss)}
+#: None in a torch that lacks it.
+LINEAR_CROSS_ENTROPY = getattr(F, "linear_cross_entropy", None)
 _CANCELLED = (
     "A mean cross-entropy outside the model divides by the total of its class weights, so they cancel for a batch of "
     "one record. Use dpgrad.per_record_cross_entropy, in which they count."
