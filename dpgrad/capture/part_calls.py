@@ -1,46 +1,26 @@
-"""Calls of a model, or of one of its layers, on parts of a batch.
+"""Calls of a model on a part of a batch, and calls in which the model takes its batch apart.
 
-Such a call is a function of its arguments. So it counts as one step of the part's treatment, whatever operators it runs
-on a chunk of that size or on a record of that length.
+A model's call is a function of its arguments. So it counts as one step of the part's treatment, whatever operators it
+runs on a chunk of that size or on a record of that length.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dpgrad._base.containers import find_other_values, find_tensors, tensors_in
+from dpgrad._base.containers import find_other_values, find_tensors
 from dpgrad._base.torch_private import disable_torch_function
-from dpgrad.capture.call import CapturedCall, is_in_place
 from dpgrad.capture.record_lists import are_ragged, record_lists
 from dpgrad.tracing.factors import UNSCALED, Factor, Terms, set_terms, terms_of
 from dpgrad.tracing.likeness import difference, terms_for_all
 from dpgrad.tracing.readings import tells_records_apart
 from dpgrad.tracing.scope import Forward, Scope, where
 from dpgrad.tracing.shares import Share, has_shares, part_of, set_shares, shares_in
-from dpgrad.tracing.storage import fills_storage, is_tagged, notes_on, set_tag, shares_storage, tag_of
+from dpgrad.tracing.storage import fills_storage, is_tagged, notes_on, set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Pooled, Rows
 from dpgrad.tracing.tracer import untraced
 from dpgrad.tracing.treatments import UNTREATED, Treatment, set_treatment, treatment_by_call
-
-
-def capture_on_part(call: CapturedCall, capture: Callable[[], Any]) -> Any:
-    """Return `capture()`, which makes `call` on a part of the model's batch. Its rule may skip the tracer."""
-    if is_in_place(call.func):
-        return capture()
-    # A parameter is known by its identity. Any other shared tensor, such as one row of a table, is known by its values.
-    parameters = {key: source for key, source in call.sources.items() if source.flipped is not None}
-    name = (call.func, *(id(source.tracked_parameters[0]) for source in parameters.values()))
-    operands = [tensor for tensor in call.tensors if id(tensor) not in parameters]
-    numbers = [value for value in (*call.args, *call.kwargs.values()) if type(value) is float]
-    with disable_torch_function(), untraced():
-        treatment = treatment_by_call(name, operands, numbers)
-    result = capture()
-    for out in tensors_in(result):
-        if part_of(tag_of(out)) is not None and not shares_storage(out, call.tensors):
-            set_treatment(out, treatment)
-    return result
 
 
 def call_on_parts(forward: Forward, scope: Scope, arguments: Any) -> Any:

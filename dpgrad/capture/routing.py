@@ -25,7 +25,7 @@ from dpgrad.capture.guesses import (
 )
 from dpgrad.capture.other_optimizers import note_outsider
 from dpgrad.capture.parameters import PENALTY_REMEDY
-from dpgrad.capture.part_calls import capture_on_part
+from dpgrad.capture.part_layers import capture_on_part
 from dpgrad.capture.recomputation import refuse_offloaded_input
 from dpgrad.capture.rules.broadcasts import capture_broadcast, is_broadcasting, is_expanding, spread_for_one_record
 from dpgrad.capture.rules.embedding_bag import embedding_bag
