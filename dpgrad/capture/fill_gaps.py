@@ -16,7 +16,7 @@ from dpgrad.capture.gaps import Gap, Path, as_dense_tensor, bag_offset_paths, fi
 from dpgrad.capture.stand_ins import RECORDS, StandIn, latest_empty_draw, packed_rows, record_rows
 from dpgrad.capture.traced_tensors import follow
 from dpgrad.tracing.joined_rows import joined_rows
-from dpgrad.tracing.storage import set_tag
+from dpgrad.tracing.storage import is_sparse, set_tag
 from dpgrad.tracing.tags import Batch, Rows, leading_rows
 
 # Where a Hugging Face model takes its token ids: `args[0]` or `kwargs["input_ids"]`.
@@ -142,6 +142,10 @@ def _from_stand_in(gap: Gap, stand_in: StandIn, filler: Batch) -> Any:
     dense = as_dense_tensor(full)
     if not isinstance(empty, Tensor):
         return _tagged_items(full, filler)
+    if isinstance(full, Tensor) and is_sparse(full):
+        sparse = full.to(empty.device, empty.dtype, copy=True)
+        set_tag(sparse, _rows_of_stand_in(full, stand_in, filler))
+        return follow(sparse)
     if dense is None:
         return copied(full)
     if empty.shape == getattr(stand_in.empty, "shape", None) or 0 not in empty.shape:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad._base.containers import children, find_tensors, is_sequence
 from dpgrad.capture.stand_ins import RECORDS, StandIn, latest_empty_draw
-from dpgrad.tracing.storage import tag_of
+from dpgrad.tracing.storage import is_sparse, tag_of
 from dpgrad.tracing.tags import Batch
 
 # How many ways of assigning stand-ins to gaps are tried.
@@ -143,7 +143,8 @@ def _match_score(gap: Gap, stand_in: StandIn) -> tuple[bool, ...] | None:
         return identity if any(identity) or find_tensors(stand_in.full) else None
 
     full = as_dense_tensor(stand_in.full)
-    if is_same_object:
+    # A sparse tensor keeps its tag when it is cast or moved.
+    if is_same_object or (same_tag and isinstance(value, Tensor) and is_sparse(value) and value.shape == empty.shape):
         return identity
     if full is None or not isinstance(value, Tensor) or value.layout is not torch.strided or not full.numel():
         return None

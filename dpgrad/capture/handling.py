@@ -20,6 +20,7 @@ from dpgrad.capture.routing import SELF_TAGGING, body_of, route
 from dpgrad.capture.rules.class_losses import CLASS_LOSSES, LINEAR_CROSS_ENTROPY, class_loss
 from dpgrad.capture.rules.joined_means import AVERAGING_CALLS, mean_within_records
 from dpgrad.capture.rules.recurrent import CELL_CALLS, cell
+from dpgrad.capture.rules.sparse_inputs import SPARSE_PRODUCTS, as_dense_product
 from dpgrad.tracing.addresses import Address
 from dpgrad.tracing.escapes import note_escape, note_out_of_sight
 from dpgrad.tracing.known_values import forget_values
@@ -111,6 +112,8 @@ def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ty
         uses_weights = False
     # An empty draw's stand-ins still need their rows followed, so that they can be cut out of the results.
     follows_rows = lone_batch is None or lone_batch.piece is None
+    if func in SPARSE_PRODUCTS and lone_batch is None:
+        func, args = as_dense_product(func, args, kwargs)
     if uses_weights or (func is F.embedding_bag and follows_rows):
         body = body_of(func)
         if body is not None:

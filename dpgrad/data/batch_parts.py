@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from dpgrad._base.containers import is_sequence
+from dpgrad.tracing.storage import is_sparse
 
 #: The keys, positions or attribute names that lead from a batch to one of its parts.
 Path = tuple[Any, ...]
+_LARGEST_SPARSE_SQUARE = 2048
 
 
 class Kind(Enum):
@@ -136,13 +138,22 @@ def is_nested(value: Any) -> bool:
 
 
 def is_dense(value: Any) -> bool:
-    """Return whether `value` is an ordinary strided tensor. Only those can be tagged."""
+    """Return whether `value` is an ordinary strided tensor."""
     return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
 
 
 def is_irregular(value: Any) -> bool:
     """Return whether `value` is a tensor of any other kind, such as a sparse or a nested one."""
     return isinstance(value, Tensor) and not is_dense(value)
+
+
+def can_be_tagged(value: Any) -> bool:
+    """Return whether `value` is a dense tensor, or a sparse one that the check of a collate function can make dense."""
+    if not isinstance(value, Tensor) or not is_sparse(value):
+        return is_dense(value)
+    # The adjacency matrix of a batch of graphs grows along both axes.
+    is_square = value.ndim == 2 and value.shape[0] == value.shape[1]
+    return not is_square or len(value) <= _LARGEST_SPARSE_SQUARE
 
 
 def is_array(value: Any) -> bool:

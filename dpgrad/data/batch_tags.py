@@ -1,7 +1,7 @@
 """Tagging each part of a collated batch with its records, and noting what cannot be tagged.
 
-The tracer follows the records from these tags on. Only dense tensors can have one. If other values of the records reach
-the training loop, the batch notes why, and a step that may have used them is reported as unchecked.
+The tracer follows the records from these tags on. Only dense and sparse tensors can have one. If other values of the
+records reach the training loop, the batch notes why, and a step that may have used them is reported as unchecked.
 """
 
 from collections.abc import Mapping
@@ -24,6 +24,7 @@ from dpgrad.data.batch_parts import (
     Part,
     PartRows,
     Path,
+    can_be_tagged,
     emptied,
     is_collection,
     is_dense,
@@ -42,7 +43,7 @@ _CONCATENATED = Mixed(
     remedy=f"Compute each record's rows in the dataset, and have the collate function only join them. {ONE_BY_ONE}",
 )
 _NOT_TENSORS = "the collate function returns the records' values as numbers, arrays or objects, and not as tensors"
-_IRREGULAR = "the collate function returns sparse or nested tensors"
+_IRREGULAR = "the collate function returns nested tensors, or sparse ones that cannot be checked"
 _CHANGING = "the collate function returns batches that differ in structure"
 
 
@@ -78,7 +79,7 @@ class Tagger:
             return self._tagged_packed(value, finding)
 
         mixes_records = finding is not None and finding.certain
-        if is_dense(value) and (self._has_records(part) or mixes_records):
+        if can_be_tagged(value) and (self._has_records(part) or mixes_records):
             return self._with_tag(value, self._tag_for(part), finding)
 
         self.opaque = True
@@ -152,11 +153,11 @@ class Tagger:
 
         # A tag covers the whole storage, so a tensor is copied if the dataset or anything else may share its memory.
         owns_storage = base_of(tensor) is None and fills_storage(tensor)
-        may_be_shared = in_record or finding is not None or self._batch.size == 1
+        may_be_shared = in_record or finding is not None or self._batch.size == 1 or not is_dense(tensor)
         tagged = tensor.detach()
         if may_be_shared or not owns_storage:
             tagged = tagged.clone()
-            if tensor.is_cpu and tensor.is_pinned():
+            if is_dense(tensor) and tensor.is_cpu and tensor.is_pinned():
                 tagged = tagged.pin_memory()  # Or else an upload with `non_blocking` would block.
 
         is_custom_subclass = type(tensor) is not Tensor and not isinstance(tensor, nn.Parameter)

@@ -37,7 +37,7 @@ _ELEMENTWISE = _names("""
     floor_divide copysign heaviside gcd lcm xlogy masked_fill where complex polar log_sigmoid_forward _prelu_kernel
     rrelu_with_noise native_dropout bernoulli normal poisson binomial _standard_gamma _add_relu __ilshift __irshift
     hardtanh elu celu silu softplus leaky_relu hardsigmoid hardshrink softshrink alias_copy detach_copy
-    _fused_dropout _masked_scale
+    _to_dense _to_sparse _coalesce _fused_dropout _masked_scale
     fake_quantize_per_tensor_affine_cachemask _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
 """)
 # These work along the axes in their `dim` or `dims` argument.

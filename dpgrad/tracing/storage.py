@@ -19,6 +19,7 @@ LOST_GUESS_KEY = "_dpgrad_lost_guess"
 
 #: The tag of a view in which no axis tells the records apart, though its storage has rows. Compare with `is`.
 SCRAMBLED = Mixed("a view, reshape or slice cuts across the records' rows")
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _UNEQUAL_WRITES = "an in-place write changes some records and not others, or each in its own way, by their place"
 
 
@@ -29,6 +30,11 @@ def notes_on(tensor: Tensor) -> dict[str, Any]:
             return tensor.untyped_storage().__dict__
     except (RuntimeError, NotImplementedError):  # Sparse and wrapper tensors have no storage.
         return tensor.__dict__
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    """Return whether `tensor` has one of the sparse layouts whose rows can be tagged."""
+    return tensor.layout in _SPARSE_LAYOUTS
 
 
 def shares_storage(tensor: Tensor, others: Iterable[Tensor]) -> bool:
@@ -94,6 +100,8 @@ def _as_storage_tag(tensor: Tensor, tag: Tag | None) -> Periodic | Tag | None:
     """Return what the storage must hold for `tensor` to have `tag`."""
     if not isinstance(tag, Rows) or tag.axis is None:
         return tag
+    if is_sparse(tensor) and not tag.guess:
+        return tag  # It has no storage, and shares its tag with no view.
     if tensor.layout is torch.strided and not tensor.is_nested and tensor.stride(tag.axis) != 0:
         step = tensor.stride(tag.axis) * tensor.element_size() * tag.inner
         stored = Periodic(tag, step)

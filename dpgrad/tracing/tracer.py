@@ -33,7 +33,16 @@ from dpgrad.tracing.output_notes import note_unwritten, prepare_writes, store_de
 from dpgrad.tracing.propagation import output_tag
 from dpgrad.tracing.scope import current, drawn_batch, in_custom_function, note_work_on, where
 from dpgrad.tracing.state_writes import count_write
-from dpgrad.tracing.storage import fills_storage, has_lost_guess, is_tagged, notes_on, set_tag, tag_of
+from dpgrad.tracing.storage import (
+    add_doubt,
+    fills_storage,
+    has_lost_guess,
+    is_sparse,
+    is_tagged,
+    notes_on,
+    set_tag,
+    tag_of,
+)
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private, leading_rows
 from dpgrad.tracing.varlen_attention import is_varlen_attention, varlen_attention_tags
 
@@ -141,8 +150,10 @@ def _tag_sparse_parts(sparse: Tensor, result: Any) -> None:
     tag = tag_of(sparse)
     if not is_private(tag):
         return
+    if is_sparse(sparse) and not lone_rows_among([tag]):
+        add_doubt(sparse, f"{where()} takes a sparse tensor apart, and may write to its values unseen")
     for view in tensors_in(result):
-        if is_tagged(view):
+        if is_tagged(view) and view is not sparse:
             continue
         if isinstance(tag, Mixed) or lone_rows_among([tag]):
             set_tag(view, tag)

@@ -141,7 +141,7 @@ def test_bags_are_exact_whatever_the_first_record_holds(first, end):
         (lambda rows: np.stack(inputs(rows)), "arrays", False),
         (lambda rows: Plain([int(y) for _, y in rows]), "objects", False),
         (lambda rows: iter(rows), "objects", False),
-        (lambda rows: torch.stack(inputs(rows)).to_sparse(), "sparse", False),
+        (lambda rows: torch.zeros(1100 * len(rows), 1100 * len(rows), layout=torch.sparse_coo), "sparse", False),
         (lambda rows: torch.nested.nested_tensor(inputs(rows), layout=torch.jagged), "nested", False),
     ],
 )

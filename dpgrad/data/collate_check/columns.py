@@ -9,7 +9,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_packed_sequence
 
 from dpgrad._base.containers import SCALARS, children
-from dpgrad.data.batch_parts import Kind, Part, Path, count_records, is_array, is_collection, is_irregular
+from dpgrad.data.batch_parts import (
+    Kind,
+    Part,
+    Path,
+    can_be_tagged,
+    count_records,
+    is_array,
+    is_collection,
+    is_irregular,
+)
 from dpgrad.data.collation import BatchLayout
 
 # Arithmetic on a whole batch may round differently. The relative tolerance, by the size of a float in bytes:
@@ -51,7 +60,7 @@ class Columns:
 
     def _add(self, part: Part) -> None:
         value = part.value
-        if is_irregular(value) or part.kind is Kind.UNKNOWN:
+        if (is_irregular(value) and not can_be_tagged(value)) or part.kind is Kind.UNKNOWN:
             return  # The loader does not tag these either, so a step that uses them is unchecked anyway.
         if part.kind is Kind.FIXED:
             if type(value) in SCALARS or is_array(_as_numpy(value)):

@@ -292,6 +292,6 @@ def _refilled(array: Any, donor: Any) -> Any:
     if not isinstance(array, Tensor):
         return np.resize(donor, array.shape)
     if array.layout is not torch.strided:
-        return array
+        return _refilled(array.to_dense(), donor.to_dense()).to_sparse(layout=array.layout)
     repeated = donor.flatten().repeat(array.numel() // donor.numel() + 1)
     return repeated[: array.numel()].view(array.shape)
