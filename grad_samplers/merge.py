@@ -4,10 +4,14 @@ This comes before the norm is taken, because the norm of a sum does not follow f
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from dpgrad.grad_samplers.conv import cheaper_dense_route, take_route
+from dpgrad.grad_samplers.conv.ghost import GhostGrads
+from dpgrad.grad_samplers.conv.shape import ConvFactors
 from dpgrad.grad_samplers.embedding import LookupGrads
 from dpgrad.grad_samplers.experts import ExpertGrads
 from dpgrad.grad_samplers.factored import FactoredGrads
@@ -80,11 +84,15 @@ class TiedGrads(FactoredGrads):
 def merge(parts: Sequence[SampleGrads], records: int, elements: int) -> SampleGrads:
     """Return the per-record sum of `parts`: gradients, for `records` records, of one tensor of `elements` values.
 
-    Lookups and outer products stay in factors if there is nothing else. Any other mixture has to be materialised.
+    Lookups, outer products and a convolution's like uses stay in factors if there is nothing else. Any other mixture
+    has to be materialised.
     """
     experts = [part for part in parts if isinstance(part, ExpertGrads)]
     if experts and len(experts) == len(parts):
         return ExpertGrads.joined(experts)
+    ghosts = [part.factors for part in parts if type(part) is GhostGrads]
+    if len(ghosts) == len(parts) and len({factors.shape for factors in ghosts}) == 1:
+        return _join_convolutions(ghosts)
     lookups = [part for part in parts if isinstance(part, LookupGrads)]
     outers = [part for part in parts if isinstance(part, OuterGrads)]
     summands = [part for part in parts if not isinstance(part, (LookupGrads, OuterGrads))]
@@ -107,6 +115,18 @@ def merge(parts: Sequence[SampleGrads], records: int, elements: int) -> SampleGr
     if fits_in_one_chunk or any(isinstance(summand, DenseGrads) for summand in summands):
         return DenseGrads(_dense_sum(summands, slice(None)))
     return ChunkedGrads(lambda chunk: _dense_sum(summands, chunk), records, elements)
+
+
+def _join_convolutions(uses: Sequence[ConvFactors]) -> SampleGrads:
+    """Return the sum of a convolution's `uses` on inputs of one shape, as one use on all their rows."""
+    for factors in uses:
+        factors.check_unchanged()
+    images, signals = zip(*[factors.by_record() for factors in uses], strict=True)
+    image = torch.cat(images, dim=1).flatten(0, 1)
+    signal = torch.cat(signals, dim=1).flatten(0, 1)
+    shape = replace(uses[0].shape, rows=uses[0].shape.rows * len(uses))
+    route = cheaper_dense_route(ConvFactors(image, signal, shape))
+    return take_route(route or "ghost", image, signal, shape)
 
 
 def _join_lookups(parts: Sequence[LookupGrads]) -> LookupGrads:

@@ -30,7 +30,7 @@ def _message(name: str, order: int) -> str:
     return (
         f"A gradient that went through the layer of {name} under create_graph=True is differentiated again, as in a "
         "gradient penalty. In a batch, dpgrad cannot do that for a recurrent or compiled layer, for one with a "
-        "registered sampler, for grouped experts, or for a call that it has no rule for and cannot repeat. "
+        "registered sampler, or for a call that it has no rule for and cannot repeat. "
         f"If the model is compiled, turn that off. {ONE_BY_ONE}"
     )
 

@@ -50,6 +50,7 @@ CRITICS = {
     "mlp": (lambda: _critic(nn.Linear(4, 40), nn.Tanh(), nn.Linear(40, 40), nn.SiLU(), features=40), (4,)),
     "in-place activation": (lambda: _critic(nn.Linear(4, 6), nn.LeakyReLU(0.2, inplace=True), features=18), (3, 4)),
     "conv2d": (lambda: _critic(nn.Conv2d(2, 4, 4, 2, 1), nn.ELU(), nn.AvgPool2d(2), features=4), (2, 5, 5)),
+    "wide conv2d": (lambda: _critic(nn.Conv2d(64, 64, 3), nn.Tanh(), features=64), (64, 3, 3)),
     "conv3d": (lambda: _critic(nn.Conv3d(2, 4, 2, groups=2), nn.GELU(), features=32), (2, 3, 3, 3)),
     "same padding": (
         lambda: _critic(

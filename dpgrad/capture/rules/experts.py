@@ -12,6 +12,7 @@ from dpgrad._base.torch_private import GROUPED_MM, grouped_mm
 from dpgrad.capture.autograd_graph import transposes_leaf
 from dpgrad.capture.call import CapturedCall, rows_or_record_of
 from dpgrad.capture.rules.lone_records import takes_ordinary_gradient
+from dpgrad.capture.second_order import LINEAR
 from dpgrad.capture.sources import Source
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.experts import ExpertGrads, Routing
@@ -84,4 +85,4 @@ def capture_grouped_product(call: CapturedCall, name: str) -> Tensor | None:
         left, right = (grad, x) if flipped else (x, grad)
         return [ExpertGrads(left[:used], right[:used], routing)]
 
-    return tap(out, out_rows, [stored], rule, x)
+    return tap(out, out_rows, [stored], rule, x, second_order=LINEAR)
