@@ -9,6 +9,7 @@ from torch import nn
 import dpgrad
 from dpgrad import DpgradError
 from tests.capture.penalty_cases import CRITICS, LOSSES, r1, slope_of
+from tests.capture.test_experts import TOKENS, WIDTH, Mixture, sorting
 from tests.oracle import (
     DEVICE,
     assert_same,
@@ -119,6 +120,20 @@ def test_penalty_is_exact_in_pieces_and_with_padding(options):
     assert_same({name: p.grad.cpu() for name, p in model.named_parameters()}, clipped_mean(grads, bound))
 
 
+def test_penalty_through_grouped_experts_is_exact():
+    assert_exact(Mixture(sorting()), [torch.randn(5, TOKENS, WIDTH)], r1)
+
+
+def test_penalty_is_exact_for_privacy_units():
+    make, shape = CRITICS["wide conv2d"]
+    model, x = randomized(make()), reals(6, *shape)
+    grads = {name: grad.unflatten(0, (3, 2)).mean(1) for name, grad in one_record_grads(model, r1, [x]).items()}
+    bound = float(record_norms(grads).median())
+    units = dpgrad.PrivacyUnit([0, 0, 1, 1, 2, 2])
+    found = private_grads(model, r1, [x], bound, device=DEVICE, batch_size=3, privacy_unit=units)
+    assert_same(found, clipped_mean(grads, bound))
+
+
 def test_summed_penalty_is_exact():
     def loss(model, x):
         return slope_of(model(x.requires_grad_()).sum(), x).square().sum()
@@ -149,7 +164,13 @@ def test_penalty_under_autocast_is_as_close_as_autograd(dtype, records):
             return r1(model, x)
 
     parts = {"c": nn.Conv1d(4, 4, 3), "n": nn.LayerNorm(4), "p": nn.PReLU(), "a": nn.Linear(4, 4), "w": (4, 4)}
-    model = Lambda(lambda m, x: torch.einsum("bij,ij->b", m.a(m.p(m.n(m.c(x)))).tanh(), m.w), **parts)
+
+    def forward(m, x):
+        hidden = m.a(m.p(m.n(m.c(x)))).tanh()
+        without_rule = torch.addmm(m.a.bias, hidden[:, 0], m.w, alpha=2)
+        return torch.einsum("bij,ij->b", hidden, m.w) + without_rule.sum(1)
+
+    model = Lambda(forward, **parts)
     x = torch.randn(records, 4, 6)
     grads = one_record_grads(model, r1, [x])
     bound = float(record_norms(grads).median())
@@ -289,6 +310,20 @@ def test_graph_that_is_never_differentiated_is_harmless(name):
 def test_second_order_without_a_rule_is_refused(name, loss):
     with pytest.raises(DpgradError, match=r"layer of layer\..*max_physical_batch_size=1"):
         _take_steps(loss, _around(name), reals(40, 3, 4))
+
+
+@pytest.mark.parametrize("name", FIRST_ORDER_ONLY)
+def test_second_order_without_a_rule_is_exact_in_pieces_of_one(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # Its recurrences have no second derivative.
+    model, x = _around(name), reals(3, 3, 4)
+    grads = one_record_grads(model, r1, [x])
+    bound = float(record_norms(grads).median())
+    model, optimizer, loader = privatize(model.to(DEVICE), [x], bound, max_physical_batch_size=1)
+    for (piece,) in loader:
+        optimizer.zero_grad()
+        r1(model, piece.to(DEVICE)).backward()
+        optimizer.step()
+    assert_same({name: p.grad.cpu() for name, p in model.named_parameters()}, clipped_mean(grads, bound))
 
 
 def test_second_order_through_a_random_call_without_a_rule_is_refused():

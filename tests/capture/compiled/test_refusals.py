@@ -15,7 +15,7 @@ from dpgrad.tracing.storage import tag_of
 from tests.capture import test_losses
 from tests.capture import test_refusals as eager
 from tests.capture.compiled.compiling import always_compiling
-from tests.oracle import privatize, squared_error
+from tests.oracle import assert_same, clipped_mean, one_record_grads, privatize, record_norms, squared_error
 from tests.toy_models import Lambda, mlp, reals
 
 
@@ -343,6 +343,21 @@ def test_gradients_of_parameters_and_of_second_order_are_refused(backend, compil
         (slope,) = torch.autograd.grad(model(x).sum(), [x], create_graph=True)
         with pytest.raises(DpgradError, match=r"0\.weight.*create_graph.*max_physical_batch_size=1"):
             slope.square().mean().backward()
+    compiler.assert_whole()
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph=True")
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_graph_that_is_never_differentiated_is_harmless(backend, compiler):
+    compiler.inner = backend
+    model, x = mlp(), reals(5, 4)
+    grads = one_record_grads(model, squared_error, [x])
+    bound = float(record_norms(grads).median())
+    model, optimizer, loader = privatize(model, [x], bound)
+    for (x,) in loader:
+        squared_error(model, x.requires_grad_()).backward(create_graph=True)
+        optimizer.step()
+    assert_same({name: p.grad for name, p in model.named_parameters()}, clipped_mean(grads, bound))
     compiler.assert_whole()
 
 
