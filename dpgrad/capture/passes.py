@@ -101,7 +101,7 @@ def _remark_on_earlier(terms_by_pass: list[Terms], conventions: Conventions, bat
     if not terms_by_pass or batch.piece is None:
         return None
     check = _earlier_checks.setdefault(conventions, ReductionCheck())
-    is_scaled = any(check.complaint(terms, batch, "sum") for terms in terms_by_pass)
+    is_scaled = any(check.complaint(terms, batch, "sum", _SCALED_INPUT_GRADIENT) for terms in terms_by_pass)
     return _SCALED_INPUT_GRADIENT if is_scaled else None
 
 

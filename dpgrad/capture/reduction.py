@@ -64,11 +64,15 @@ class ReductionCheck:
     def __init__(self) -> None:
         self._trends: dict[Hashable, _Trend] = {}
 
-    def complaint(self, terms: Terms, batch: Batch, loss_reduction: str) -> str | None:
-        """Return the report's remark on a loss with `terms`, on a drawn `batch`, if it is not reduced as declared."""
+    def complaint(self, terms: Terms, batch: Batch, loss_reduction: str, wording: str | None = None) -> str | None:
+        """Return the report's remark on a loss with `terms`, on a drawn `batch`, if it is not reduced as declared.
+
+        `wording` replaces the usual remark, also in a check that is read late.
+        """
         if batch.size < 2:
             return None
         declared_divisions, remark = (1, _NOT_A_MEAN) if loss_reduction == "mean" else (0, _NOT_A_SUM)
+        remark = wording or remark
         counts_read = frozenset(batch.counts_read)
         sizes = _Sizes(batch.size, batch.records, counts_read, batch.size_read, bool(batch.piece.draw.sizes_vary))
         for index, term in enumerate(terms):

@@ -110,7 +110,7 @@ CRITICS = {
     "bias as one row": (lambda: Lambda(lambda m, x: torch.addmm(m.b[None], x, m.w.t()).tanh(), w=(4, 4), b=(4,)), (4,)),
     "no rule": (lambda: Lambda(lambda m, x: torch.addmm(m.b, x.sin(), m.w, alpha=2).tanh(), w=(4, 4), b=(4,)), (4,)),
     "no rule, curved": (
-        lambda: Lambda(lambda m, x: torch.linalg.solve(m.w + 3 * torch.eye(4), x.mT).tanh(), w=(4, 4)),
+        lambda: Lambda(lambda m, x: torch.linalg.solve(m.w + 3 * torch.eye(4, device=x.device), x.mT).tanh(), w=(4, 4)),
         (2, 4),
     ),
     "cell": (lambda: nn.GRUCell(4, 3), (4,)),

@@ -12,6 +12,7 @@ from tests.capture.penalty_cases import CRITICS, LOSSES, r1, slope_of
 from tests.capture.test_experts import TOKENS, WIDTH, Mixture, sorting
 from tests.oracle import (
     DEVICE,
+    assert_exact,
     assert_same,
     charging,
     clipped_mean,
@@ -191,6 +192,7 @@ def _take_steps(loss, model=None, x=None):
         optimizer.zero_grad()
         loss(model, drawn.to(DEVICE)).backward()
         optimizer.step()
+    engine.get_epsilon(1e-5)  # This reads the checks whose answers are still on a device.
     return engine.ledger.broken
 
 
