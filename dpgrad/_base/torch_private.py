@@ -214,6 +214,20 @@ def saved_by(node: Any, name: str) -> Any:
     return getattr(node, f"_saved_{name}")
 
 
+def saved_without_hooks(node: Any, name: str) -> Any:
+    """Return `saved_by(node, name)`, or None if there is none, it has been freed, or a hook would have to unpack it.
+
+    A checkpoint's hook would recompute its whole function.
+    """
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if raw is not None and raw.unpack_hook is not None:
+        return None
+    try:
+        return getattr(node, f"_saved_{name}", None)
+    except RuntimeError:
+        return None
+
+
 # --- Modules ---
 # `named_parameters()` and its kin are slower, leave out duplicates and None, and give nothing that can be written to.
 

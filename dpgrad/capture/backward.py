@@ -20,12 +20,14 @@ from dpgrad.capture.input_gradients import gradient_of_no_records, is_on_empty_d
 from dpgrad.capture.lone.gradients import LonePass
 from dpgrad.capture.parameters import discard_gradients, find_tracked
 from dpgrad.capture.passes import UNSEEN, Pass, follow_into_later_passes, run_as, running_pass
+from dpgrad.capture.shared.scaling import own_terms, without_shared
 from dpgrad.capture.sources import reaches_records
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.doubts import some_records
 from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.factors import Terms, merged, set_terms, terms_of
 from dpgrad.tracing.lone import lone_rows_among, tag_with
+from dpgrad.tracing.recipes import forget_poolings
 from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.shares import Share, shares_in
@@ -114,6 +116,9 @@ def _judge(roots: list[Tensor], gradients: Sequence[Tensor | None], trains: bool
             shares += own_shares or ()
         doubt = doubt or _doubt_about(root, tag)
     terms: Terms = merged(*terms_by_loss) if terms_by_loss else ()
+    if any(term.shared is not None for term in terms):
+        terms = without_shared(terms)
+        shares = [share._replace(terms=own) for share in shares if (own := own_terms(share.terms))]
     nodes = [root.grad_fn for root in roots if root.grad_fn is not None]
     has_parts = any(share.part is not None for share in shares)
     return Pass(terms, doubt, mixed, roots=nodes, shares=tuple(shares) if has_parts else ())
@@ -162,6 +167,8 @@ def run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call:
         kwargs["allow_unused"] = True  # `call` reads this very dict.
     if trains and not is_nested:
         current.numbers = ()
+        if not kwargs.get("retain_graph"):
+            forget_poolings()
     try:
         result = run_as(backward_pass, call)
     except BaseException as error:

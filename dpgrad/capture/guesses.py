@@ -87,6 +87,11 @@ def without_guesses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tupl
     return substitute(without_guess, args), substitute(without_guess, kwargs)
 
 
+def refuse_ordinary_gradient(shared: Tensor) -> None:
+    """Refuse any gradient of `shared`, whose history has taps, that does not come to it as to a source."""
+    _on_ordinary_gradient(shared, _refuse_shared)
+
+
 def guard_lost_guesses(untagged: list[Tensor]) -> None:
     """Report an ordinary gradient of each of a call's `untagged` tensors that lost its guess to a view or a write."""
     for tensor in untagged:

@@ -3,6 +3,7 @@
 `make_call` runs for every call of a forward pass, so it tests for the rare cases in line.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from dpgrad.capture.rules.class_losses import CLASS_LOSSES, LINEAR_CROSS_ENTROPY
 from dpgrad.capture.rules.joined_means import AVERAGING_CALLS, mean_within_records
 from dpgrad.capture.rules.recurrent import CELL_CALLS, cell
 from dpgrad.capture.rules.sparse_inputs import SPARSE_PRODUCTS, as_dense_product
+from dpgrad.capture.shared.meetings import call_with_public_rows
+from dpgrad.capture.shared.public_passes import is_drawn
 from dpgrad.tracing.addresses import Address
 from dpgrad.tracing.escapes import note_escape, note_out_of_sight
 from dpgrad.tracing.known_values import forget_values
@@ -32,6 +35,11 @@ from dpgrad.tracing.tags import is_private
 
 # These read the tensors in a list as plain numbers.
 _FROM_NUMBERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
+# These tell the caller how many records there are, though it asks for no size.
+_ONE_FOR_EACH_ROW = frozenset(
+    [getattr(torch, f"{name}_like") for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")]
+    + [Tensor.__iter__, Tensor.unbind, torch.unbind, Tensor.split, torch.split, Tensor.expand_as]
+)
 
 
 def _divides_by_size(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -75,8 +83,21 @@ def _address_of(tensor: Tensor) -> int:
     return address
 
 
-def make_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: type[TorchFunctionMode]) -> Any:
-    """Make an intercepted call. If it is made of other calls that must be intercepted, they run under `mode`."""
+def make_call(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: type[TorchFunctionMode], shares: bool = True
+) -> Any:
+    """Make an intercepted call. If it is made of other calls that must be intercepted, they run under `mode`.
+
+    Without `shares`, the results of public passes among its arguments keep their own rows.
+    """
+    drawn = current.drawn
+    if drawn is not None:
+        if func in _ONE_FOR_EACH_ROW and any(map(is_drawn, tensors_in((*args, *kwargs.values())))):
+            drawn.shape_used = True
+        if drawn.public_calls and shares and torch.is_grad_enabled():
+            result = call_with_public_rows(func, args, kwargs, partial(make_call, func, mode=mode, shares=False))
+            if result is not NotImplemented:
+                return result
     if _divides_by_size(func, args, kwargs):
         _note_hidden_size_read(args[0])
 

@@ -267,6 +267,14 @@ def _is_shared_argument(tensor: Tensor, path: Path, batch: Batch) -> bool:
     return checks.sample(path, lambda: _looks_shared(tensor))
 
 
+def _has_size_by_chance(tensor: Tensor, batch: Batch) -> bool:
+    """Return whether the loop cannot have given `tensor` a row for each record, since it does not know their number."""
+    if batch.piece is None or batch.may_be_counted:
+        return False
+    # Where all batches have one size, the loop may have it as a constant. It would use that for noise, not for ids.
+    return batch.piece.draw.sizes_vary or not (tensor.is_floating_point() or seems_random(tensor, batch))
+
+
 def _row_tags(candidates: dict[Path, Tensor], batch: Batch, axis: int, shared: set[Path]) -> dict[int, Tag | None]:
     """Return, by `id`, the rows of the arguments that have the batch's size on `axis`, unless that is by chance.
 
@@ -278,7 +286,9 @@ def _row_tags(candidates: dict[Path, Tensor], batch: Batch, axis: int, shared: s
             shared.add(path)
     tags: dict[int, Tag | None] = {}
     for path, tensor in candidates.items():
-        if path not in shared and not _is_shared_argument(tensor, path, batch) and not _is_learned(tensor):
+        if path in shared or _has_size_by_chance(tensor, batch):
+            continue
+        if not _is_shared_argument(tensor, path, batch) and not _is_learned(tensor):
             tags[id(tensor)] = leading_rows(batch, _record_axis(tensor, axis))
     return tags
 

@@ -17,6 +17,7 @@ from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.grad_samplers.merge import merge
 from dpgrad.grad_samplers.placed import PartGrads, add_placed, place, rescaled
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
+from dpgrad.grad_samplers.shifted import RepeatedGrads, shifted
 from dpgrad.tracing.tags import Batch
 from dpgrad.tracing.unwinding import undoing
 
@@ -56,6 +57,9 @@ class Conventions:
         """Return the factor that turns a record's part of the batch's gradient into the gradient of its own loss."""
         return batch.size if self.loss_reduction == "mean" else 1
 
+
+#: The models that have had a gradient which may be shared by all records. Only their steps look for one.
+sharing_models: "weakref.WeakSet[Conventions]" = weakref.WeakSet()
 
 #: By the `id` of the parameter, and of each tensor that stands in for it. It is read for most torch calls, so it is a
 #: plain dict, where a miss is several times cheaper than in a `WeakValueDictionary`.
@@ -199,7 +203,17 @@ class TrackedParameter:
             self.diverted.append(grads)
             return
         pending = PendingGrad.on(self.parameter, self._zeros)
+        if batch.public is not None and not self.conventions.exposed:
+            self._await_records(pending, batch)
+            pending.put_aside(batch, grads, inputs)
+        else:
+            self.collect(pending, batch, grads, inputs)
+
+    def collect(self, pending: PendingGrad, batch: Batch, grads: SampleGrads, inputs: list[Tensor]) -> None:
+        """Add gradients to `pending` that are known to be those of the records of `batch`."""
         part = None if batch.part_of is None else batch
+        if not pending.has_records and not self.conventions.exposed:
+            pending.batch = None  # Any batch has only stood for the records: see `_await_records`.
         if part is not None or batch.parts:
             pending.note_pass()
         step_batch = batch if part is None or _may_get_own_step(part) else part.whole
@@ -241,6 +255,25 @@ class TrackedParameter:
         scale = self.conventions.factor(batch) / self.conventions.factor(own_batch)
         return add_placed(None, sample * scale, own_batch.positions, batch.size)
 
+    def _await_records(self, pending: PendingGrad, batch: Batch) -> None:
+        """Note that `pending` gets a gradient that may be shared. `batch` stands for the records until theirs come."""
+        sharing_models.add(self.conventions)
+        if pending.batch is None:
+            pending.batch = batch if batch.public is None else batch.public.drawn
+            if TrackedParameter.observer is not None:
+                TrackedParameter.observer(self.conventions, pending)
+
+    def deliver_shared(self, batch: Batch, grad: Tensor) -> None:
+        """Add the gradient of a term that is in every record's loss. `batch` is the last that a model was given."""
+        if self.diverted is not None:
+            self.diverted.append(DenseGrads(grad[None]))
+        elif self.conventions.exposed:
+            self.deliver(batch, RepeatedGrads(grad / max(self.conventions.factor(batch), 1), batch.size), [])
+        else:
+            pending = PendingGrad.on(self.parameter, self._zeros)
+            self._await_records(pending, batch)
+            pending.add_shared(grad)
+
     def _join_batch(self, pending: PendingGrad, batch: Batch) -> None:
         """Note that `pending` gets gradients of `batch`. Raise if it already has those of another batch."""
         if pending.batch is None:
@@ -270,11 +303,18 @@ class TrackedParameter:
                 return None
             grads: SampleGrads = DenseGrads(self._sample_for(batch, grad_sample, pending.batch))
             factor = 1  # `deliver` has applied it already.
+        elif not pending.has_records:
+            factor = self.conventions.factor(batch)
+            return None if pending.shared is None else (RepeatedGrads(pending.shared / factor, batch.size), factor)
         else:
             summands = pending.parts if pending.by_part is None else pending.parts + self._placed(pending, batch)
             grads = self._merged(summands, batch)
             factor = self.conventions.factor(batch)
-        return grads if corrections is None else rescaled(grads, corrections, self.parameter), factor
+        if corrections is not None:
+            grads = rescaled(grads, corrections, self.parameter)
+        if pending.shared is not None:
+            grads = shifted(grads, pending.shared / factor, batch.size)
+        return grads, factor
 
     def _merged(self, summands: list[SampleGrads], batch: Batch) -> SampleGrads:
         return summands[0] if len(summands) == 1 else merge(summands, batch.size, self.parameter.numel())

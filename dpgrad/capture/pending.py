@@ -79,6 +79,10 @@ class PendingGrad(Placeholder):
     passes: "dict[Pass | None, None] | None" = None
     #: The tensors that `parts` will read in the step, each with its version at the time of the backward pass.
     _watched: list[tuple[Tensor, int]]
+    #: The gradient of the terms that are in every record's loss. Unlike `parts`, it is not divided by a mean.
+    shared: Tensor | None = None
+    #: The gradients of public passes, each with its batch, until the step decides whose they are.
+    set_aside: tuple[tuple[Batch, SampleGrads], ...] = ()
     #: Why the gradients must not be used.
     fault: str | None = None
     #: What the report must say if they are used.
@@ -129,6 +133,21 @@ class PendingGrad(Placeholder):
         if self.passes is None:
             self.passes = {} if self.batch is None else {None: None}
         self.passes[running_pass()] = None
+
+    @property
+    def has_records(self) -> bool:
+        """Whether it has gradients that are known to be some records' own."""
+        return bool(self.parts or self.by_part)
+
+    def add_shared(self, grad: Tensor) -> None:
+        """Add to the gradient that every record gets."""
+        self.shared = grad if self.shared is None else self.shared + grad
+
+    def put_aside(self, batch: Batch, grads: SampleGrads, inputs: list[Tensor]) -> None:
+        """Keep the gradients of the public pass `batch` apart from `parts`. `inputs` are as for `collect`."""
+        if type(grads) is not DenseGrads:
+            self._watched += [(tensor, version_of(tensor)) for tensor in inputs]
+        self.set_aside += ((batch, grads),)
 
     def problem(self, name: str) -> str | None:
         """Return why the gradients of the parameter `name` must not be stepped on."""

@@ -24,7 +24,6 @@ from dpgrad.capture.guesses import (
     without_guesses,
 )
 from dpgrad.capture.other_optimizers import note_outsider
-from dpgrad.capture.parameters import PENALTY_REMEDY
 from dpgrad.capture.part_layers import capture_on_part
 from dpgrad.capture.recomputation import refuse_offloaded_input
 from dpgrad.capture.rules.broadcasts import capture_broadcast, is_broadcasting, is_expanding, spread_for_one_record
@@ -36,6 +35,7 @@ from dpgrad.capture.rules.lone_records import takes_ordinary_gradient
 from dpgrad.capture.rules.products import PRODUCTS
 from dpgrad.capture.rules.recurrent import SEQUENCE_CALLS, capture_sequence, is_packed, unpack
 from dpgrad.capture.rules.widened import capture_widened, may_use_fp16
+from dpgrad.capture.shared.totals import capture_with_total, out_of_place
 from dpgrad.capture.sources import Source, UntraceableError, find_source
 from dpgrad.tracing.doubts import by_place
 from dpgrad.tracing.escapes import note_coming_back, note_unseen_fill
@@ -224,11 +224,11 @@ def _route_by_rows(call: CapturedCall, tags: list[Tag], rows: Rows | None) -> An
         return run_uncaptured(call)
 
     name = next(iter(call.sources.values())).name
+    call = out_of_place(call)
     for tag in tags:
         if isinstance(tag, Pooled):
-            remedy = PENALTY_REMEDY.removesuffix(".")
-            reason = f"{tag.reason}, and {name} is used after that, for no record in particular. {remedy}"
-            return _run_as_mixed(call, Mixed(reason))
+            captured = capture_with_total(call, tag)
+            return _run_as_mixed(call, captured) if isinstance(captured, Mixed) else captured
     assert rows is not None
     if scope is not None and scope.batch is not None and scope.batch.join_for_step(rows.batch) is None:
         reason = f"{where()} applies {name} to records from another batch"

@@ -117,6 +117,10 @@ class Source:
         with disable_subclass_torch_function():
             return get_gradient_edge(self.tensor)
 
+    def keep_history(self) -> GradientEdge:
+        """Return the place from which gradients are pulled back. A later write to the tensor does not move it."""
+        return self._edge
+
     def _at(self, edge: GradientEdge) -> "Source":
         """Return a source that pulls gradients back from `edge`, an earlier place in the tensor's history."""
         if edge == self._edge:
@@ -263,9 +267,7 @@ class Source:
         for tracked, leaf, direct in zip(tracked_parameters, leaves, direct_grads, strict=True):
             total = widen(torch.zeros_like(leaf) if direct is None else direct.to_dense())
             for part in from_taps[self.tracked_parameters.index(tracked)]:
-                # This is NaN for a gradient that is not finite. A device's sum would otherwise take that for zero.
-                one_for_each_record = part.squared_norms() * 0 + 1
-                total = total + part.weighted_sum(one_for_each_record)
+                total = total + total_of(part)
             totals.append(total)
         return totals
 
@@ -278,6 +280,13 @@ class Source:
             return torch.autograd.grad(
                 [self._edge], self.leaves(tracked_parameters), [grad], retain_graph=True, allow_unused=True
             )
+
+
+def total_of(grads: SampleGrads) -> Tensor:
+    """Return the sum of `grads` over their records, which is not finite if one of them is not."""
+    # This is NaN for a gradient that is not finite. A device's sum would otherwise take that for zero.
+    one_for_each_record = grads.squared_norms() * 0 + 1
+    return grads.weighted_sum(one_for_each_record)
 
 
 def _pull_chunk(pull: _Pull, grads: SampleGrads, tracked: TrackedParameter, chunk: slice) -> Tensor:
@@ -333,7 +342,8 @@ def _computed_source(tensor: Tensor, through_empty: bool) -> Source | None:
             else:
                 leaves[tracked] = node.variable
         elif hasattr(node, "tapped_rows"):
-            if not node.tapped_rows.guess:
+            public = node.tapped_rows.batch.public
+            if not node.tapped_rows.guess and (public is None or not public.is_shared()):
                 raise UntraceableError
             tapped = True
     # A source gets detached, which would cut off the other leaves. Left attached, it trips the parameters' guards.

@@ -39,6 +39,8 @@ from dpgrad.capture.recomputation import run_in_scope
 from dpgrad.capture.results import hand_out
 from dpgrad.capture.rules.registered import call_with_sampler, has_sampler
 from dpgrad.capture.settings import Settings
+from dpgrad.capture.shared.meetings import with_public_sources
+from dpgrad.capture.shared.public_passes import doubt_about_public_rows, note_tagged_call, note_untagged_call
 from dpgrad.capture.traced_tensors import Traced
 from dpgrad.capture.validation import CHECKED_LAYERS, describe_layer, layer_problem
 from dpgrad.distributed.shards import is_sharded
@@ -237,6 +239,9 @@ class _Call:
         if not must_trace:
             return self._in_scope(Scope(self.module, None, traced=False), arguments)
         with disable_torch_function():
+            public_doubt = None
+            if current.drawn is not None and current.drawn.public_calls:
+                arguments, public_doubt = with_public_sources(arguments)
             known = known_batch(arguments)
         if in_backward():  # A checkpoint is recomputing.
             return self._in_scope(Scope(self.module, known or self.model.last_batch, traced=True), arguments)
@@ -250,11 +255,17 @@ class _Call:
             return self._call_on_lone_record(lone_call, arguments, buffers_before)
 
         with disable_torch_function():
-            doubt = doubt_about_arguments(arguments, known) or self.model.settings.doubt(self.module)
+            # This comes first, since the next line notes the arguments that it does not doubt as public.
+            doubt_if_shared = doubt_about_public_rows(arguments) if known is None else None
+            doubt = doubt_about_arguments(arguments, known) or self.model.settings.doubt(self.module) or public_doubt
             batch_first = self.model.conventions.batch_first
             if known is not None:
                 known.late_checks = self.model.late_checks
             batch, tagged_arguments = declare_batch(self.module, arguments, batch_first, self._shared_arguments)
+            if known is not None:
+                note_tagged_call(known, arguments)
+            elif batch is not None:
+                note_untagged_call(batch, arguments, doubt or doubt_if_shared)
         self.model.late_checks.calls += 1
         if batch is not None:
             batch.late_checks = self.model.late_checks

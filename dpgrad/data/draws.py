@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from dpgrad.data.loader_pass import LoaderPass
     from dpgrad.data.unit_pieces import UnitRows
+    from dpgrad.tracing.loader_memory import LoaderMemory
 
 
 @dataclass(eq=False)
@@ -49,6 +50,11 @@ class Draw:
     def number(self) -> int:
         """Its place in the epoch, from 1."""
         return int(self.position["done"])
+
+    @property
+    def memory(self) -> "LoaderMemory":
+        """What is remembered of its loader's batches from step to step."""
+        return self.source.progress.memory
 
     def note_broken(self, text: str) -> None:
         """Warn of a broken assumption, and record it in the ledger that the draw belongs to."""

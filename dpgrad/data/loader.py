@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import chain, tee
 from typing import Any, Self
 
@@ -21,6 +22,7 @@ from dpgrad.data.fixed_batches import FixedBatches
 from dpgrad.data.loader_pass import LoaderPass
 from dpgrad.data.privacy_unit import PrivacyUnit
 from dpgrad.data.repeats import REPEATED
+from dpgrad.data.tables import tables_of
 from dpgrad.data.unit_pieces import unit_rows
 from dpgrad.distributed.ranks import ALONE, Ranks
 from dpgrad.errors import DpgradError, InvalidArgumentError
@@ -121,6 +123,7 @@ class DPDataLoader(DataLoader[Any]):
         self.sample_rate = stream.sampled_share
         self.expected_batch_size = stream.expected_batch_size
         self._stream = stream
+        stream.progress.memory.tables = partial(tables_of, original.dataset, stream.pool)
         self._feed = _Feed()
         rows, options["collate_fn"] = in_bulk(self.dataset, self.collate_fn, finds_order=stream.units is not None)
         self._fetcher = DataLoader(rows, batch_sampler=self._feed, generator=torch.Generator(), **options)

@@ -16,6 +16,7 @@ from dpgrad.data.loader_pass import SKIPPED, LoaderPass, tick
 from dpgrad.distributed.ranks import ALONE, Ranks
 from dpgrad.errors import DpgradError, PrivacyWarning
 from dpgrad.mechanisms.account import Account
+from dpgrad.tracing.loader_memory import LoaderMemory
 from dpgrad.tracing.tags import Batch
 
 # A finished pass is forgotten after this many ticks, about one for each batch, so that evaluations do not pile up.
@@ -61,6 +62,8 @@ class Progress:
         self.has_repeats = False
         #: Whether the loader fills its batches up with padding.
         self.pads = False
+        #: What terms that all records share are judged by.
+        self.memory = LoaderMemory()
         #: How often a checkpoint has moved the position.
         self.seeks = 0
         #: Where the next epoch starts, after a checkpoint.

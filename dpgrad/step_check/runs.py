@@ -16,6 +16,7 @@ from dpgrad.capture.parameters import DIFFERENT_BATCHES, Conventions, find_track
 from dpgrad.capture.part_losses import judge_parts
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.repeatable import SameChance
+from dpgrad.capture.shared.settling import settle_shared
 from dpgrad.capture.wrapping import wrapped_as
 from dpgrad.data.bulk_fetch import Unchecked
 from dpgrad.data.collate_check.check import CheckedCollate
@@ -257,6 +258,7 @@ class Runner:
 
         Raise where the optimizer would refuse to step on them.
         """
+        settle_shared(filter(None, map(find_tracked, self._trainable)))
         waiting = {}
         batch = None
         for parameter in self._trainable:

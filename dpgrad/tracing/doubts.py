@@ -128,7 +128,9 @@ def doubt_about(
             if exit_:
                 return came_back(exit_, f"`{name}` in {where()}")
 
-    if constants and uses_places(call, inputs, constants, out, batch):
+    # Public rows that all records share have places of their own, such as those of their labels.
+    public = inputs[0].tag.batch.public if isinstance(inputs[0].tag, Rows) else None
+    if constants and (public is None or not public.is_shared()) and uses_places(call, inputs, constants, out, batch):
         return by_place(f"`{name}` in {where()}")
     return None
 

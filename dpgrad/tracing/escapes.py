@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from dpgrad._base.torch_private import disable_torch_dispatch
 from dpgrad.tracing.joined_rows import is_size
+from dpgrad.tracing.loader_memory import LoaderMemory
 from dpgrad.tracing.origins import Origin, is_imported, is_public, note_public, origin_of
 from dpgrad.tracing.readings import note_flag
 from dpgrad.tracing.scope import Read, current, drawn_batch, where
@@ -40,6 +41,28 @@ _DIVIDED = (
 )
 
 
+def _loader_memory() -> LoaderMemory | None:
+    """Return the memory of the loader whose batch was last worked on, even if that has had its step."""
+    draw = None if current.drawn is None else current.drawn.draw
+    return None if draw is None else draw.memory
+
+
+def _remember_exit(how: str, in_bulk: bool, as_reals: bool) -> None:
+    """Remember for later steps that values have left torch, unless they look like the logged loss of one record."""
+    memory = _loader_memory()
+    if memory is None or (memory.left_as_reals if as_reals else memory.left):
+        return
+    if in_bulk or current.scope is not None or not _has_model_run(current.drawn):
+        memory.note_exit(f"{where()} {how}", as_reals)
+
+
+def _has_model_run(batch: Batch | None) -> bool:
+    """Return whether a model has last been called on `batch`, or on public rows beside it."""
+    if batch is None or current.last_batch is None:
+        return False
+    return current.last_batch.whole is batch or bool(batch.public_calls)
+
+
 def note_out_of_sight(tag: Tag | None, how: str, in_bulk: bool = True, as_reals: bool = True) -> None:
     """Note that values with `tag` may now be where the tracer cannot follow them.
 
@@ -47,6 +70,7 @@ def note_out_of_sight(tag: Tag | None, how: str, in_bulk: bool = True, as_reals:
     is False for a single number, and `as_reals` is False for integers and booleans.
     """
     scope = current.scope
+    _remember_exit(how, in_bulk, as_reals)
     if scope is not None:
         scope.escapes[where()] = None
         scope.left_in_bulk |= in_bulk
@@ -75,6 +99,8 @@ def note_escape(tensor: Tensor, number: Any = None) -> None:
         batch = drawn_batch(tag)
         if batch is not None and batch.number_left is None and _is_statistic(tensor, tag, batch):
             batch.number_left = f"{where()} reads a number from the whole batch"
+            if (memory := _loader_memory()) is not None:
+                memory.note_exit(batch.number_left, as_reals=True)
     else:
         note_out_of_sight(
             tag, "takes values of the records out of torch", in_bulk=number is None, as_reals=tensor.is_floating_point()
@@ -89,6 +115,8 @@ def _remember_read(number: float, tag: Tag | None) -> None:
     terms = tag.terms if isinstance(tag, Pooled) else None
     read = Read(number, where(), is_mixed=isinstance(tag, Mixed), terms=terms)
     current.numbers = [*current.numbers, read][-_REMEMBERED:]
+    if (memory := _loader_memory()) is not None:
+        memory.note_number(number, read.reader)
 
 
 def note_coming_back(tensors: Iterable[Tensor]) -> None:
@@ -115,8 +143,7 @@ def _is_statistic(number: Tensor, tag: Tag | None, batch: Batch) -> bool:
     """
     if not number.is_floating_point():
         return False
-    model_has_run = current.last_batch is not None and current.last_batch.whole is batch
-    return isinstance(tag, Mixed) or not model_has_run
+    return isinstance(tag, Mixed) or not _has_model_run(batch)
 
 
 def _is_simple_fraction(number: float) -> bool:
@@ -124,7 +151,7 @@ def _is_simple_fraction(number: float) -> bool:
     return float(Fraction(number).limit_denominator(_SIMPLE_DENOMINATOR)) == number
 
 
-def _looks_computed(number: float, rounding: float = 1e-15) -> bool:
+def looks_computed(number: float, rounding: float = 1e-15) -> bool:
     """Return whether `number` is unlike those that a person types, such as 0.1307 or 1 / 6.
 
     `rounding` is the relative error with which it is stored.
@@ -140,7 +167,7 @@ def _looks_computed(number: float, rounding: float = 1e-15) -> bool:
     return abs(number - nearest_decimal) > tolerance and abs(number - nearest_fraction) > tolerance
 
 
-def _is_pattern(tensor: Tensor) -> bool:
+def is_pattern(tensor: Tensor) -> bool:
     """Return whether `tensor` is one number repeated, as from `ones`, or counts up from 0, as from `arange`."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         return False
@@ -161,14 +188,14 @@ def _may_hold_read_numbers(tensor: Tensor) -> bool:
         return False
     rounding = torch.finfo(tensor.dtype).eps / 2
     with disable_torch_dispatch():
-        if _is_pattern(tensor):
+        if is_pattern(tensor):
             first_value = tensor.flatten()[0].item()
-            return _looks_computed(first_value, rounding)
-        read_numbers = [read.number for read in current.numbers if _looks_computed(read.number)]
+            return looks_computed(first_value, rounding)
+        read_numbers = [read.number for read in current.numbers if looks_computed(read.number)]
         # If the list of reads is full, there may have been any number of them.
         if min(tensor.numel(), _REMEMBERED) <= len(read_numbers):
             first_values = tensor.flatten()[:_REMEMBERED].tolist()
-            return any(_looks_computed(value, rounding) for value in first_values)
+            return any(looks_computed(value, rounding) for value in first_values)
         for number in read_numbers:
             is_close = (tensor - number).abs() <= _LARGEST_EPSILON
             if is_close.any():
@@ -186,7 +213,7 @@ def may_have_come_back(batch: Batch, value: Any) -> str | None:
     if not isinstance(value, Tensor):
         if batch.left and isinstance(value, np.number):
             return exit_
-        if exit_ and isinstance(value, float) and _looks_computed(value):
+        if exit_ and isinstance(value, float) and looks_computed(value):
             return exit_
         return None
 
@@ -196,7 +223,7 @@ def may_have_come_back(batch: Batch, value: Any) -> str | None:
         return exit_ or "a tensor is filled outside of torch's operators"
     if exit_ is not None and not is_public(value):
         # After whole tensors have left, any values could be theirs. After single numbers, only some could.
-        if batch.left and not _is_pattern(value):
+        if batch.left and not is_pattern(value):
             return exit_
         if _may_hold_read_numbers(value):
             return exit_

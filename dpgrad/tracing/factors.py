@@ -3,7 +3,7 @@
 This is what tells a mean from a sum: `losses.sum() / len(x)` is a mean, and `losses.sum() / 64` is not.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -39,6 +39,8 @@ class Term(NamedTuple):
     #: How often a mean over the records has divided it by their number.
     means: int = 0
     factors: tuple[Factor, ...] = ()
+    #: The `SharedTerm` that it is of, if it may be in every record's loss instead of being a total over them.
+    shared: Any = None
 
 
 Terms = tuple[Term, ...]
@@ -83,7 +85,10 @@ def merged(*summands: Terms) -> Terms:
     for terms in summands:
         for term in terms:
             by_identity[id(term)] = term
-    return tuple(by_identity.values())[-_MOST_KEPT:]
+    kept = tuple(by_identity.values())
+    if len(kept) > _MOST_KEPT:  # A penalty on each of many parameters must not push out the records' own terms.
+        kept = tuple(sorted(kept, key=lambda term: term.shared is None))
+    return kept[-_MOST_KEPT:]
 
 
 def multiplied(first: Terms, second: Terms) -> Terms:
@@ -96,13 +101,19 @@ def multiplied(first: Terms, second: Terms) -> Terms:
     for left in first:
         for right in second:
             factors = left.factors + right.factors
-            products.append(Term(left.means + right.means, factors[-_MOST_KEPT:]))
+            products.append(Term(left.means + right.means, factors[-_MOST_KEPT:], left.shared or right.shared))
     return tuple(products[-_MOST_KEPT:])
 
 
 def scaled(terms: Terms, value: float | Tensor, power: int) -> Terms:
     """Return `terms` multiplied by `value`, or with a `power` of -1 divided by it."""
     return multiplied(terms, (Term(0, (Factor(value, power),)),))
+
+
+def pooled_from(terms: Terms, rows: Tag) -> Terms:
+    """Return the `terms` of a total over `rows`, marked as shared if those may be public."""
+    public = rows.batch.public if isinstance(rows, Rows) else None
+    return terms if public is None else multiplied(terms, (Term(shared=public),))
 
 
 def _terms_of_product(call: Operation, inputs: list[Input], constants: list[Constant]) -> Terms:

@@ -9,13 +9,14 @@ from dpgrad._base.devices import is_borrowed
 from dpgrad._base.torch_private import base_of, storage_address, storage_use_count
 from dpgrad.tracing.doubts import doubt_about, is_random_treatment, some_records
 from dpgrad.tracing.escapes import note_out_of_sight
-from dpgrad.tracing.factors import Terms, merged, set_terms, terms_after, terms_of
+from dpgrad.tracing.factors import Terms, merged, pooled_from, set_terms, terms_after, terms_of
 from dpgrad.tracing.known_values import note_copy
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import Origin, origin_of, reads_values, set_origin
 from dpgrad.tracing.picked_parts import picked_part
 from dpgrad.tracing.places import varies_by_record
 from dpgrad.tracing.readings import note_empty_selection
+from dpgrad.tracing.recipes import forget_recipe, note_total
 from dpgrad.tracing.scope import current, drawn_batch, in_custom_function, where
 from dpgrad.tracing.shares import has_shares, part_of, set_shares, shares_after
 from dpgrad.tracing.state_writes import refuse_write_to_state
@@ -151,6 +152,12 @@ def store_tag(
         terms = terms_after(call, inputs, constants, tag)
         if isinstance(tag, Pooled) or tag.batch.part_of is not None:
             tag = _store_shares(call, inputs, constants, out, tag, terms, is_written)
+    if isinstance(tag, Pooled):
+        note_total(call, inputs, constants, out, is_written)
+    elif is_written:
+        forget_recipe(out)
+    if terms is not None and inputs and inputs[0].tensor.ndim and (isinstance(tag, Pooled) or not out.ndim):
+        terms = pooled_from(terms, inputs[0].tag)
 
     if is_written and not fills_storage(out):
         # The rest of the storage keeps its values, so what is known about those must be kept too.

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dpgrad._base.devices import upload
 from dpgrad.tracing.late_checks import EvenDivisors, LateChecks, UnreadCheck
+from dpgrad.tracing.loader_memory import LoaderMemory
 
 
 class BatchDraw(Protocol):
@@ -27,6 +28,10 @@ class BatchDraw(Protocol):
     @property
     def one_by_one(self) -> bool:
         """Whether its loader never yields more than one record at a time."""
+
+    @property
+    def memory(self) -> LoaderMemory:
+        """What is remembered of its loader's batches from step to step."""
 
     def note_broken(self, text: str) -> None:
         """Warn of a broken assumption, and record it in the draw's ledger."""
@@ -99,6 +104,14 @@ class Batch:
     late_checks: LateChecks | None = None
     #: For a whole batch, the checks that the step on it must see through.
     unread_checks: list[UnreadCheck] = field(default_factory=list, repr=False)
+    #: For an anonymous batch whose rows may be public and shared by drawn records, its `PublicPass`.
+    public: Any = None
+    #: How often each place in the loop has called a model on untagged rows beside this batch.
+    public_calls: dict[str, int] = field(default_factory=dict)
+    #: The sizes of the anonymous batches whose rows have been lined up with these records', one to one.
+    paired_counts: frozenset[int] = frozenset()
+    #: Whether the user's code has made something with an item for each record, as `randn_like(x)` does.
+    shape_used: bool = False
     #: For a part, whether the training loop has called a model on it.
     is_model_input: bool = False
     #: For a part, what Python has seen of it.
@@ -115,6 +128,12 @@ class Batch:
     def records(self) -> int:
         """The number of real records: `size` without the padding."""
         return self.size - self.padding
+
+    @property
+    def may_be_counted(self) -> bool:
+        """Whether the user's code may know how many records a drawn batch has."""
+        has_items = self._parts or self.has_text or self.piece.opaque  # A list has a length that no tensor reports.
+        return bool(self.size_read or self.shape_used or self.left or has_items)
 
     @property
     def anonymous(self) -> bool:
@@ -176,11 +195,11 @@ class Batch:
             self.merged = True
             other.merged = True
             return self if other.moment == self.moment else None
-        if other.anonymous:
-            return self
-        if self.anonymous:
-            return other
-        return None
+        if not self.anonymous and not other.anonymous:
+            return None
+        known = self if other.anonymous else other
+        known.whole.paired_counts |= {self.size}
+        return known
 
 
 def _as_range_if_possible(positions: Sequence[int]) -> Sequence[int]:

@@ -13,10 +13,12 @@ from dpgrad.capture.parameters import (
     Conventions,
     TrackedParameter,
     find_tracked,
+    sharing_models,
     unclaimed_parameters,
 )
 from dpgrad.capture.part_losses import Verdict, judge_parts
 from dpgrad.capture.pending import PendingGrad
+from dpgrad.capture.shared.settling import settle_shared
 from dpgrad.data.filler import UNCHECKED_PADDING
 from dpgrad.data.loader_pass import SKIPPED
 from dpgrad.errors import DpgradError
@@ -112,6 +114,8 @@ class ClaimedParameters:
 
         `applied` has the noisy gradients of the last step, which may still be in `p.grad`, by the `id` of `p`.
         """
+        if not sharing_models.isdisjoint(self.models):
+            settle_shared(self._tracked)
         differentiated = got_gradients(self.models)
         note_step(self.models)
         pending: dict[TrackedParameter, PendingGrad] = {}

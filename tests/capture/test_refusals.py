@@ -133,7 +133,6 @@ LOSSES = {
         "norm",
     ),
     "mixup before the model": (lambda m, x, y: m(x + x.flip(0)).mean(), "`flip`"),
-    "weight penalty": (lambda m, x, y: m(x).mean() + m[0].weight.square().sum(), "0.weight.*add_penalty"),
     "penalty alone": (lambda m, x, y: m[0].weight.square().sum(), "0.weight.*add_penalty"),
     "gradient penalty on the whole batch's norm": (
         lambda m, x, y: torch.autograd.grad(m(x.requires_grad_()).sum(), x, create_graph=True)[0].norm(),
@@ -151,6 +150,7 @@ def test_loss_that_is_not_a_sum_over_records_is_refused(name):
 
 
 ACCEPTED = {
+    "weight penalty": lambda m, x, y: m(x).mean() + m[0].weight.square().sum(),
     "equal token counts": lambda m, x, y: F.cross_entropy(*tokens(m, x, y.clamp(min=0)), label_smoothing=0.1),
     "per-record cross-entropy": lambda m, x, y: dpgrad.per_record_cross_entropy(
         m(x).mT, y, torch.tensor([1.0, 5, 9]).double()

@@ -62,7 +62,8 @@ def test_mixing_in_a_model_is_measured_although_training_refuses_it(layer):
 
 def test_a_refused_loop_that_mixes_nothing_gets_the_refusal():
     def penalised(model, batch):
-        (F.cross_entropy(model(batch[0]), batch[1]) + model[0].weight.square().sum()).backward()
+        F.cross_entropy(model(batch[0]), batch[1]).backward()
+        model[0].weight.square().sum().backward()
 
     with pytest.raises(DpgradError, match=r"No record was seen to change another.*add_penalty"):
         verify_step(mlp(), loader(), penalised)

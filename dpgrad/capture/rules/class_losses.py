@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from dpgrad._base.torch_private import dual_level, in_backward, in_function_transform
 from dpgrad.grad_samplers.sample_grads import widen
-from dpgrad.tracing.factors import MEAN, set_terms
+from dpgrad.tracing.factors import MEAN, pooled_from, set_terms
 from dpgrad.tracing.known_values import known_values
 from dpgrad.tracing.late_checks import EvenDivisors
 from dpgrad.tracing.lone import is_lone
 from dpgrad.tracing.propagation import divisors_of, uneven_divisors
+from dpgrad.tracing.recipes import note_pooling
 from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.shares import Share, part_of, set_shares
 from dpgrad.tracing.storage import set_tag, tag_of
@@ -77,10 +79,19 @@ def mean_of_losses(func: Any, losses: Tensor, rows: Rows, arguments: dict[str, A
     if part_of(tag) is not None:
         set_treatment(loss, treatment_of(losses))
     if isinstance(tag, Pooled):
-        set_terms(loss, MEAN)
+        set_terms(loss, pooled_from(MEAN, rows))
+        note_pooling(loss, rows, partial(_portions_of_mean, losses, rows, arguments, in_model), [arguments["target"]])
         if part_of(rows) is not None:
             set_shares(loss, (Share(rows.batch, treatment_of(losses), MEAN),))
     return loss
+
+
+def _portions_of_mean(losses: Tensor, rows: Rows, arguments: dict[str, Any], in_model: bool) -> Tensor:
+    """Return [B]: each record's portion of `mean_of_losses`. Outside a model, all have the same divisor."""
+    weight = None if in_model else arguments["weight"]
+    divisors = _record_totals(divisors_of(arguments["target"], weight, arguments["ignore_index"]), rows)
+    portions = _record_totals(widen(losses), rows) / (divisors * rows.batch.size)
+    return portions.masked_fill(divisors == 0, 0)
 
 
 def _outside_mean(
