@@ -17,7 +17,7 @@ def r1(model, x):
     """The critic's loss and its penalty, from one forward pass."""
     x = x.detach().requires_grad_()
     scores = model(x)
-    return F.softplus(-scores).mean() + 5 * slope_of(scores.sum(), x).square().flatten(1).sum(1).mean()
+    return F.softplus(-scores).mean() + 3.7 * slope_of(scores.sum(), x).square().flatten(1).sum(1).mean()
 
 
 def _critic(*layers, features):
