@@ -28,7 +28,7 @@ from dpgrad.tracing.escapes import note_out_of_sight
 from dpgrad.tracing.factors import Terms, merged, set_terms, terms_of
 from dpgrad.tracing.lone import lone_rows_among, tag_with
 from dpgrad.tracing.recipes import forget_poolings
-from dpgrad.tracing.remedies import ONE_BY_ONE
+from dpgrad.tracing.remedies import DEFAULT_REMEDY
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.shares import Share, shares_in
 from dpgrad.tracing.storage import SCRAMBLED, fills_storage, is_tagged, set_tag, tag_of
@@ -46,10 +46,7 @@ _GRADIENT_KEYWORDS = ("gradient", "grad_tensors", "grad_outputs")
 def mixing_error(tag: Mixed) -> DpgradError:
     """Return the error that refuses a gradient through a value with `tag`."""
     place = " in the model's output or the loss" if tag is SCRAMBLED else ""
-    remedy = tag.remedy or (
-        "Each record must go through the model and the loss on its own, on the axis that batch_first declares, and "
-        f"meet the others only in the final mean or sum. {ONE_BY_ONE}"
-    )
+    remedy = tag.remedy or DEFAULT_REMEDY
     return DpgradError(f"The gradient cannot be split by record: {tag.reason}{place}. {remedy}")
 
 

@@ -12,6 +12,7 @@ from dpgrad.capture.passes import remark_on
 from dpgrad.capture.sources import Source
 from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.sample_grads import DenseGrads, SampleGrads
+from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.tags import Batch
 from dpgrad.tracing.tracer import untraced
 
@@ -37,7 +38,8 @@ def is_wanted_now(accumulator: Any, tracked: TrackedParameter) -> bool:
     except RuntimeError:  # torch raises this for a leaf that `autograd.grad` was asked for.
         raise DpgradError(
             f"torch.autograd.grad() was asked for {tracked.name}, whose gradient is only released with noise. "
-            "Call loss.backward() and optimizer.step(), then read p.grad."
+            "Call loss.backward() and optimizer.step(), then read p.grad. If the loss needs that gradient, as in "
+            f"meta-learning, each record needs a pass of its own. {ONE_BY_ONE}"
         ) from None
     return is_wanted
 

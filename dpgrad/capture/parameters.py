@@ -11,7 +11,6 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from dpgrad.capture.pending import PendingGrad, Zeros
 from dpgrad.capture.reduction import ReductionCheck
-from dpgrad.capture.unattributed import unattributed_gradient
 from dpgrad.capture.user_hooks import defer_hooks, restore_hooks
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.grad_samplers.merge import merge
@@ -106,8 +105,8 @@ def discard_gradients(models: Collection[Conventions]) -> None:
         tracked.discard()
 
 
-#: Is offered each ordinary gradient, as (tracked, leaf, grad), before the guard refuses it. Returns whether it took it.
-TakesOrdinary = Callable[["TrackedParameter", Tensor, Tensor], bool]
+#: Is given each ordinary gradient, as (tracked, leaf, grad). It delivers that as a lone record's, or refuses it.
+JudgeOrdinary = Callable[["TrackedParameter", Tensor, Tensor], None]
 
 
 def _may_get_own_step(part: Batch) -> bool:
@@ -121,13 +120,11 @@ class TrackedParameter:
     #: Called with a model and a placeholder of one of its parameters, when that gets its first gradients.
     observer: ClassVar[Callable[[Conventions, PendingGrad], None] | None] = None
 
-    def __init__(
-        self, parameter: Tensor, name: str, conventions: Conventions, takes_ordinary: "TakesOrdinary | None" = None
-    ) -> None:
+    def __init__(self, parameter: Tensor, name: str, conventions: Conventions, judge_ordinary: JudgeOrdinary) -> None:
         self.parameter = parameter
         self.name = name
         self.conventions = conventions
-        self._takes_ordinary = takes_ordinary
+        self._judge_ordinary = judge_ordinary
         #: Whether it belongs to a TorchScript module.
         self.is_scripted = False
         #: Whether it is an embedding table, which must not be copied for each record.
@@ -152,7 +149,7 @@ class TrackedParameter:
         self.guard()
 
     def guard(self) -> None:
-        """Refuse ordinary gradients from now on. Captured calls send none, so any comes from an uncaptured use."""
+        """Judge ordinary gradients from now on. Captured calls send none, so any comes from an uncaptured use."""
         for key, leaf in self._leaves.items():
             if key not in self._guards and leaf.requires_grad:
                 self._guards[key] = leaf.register_hook(self._make_guard(key))
@@ -166,14 +163,9 @@ class TrackedParameter:
         def judge(grad: Tensor | None) -> None:
             tracked = reference()
             if grad is not None and tracked is not None and tracked.diverted is None:
-                tracked._judge_ordinary(key, grad)
+                tracked._judge_ordinary(tracked, tracked._leaves[key], grad)
 
         return judge
-
-    def _judge_ordinary(self, key: int, grad: Tensor) -> None:
-        """Refuse an ordinary gradient, unless it is that of a lone record."""
-        if self._takes_ordinary is None or not self._takes_ordinary(self, self._leaves[key], grad):
-            self.refuse(unattributed_gradient(self.name, self.is_scripted))
 
     def detach(self) -> None:
         """Leave the parameter as if it had never been wrapped."""

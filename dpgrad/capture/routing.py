@@ -41,6 +41,7 @@ from dpgrad.tracing.doubts import by_place
 from dpgrad.tracing.escapes import note_coming_back, note_unseen_fill
 from dpgrad.tracing.origins import Origin, origin_of
 from dpgrad.tracing.places import is_by_place
+from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.scope import current, where
 from dpgrad.tracing.storage import is_tagged, set_tag, tag_of, write_tag
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows, Tag, is_private, leading_rows
@@ -57,7 +58,7 @@ _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch
 _RAW_KERNEL_REMEDY = (
     "If a raw kernel has computed it, and keeps records apart, use dpgrad.keeps_records_apart on its "
     "autograd.Function or on a layer without trainable parameters around it, and test that with dpgrad.verify. "
-    "Otherwise, compute it with torch's operators."
+    f"Otherwise, compute it with torch's operators. {ONE_BY_ONE}"
 )
 
 

@@ -32,7 +32,6 @@ from dpgrad.capture.escape_probe import Probe
 from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
 from dpgrad.capture.intercept import intercepted
 from dpgrad.capture.lone.calls import LoneCall, LoneCalls
-from dpgrad.capture.lone.gradients import take_ordinary_gradient
 from dpgrad.capture.parameters import Conventions, TrackedParameter, find_tracked, set_aside
 from dpgrad.capture.part_calls import call_on_parts
 from dpgrad.capture.recomputation import run_in_scope
@@ -42,6 +41,7 @@ from dpgrad.capture.settings import Settings
 from dpgrad.capture.shared.meetings import with_public_sources
 from dpgrad.capture.shared.public_passes import doubt_about_public_rows, note_tagged_call, note_untagged_call
 from dpgrad.capture.traced_tensors import Traced
+from dpgrad.capture.unattributed import judge_ordinary_gradient
 from dpgrad.capture.validation import CHECKED_LAYERS, describe_layer, layer_problem
 from dpgrad.distributed.shards import is_sharded
 from dpgrad.errors import DpgradError
@@ -167,7 +167,7 @@ class _Call:
                     tracked.stand_in(parameter)
                     break
         if tracked is None:
-            tracked = TrackedParameter(parameter, name, self.model.conventions, take_ordinary_gradient)
+            tracked = TrackedParameter(parameter, name, self.model.conventions, judge_ordinary_gradient)
         tracked.conventions = self.model.conventions
         tracked.guard()
         return tracked

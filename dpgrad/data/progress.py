@@ -17,6 +17,7 @@ from dpgrad.distributed.ranks import ALONE, Ranks
 from dpgrad.errors import DpgradError, PrivacyWarning
 from dpgrad.mechanisms.account import Account
 from dpgrad.tracing.loader_memory import LoaderMemory
+from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.tags import Batch
 
 # A finished pass is forgotten after this many ticks, about one for each batch, so that evaluations do not pile up.
@@ -258,7 +259,7 @@ class Progress:
             raise DpgradError(
                 f"The private loader drew {drawn.size} records, but the model was given {size} rows on "
                 "its batch axis, so rows cannot be taken for records. Pass one row per record, on the axis that "
-                "batch_first declares, and fold tokens or views into that axis inside the model."
+                f"batch_first declares, and fold tokens or views into that axis inside the model. {ONE_BY_ONE}"
             )
 
     def _choose(self, fitting: list[Batch]) -> Batch:

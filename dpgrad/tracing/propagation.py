@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dpgrad._base.torch_private import PACK_PADDED, TO_COPY
+from dpgrad.tracing.advice import is_called_by_monai
 from dpgrad.tracing.axis_rules import AVERAGED, SUMMED, axis_rule, loss_reduction
 from dpgrad.tracing.common_entries import without_common_entries
 from dpgrad.tracing.device_rules import FUSED_RNNS, rnn_rows
@@ -14,6 +15,7 @@ from dpgrad.tracing.grouped_products import GROUPED_PRODUCTS, grouped_rows
 from dpgrad.tracing.index_rules import SELECTION_RULES, moved_whole_rows, sorted_rows
 from dpgrad.tracing.known_values import known_values
 from dpgrad.tracing.operation import Input, Operation
+from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.row_matching import UNKNOWN
 from dpgrad.tracing.storage import SCRAMBLED
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, by_record, is_even
@@ -52,7 +54,7 @@ def _without_rule(call: Operation, where: Where) -> Mixed:
         declare = "call it in a layer without trainable parameters, declare that with dpgrad.keeps_records_apart"
     else:
         declare = f'declare that with dpgrad.keeps_records_apart("{operator.full_name}")'
-    remedy = f"If it does, {declare}, and test it with dpgrad.verify. Otherwise, use code that works within a record."
+    remedy = f"If it does, {declare}, and test it with dpgrad.verify. {ONE_BY_ONE}"
     return Mixed(reason, unknown=True, remedy=remedy)
 
 
@@ -116,9 +118,16 @@ def divisors_of(target: Tensor, weight: Tensor | None, ignore_index: int) -> Ten
 def uneven_divisors(loss: str, weighted: bool) -> Mixed:
     """Return the tag of a mean cross-entropy to whose divisor the records add different amounts."""
     counted = "class weights" if weighted else "tokens"
+    # The hint is a part of the reason, since a device's late check keeps only that.
+    hint = "dpgrad.per_record_cross_entropy averages within each record"
+    if weighted and is_called_by_monai():
+        hint = (
+            "in place of MONAI's DiceCELoss(weight=w), use DiceFocalLoss(weight=w), or add "
+            "dpgrad.per_record_cross_entropy(logits, labels.squeeze(1).long(), w) to DiceLoss(weight=w)"
+        )
     return Mixed(
         f"the loss `{loss}` divides by the whole batch's total of {counted}, so each "
-        "record rescales the others (dpgrad.per_record_cross_entropy averages within each record)"
+        f"record rescales the others ({hint})"
     )
 
 

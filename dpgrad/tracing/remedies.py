@@ -6,8 +6,15 @@ ONE_BY_ONE = (
     "its own, which takes several times as long as a batched step, and more on a GPU. "
     "With a privacy_unit, that needs max_rows=1, or a dataset with one item for each unit."
 )
+#: The same, where the records have been seen to meet.
+ONE_BY_ONE_FOR_TOTALS = f"{ONE_BY_ONE} What is now computed over the batch is then computed over one record."
 #: For a computation in which the records are meant to meet.
 COUPLED = (
-    "The records really depend on each other here, so none has a gradient of its own to clip. "
-    "max_physical_batch_size=1 would run, but would change the meaning, since each record would meet only itself."
+    "Such a loss really couples the records, so none has a gradient of its own to clip. One record in each piece would "
+    "change its meaning rather than fix it, since each record would meet only itself."
+)
+#: For a refusal that has no remedy of its own.
+DEFAULT_REMEDY = (
+    "In a batch, the records must stay on the axis that batch_first declares, and meet only in the final mean or sum. "
+    f"{ONE_BY_ONE_FOR_TOTALS}"
 )

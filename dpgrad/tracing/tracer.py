@@ -15,6 +15,7 @@ from dpgrad._base.torch_private import (
     disable_torch_function,
     has_own_kernel,
 )
+from dpgrad.tracing.advice import with_advice
 from dpgrad.tracing.axis_rules import axis_rule
 from dpgrad.tracing.copied_views import COPIED_VIEWS, copy_of_view
 from dpgrad.tracing.declarations import argument_rows, declared_operators, result_tags
@@ -246,6 +247,8 @@ def _run_and_tag(
         followed = None if joined_batch is None else follow_indices(call, joined_batch, inputs, constants, out)
         if inputs and followed is None:
             tag, used_inputs = _tag_and_its_inputs(call, inputs, private_inputs, outputs, position)
+        if isinstance(tag, Mixed):
+            tag = with_advice(call, used_inputs, tag)
         if used_inputs is private_inputs:
             # A tensor whose guessed rows did not hold is a constant like any other.
             wrong_guesses = [Constant(given.name, given.tensor) for given in inputs if not is_private(given.tag)]
