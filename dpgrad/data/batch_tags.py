@@ -33,10 +33,15 @@ from dpgrad.data.batch_parts import (
 from dpgrad.data.no_numbers import NoScalarTensors, no_numbers
 from dpgrad.data.no_tensors import NoTensors
 from dpgrad.tracing.joined_rows import joined_rows, offsets_into
-from dpgrad.tracing.remedies import ONE_BY_ONE
+from dpgrad.tracing.remedies import ONE_BY_ONE, ONE_BY_ONE_FOR_TOTALS
 from dpgrad.tracing.storage import fills_storage, set_tag
 from dpgrad.tracing.tags import Batch, Mixed, Rows, Tag, leading_rows
 
+_COLLATE_REMEDY = (
+    "Compute each record's values in the dataset, from that record and public data alone. Mixup and CutMix across the "
+    "batch really couple the records, and one record in each piece would turn them off rather than fix them. "
+    f"For anything else: {ONE_BY_ONE_FOR_TOTALS}"
+)
 _CONCATENATED = Mixed(
     "the collate function joins the records end to end, in rows that are not those which each record gets alone",
     concatenated=True,
@@ -147,7 +152,7 @@ class Tagger:
         """
         doubt = self._doubt if finding is None else finding.reason
         if finding is not None and finding.certain:
-            tag = Mixed(finding.reason)
+            tag = Mixed(finding.reason, remedy=_COLLATE_REMEDY)
         elif doubt is not None and isinstance(tag, Rows):
             tag = tag._replace(doubt=doubt)
 
