@@ -167,9 +167,11 @@ def members(value: Any) -> dict[Any, Any] | None:
 
 def _is_code(value: Any) -> bool:
     """Return whether `value` is a function or is used as one. A PyG graph can be called too, but has keys and items."""
-    if not callable(value):
-        return False
-    return isinstance(value, nn.Module) or not (hasattr(type(value), "keys") and hasattr(type(value), "__getitem__"))
+    return callable(value) and (isinstance(value, nn.Module) or not _has_keyed_items(value))
+
+
+def _has_keyed_items(value: Any) -> bool:
+    return hasattr(type(value), "keys") and hasattr(type(value), "__getitem__")
 
 
 def is_sequence(value: Any) -> bool:
@@ -237,7 +239,7 @@ def replaced(container: Any, changes: dict[Any, Any]) -> Any:
             object.__setattr__(duplicate, key, item)  # This also works on a frozen dataclass.
     # An object's items may refer back to it, as a PyG graph's stores do. Its own way of copying links them anew.
     is_object = not isinstance(duplicate, (MutableMapping, deque, np.ndarray))
-    return copy.copy(duplicate) if is_object and callable(duplicate) else duplicate
+    return copy.copy(duplicate) if is_object and _has_keyed_items(duplicate) else duplicate
 
 
 # --- Copying records ---

@@ -137,7 +137,7 @@ def _from_stand_in(gap: Gap, stand_in: StandIn, filler: Batch) -> Any:
     empty, full = gap.value, stand_in.full
     if isinstance(empty, PackedSequence):
         full = full.to(empty.data.device)
-        data = _tagged_like(full.data, empty.data, packed_rows(full, filler))
+        data = _tagged_like(full.data, empty.data, packed_rows(full, filler, stand_in.owners))
         return PackedSequence._make((data, *full[1:]))
     dense = as_dense_tensor(full)
     if not isinstance(empty, Tensor):

@@ -54,12 +54,14 @@ def record_rows(batch: Batch, record: int) -> Rows:
     return leading_rows(batch.part(range(record, record + 1)))
 
 
-def packed_rows(packed: PackedSequence, batch: Batch) -> Rows | None:
-    """Return the rows of the data of `packed`, which has a sequence for each record."""
+def packed_rows(packed: PackedSequence, batch: Batch, sequence_owners: Tensor | None = None) -> Rows | None:
+    """Return the rows of the data of `packed`. Without `sequence_owners`, it has one sequence for each record."""
     if batch.size <= 1:
         return leading_rows(batch)
-    places = torch.arange(batch.size, device="cpu")
+    places = torch.arange(int(packed.batch_sizes[0]), device="cpu")
     longest_first = places if packed.sorted_indices is None else packed.sorted_indices.cpu()
+    if sequence_owners is not None:
+        longest_first = sequence_owners[longest_first]
     # The data holds one time step after another, each with a row for every sequence that has not yet ended.
     has_not_ended = places < packed.batch_sizes[:, None]
     owners = longest_first.expand_as(has_not_ended)[has_not_ended]

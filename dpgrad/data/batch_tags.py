@@ -80,8 +80,8 @@ class Tagger:
         finding = self._findings.get(part.path)
         if part.kind is Kind.ITEMS and len(value) == self._batch.size:
             return self._tagged_items(part)
-        if part.kind is Kind.PACKED and part.records == self._batch.size:
-            return self._tagged_packed(value, finding)
+        if part.kind is Kind.PACKED and (part.records == self._batch.size or self._has_known_owners(part)):
+            return self._tagged_packed(part, finding)
 
         mixes_records = finding is not None and finding.certain
         if can_be_tagged(value) and (self._has_records(part) or mixes_records):
@@ -104,12 +104,12 @@ class Tagger:
         if part.kind is Kind.ITEMS and type(empty) in (list, tuple) and part.value:
             empty = self._with_item_type(empty, part.value[0])
         if part.kind not in (Kind.FIXED, Kind.UNKNOWN):
-            stand_in = StandIn(_last_name_in(part.path), empty, part.value, part.axis, *self._joined_stand_in(part))
+            stand_in = StandIn(_last_name_in(part.path), empty, part.value, part.axis, *self._owners_and_doubt(part))
             self._batch.stand_ins.append(stand_in)
         return empty
 
-    def _joined_stand_in(self, part: Part) -> tuple[Tensor | None, str | None]:
-        """Return the owners of the rows of a joined stand-in and the doubt about them, or None for each."""
+    def _owners_and_doubt(self, part: Part) -> tuple[Tensor | None, str | None]:
+        """Return the record of each row of a joined `part` and the doubt about those rows, or None for each."""
         rows = self._joined.get(part.path)
         return (None, None) if rows is None else (torch.from_numpy(rows.owners), _doubt_about_offsets(rows))
 
@@ -121,6 +121,10 @@ class Tagger:
         if isinstance(item, (int, np.integer, np.bool_)):
             return no_numbers(empty, item)
         return empty
+
+    def _has_known_owners(self, part: Part) -> bool:
+        """Return whether the record of each row of `part` is known, however many rows it has."""
+        return self._batch.size == 1 or part.path in self._joined
 
     def _has_records(self, part: Part) -> bool:
         """Return whether `part` is known to hold the records' values."""
@@ -172,9 +176,17 @@ class Tagger:
         set_tag(tagged, tag)
         return watch(tagged.requires_grad_(tensor.requires_grad))
 
-    def _tagged_packed(self, packed: PackedSequence, finding: Finding | None) -> PackedSequence:
-        """Tag the data of `packed` with its records, and its sizes and indices as constants."""
-        fields: list[Tensor | None] = [self._with_tag(packed.data, packed_rows(packed, self._batch), finding)]
+    def _tagged_packed(self, part: Part, finding: Finding | None) -> PackedSequence:
+        """Tag the data of a packed sequence with its records, and its sizes and indices as constants."""
+        batch = self._batch
+        packed = part.value
+        sequence_owners, _ = self._owners_and_doubt(part)
+        rows = packed_rows(packed, batch, sequence_owners)
+        # Its data has any number of rows for each record, which makes the batch a joined one.
+        batch.row_counts = batch.row_counts or ()
+        if rows is not None and batch.size > 1:
+            batch.row_counts += (torch.bincount(rows.row_owners(len(packed.data)), minlength=batch.size),)
+        fields: list[Tensor | None] = [self._with_tag(packed.data, rows, finding)]
         for tensor in packed[1:]:
             fields.append(None if tensor is None else self._with_tag(tensor, self._constant_tag(), None))
         return PackedSequence._make(fields)

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import BatchSampler, DataLoader, Subset
+from torch.utils.data import BatchSampler, DataLoader, Subset, default_collate
 
 from dpgrad.capture.repeatable import seed_everything
+from dpgrad.data.batch_parts import Ownership
 from dpgrad.data.bulk_fetch import fetch_and_collate, fetches_records
+from dpgrad.data.collate_check.check import CheckedCollate
 from dpgrad.data.loader import DPDataLoader, stream_of
 from dpgrad.data.records import Pool, records_of
 from dpgrad.errors import InvalidArgumentError
@@ -64,6 +66,24 @@ class Records:
         self._shapes = {index: [array.shape for array in fields.values()] for index, fields in surveyed.items()}
         #: A dataset with a generator of its own cannot be seeded. For such a one, this keeps each row as first read.
         self._first_reads: dict[int, Any] | None = None if self._reads_repeatably() else {}
+        self._joins_records = self._gives_several_rows()
+
+    def _gives_several_rows(self) -> bool:
+        """Return whether the collate function gives one of the extreme records, or of a few others, several rows."""
+        if self.collate is default_collate:
+            return False
+        rows = self._read(self.indices[-8:])
+        try:
+            return CheckedCollate(self.collate, "")(rows).ownership is not None
+        except Exception:  # The trials will meet this error again, and report it.
+            return False
+
+    def ownership(self, rows: list[Any]) -> Ownership | None:
+        """Return the record of each row that `rows` are collated to, if a record may have several."""
+        if not self._joins_records:
+            return None
+        copies = [copy_record(row, {}) for row in rows]
+        return CheckedCollate(self.collate, "")(copies).ownership
 
     def _survey(self, pool: Pool) -> dict[int, Fields]:
         """Return the fields of a fixed random sample of the rows in `pool`."""

@@ -18,6 +18,7 @@ from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.repeatable import SameChance
 from dpgrad.capture.shared.settling import settle_shared
 from dpgrad.capture.wrapping import wrapped_as
+from dpgrad.data.batch_parts import Checked
 from dpgrad.data.bulk_fetch import Unchecked
 from dpgrad.data.collate_check.check import CheckedCollate
 from dpgrad.data.filler import UNTRACED_PADDING
@@ -148,9 +149,11 @@ class Runner:
         with self._fresh_start(conditions, len(picks)) as monitor, wrapped_as(self._model, self._conventions):
 
             def collate(rows: list[Any]) -> Any:
+                with monitor.stage(_COLLATE_STAGE):
+                    ownership = self._records.ownership(rows)
                 monitor.draws.clear()  # The loader also collates batches of its own, to learn their layout.
                 with monitor.stage(_COLLATE_STAGE):
-                    return self._records.collate(rows)
+                    return Checked(self._records.collate(rows), findings={}, ownership=ownership)
 
             rows: Any = self._records.fetch(picks)
             # At a rate of 1, the loader yields one batch with all the rows, tagged as in training.

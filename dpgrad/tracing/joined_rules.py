@@ -14,7 +14,7 @@ from dpgrad.tracing.doubts import by_place
 from dpgrad.tracing.joined_rows import LARGEST_INDEX, Offsets, offsets_into, owners_of_counts
 from dpgrad.tracing.known_values import values_on_host
 from dpgrad.tracing.operation import Constant, Input, Operation
-from dpgrad.tracing.places import varies_by_record
+from dpgrad.tracing.places import is_by_place, varies_by_record
 from dpgrad.tracing.row_matching import input_tag
 from dpgrad.tracing.scope import where
 from dpgrad.tracing.tags import Batch, Mixed, Rows, Tag, leading_rows, rows_with_owners
@@ -134,7 +134,7 @@ def _gather(call: _Call) -> Followed | None:
     """Follow `source[index]`, `index_select` and `gather` along the rows."""
     found = _axis_and_index(call.operation)
     if found is None:
-        return None
+        return _pick_at_random(call)
     dim, index = found
     source = call.operation.get("self")
     source_rows = call.rows(source)
@@ -173,6 +173,21 @@ def _gather_by_constant(call: _Call, source_rows: Rows, dim: int, index: Tensor)
     if not takes_each_once and not repeats:
         return None
     return call.result(rows_with_owners(call.batch, dim, source_owners[entries[:, 0]]), index)
+
+
+def _pick_at_random(call: _Call) -> Followed | None:
+    """Follow `source[mask]` along the rows, for an untagged mask that treats all alike, as in dropping edges."""
+    masks = [(axis, mask) for axis, mask in enumerate(call.operation.get("indices") or ()) if mask is not None]
+    source = call.operation.get("self")
+    rows = call.rows(source)
+    if rows is None or len(masks) != 1 or len(call.inputs) != 1:
+        return None
+    dim, mask = masks[0]
+    if rows.guess or rows.axis != dim or mask.dtype is not torch.bool or mask.ndim != 1:
+        return None
+    if is_by_place(mask, rows.on(0), call.batch, source.requires_grad):
+        return None
+    return call.result(rows_with_owners(call.batch, dim, rows.row_owners(len(mask))[values_on_host(mask)]), mask)
 
 
 def _scatter(call: _Call) -> Followed | None:

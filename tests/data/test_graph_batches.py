@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dpgrad
-from tests.data.joined import assert_exact_when_collated, private, step
+from tests.data.joined import assert_exact_when_collated, private, step, whole_sum
 
 # The numbers of nodes and of edges. Some graphs have no edges, and some batches as many edges as nodes.
 SIZES = ((3, 4), (1, 0), (4, 3), (2, 2), (5, 7), (3, 0), (2, 1), (4, 4))
@@ -225,3 +225,28 @@ def test_an_empty_draw_has_no_graphs(pyg):
     _, _, loader = private(Net(convolve), as_data(pyg), collater(pyg), batch_size=1)
     batch = next(batch for batch in loader if not len(batch.y))
     assert (batch.num_graphs, batch.num_nodes, batch.num_edges) == (0, 0, 0)
+
+
+def test_graphs_with_two_kinds_of_nodes_are_exact(pyg):
+    def record(authors, links):
+        graph, papers = pyg.data.HeteroData(), 1 + links % 3
+        graph["author"].x = reals(authors, 4)
+        graph["paper"].x = reals(papers, 4)
+        ends = torch.randint(authors, (links,)), torch.randint(papers, (links,))
+        graph["author", "wrote", "paper"].edge_index = torch.stack(ends)
+        graph["paper"].y = torch.randint(3, (papers,))
+        return graph
+
+    def loss(model, batch):
+        scores = model((batch["author"].x, batch["paper"].x), batch["author", "wrote", "paper"].edge_index)
+        return F.cross_entropy(scores, batch["paper"].y)
+
+    model = pyg.nn.SAGEConv((4, 4), 3).double()
+    assert_exact_when_collated(model, [record(*sizes) for sizes in SIZES], collater(pyg), loss)
+
+
+def test_edges_may_be_dropped_at_random(pyg):
+    def body(net, h, graph):
+        return net.conv(h, pyg.utils.dropout_edge(graph.edge_index, 0.3)[0])
+
+    whole_sum(Net(body, conv=pyg.nn.SAGEConv(4, 4)), as_data(pyg), collater(pyg), node_loss, 1.0)

@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
+from torch.utils.data import DataLoader
 
 import dpgrad
-from tests.data.joined import assert_exact_when_collated, private, step, whole_sum
+from tests.data.joined import assert_exact_when_collated, grads_alone, private, step, whole_sum
+from tests.oracle import assert_same
 
 COUNTS = (1, 3, 2, 2, 5, 1, 4, 2)
 
@@ -178,3 +180,54 @@ def test_a_sum_over_the_number_of_all_rows_is_reported():
     model, optimizer, loader = private(mlp(), users((1, 3, 2, 2)), end_to_end)
     with pytest.warns(dpgrad.PrivacyWarning, match="number of rows in the whole batch"):
         step(model, optimizer, lambda model, b: model(b[0]).sum() / len(b[0]), next(iter(loader)))
+
+
+def test_several_packed_sequences_for_each_record_are_exact():
+    def collate(records):
+        sequences = [sequence for x, _ in records for sequence in (x, x.flip(0)[:2])]
+        return pack_sequence(sequences, False), torch.stack([y[0] for _, y in records]).repeat_interleave(2)
+
+    assert_exact_when_collated(Tagger(4, 3).double(), users(), collate, cross_entropy)
+
+
+def test_a_mean_over_the_steps_of_a_packed_sequence_is_each_records_own():
+    def collate(records):
+        return tuple(pack_sequence(list(field), False) for field in zip(*records, strict=True))
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0])[0].data, batch[1].data)
+
+    assert_exact_when_collated(nn.GRU(4, 3).double(), users(), collate, loss)
+
+
+@pytest.mark.parametrize("with_end", [False, True])
+def test_unequal_numbers_of_bags_are_exact(with_end):
+    def collate(records):
+        bags = [bag for own_bags, _ in records for bag in own_bags]
+        offsets = torch.tensor([0, *map(len, bags)]).cumsum(0)
+        return torch.cat(bags), offsets if with_end else offsets[:-1], torch.cat([y for _, y in records])
+
+    records = [([torch.randint(9, (1 + (n + k) % 3,)) for k in range(n)], torch.randint(3, (n,))) for n in COUNTS]
+    model = nn.EmbeddingBag(9, 3, include_last_offset=with_end).double()
+    assert_exact_when_collated(model, records, collate, lambda model, b: F.cross_entropy(model(b[0], b[1]), b[2]))
+
+
+def test_pieces_keep_each_records_rows_together():
+    model, records = mlp(), users()
+    in_pieces = whole_sum(model, records, end_to_end, cross_entropy, 0.3, max_physical_batch_size=3)
+    assert_same(in_pieces, whole_sum(model, records, end_to_end, cross_entropy, 0.3))
+
+
+def test_a_unit_gets_the_mean_of_its_records_that_the_collate_function_has_sorted():
+    model, records, ids = mlp(), users(), torch.tensor([0, 1, 0, 2, 1, 3, 3, 0])
+    grads = grads_alone(model, records, end_to_end, cross_entropy)
+    unit = dpgrad.PrivacyUnit(ids, max_rows=3)
+    model, optimizer, loader = private(model, records, longest_first, 1e9, 4, privacy_unit=unit)
+    expected = {name: sum(grad[ids == each].mean(0) for each in range(4)) / 4 for name, grad in grads.items()}
+    assert_same(step(model, optimizer, cross_entropy, next(iter(loader))), expected)
+
+
+@pytest.mark.exhaustive
+def test_verify_step_passes_unequal_rows():
+    loader = DataLoader(users(), 4, collate_fn=end_to_end)
+    assert str(dpgrad.verify_step(mlp(), loader, lambda m, b: cross_entropy(m, b).backward())).startswith("Passed")

@@ -16,7 +16,7 @@ from dpgrad.capture.rules.layers import ids_by_record
 from dpgrad.capture.taps import tap
 from dpgrad.grad_samplers.embedding import lookup_grads
 from dpgrad.grad_samplers.sample_grads import SampleGrads, widen
-from dpgrad.tracing.joined_rows import Offsets
+from dpgrad.tracing.joined_rows import Offsets, owners_of_counts
 from dpgrad.tracing.known_values import values_on_host
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.storage import set_tag, tag_of
@@ -53,11 +53,14 @@ def _bag_rows(entry_tags: list[Tag | None], offsets_tag: Tag | None, bag_of: Ten
     `entry_tags` are the tags of the indices and, if there are any, of their weights. `bag_of` is on the CPU.
     """
     known_rows = [tag for tag in (*entry_tags, offsets_tag) if isinstance(tag, Rows)]
+    doubt = next((tag.doubt for tag in known_rows if tag.doubt and not _are_offsets(tag, offsets_tag)), None)
+    joined_rows = _joined_bag_rows(entry_tags, offsets_tag, bag_of, bags)
+    if joined_rows is not None:
+        return joined_rows.doubted(doubt)
     batch = _batch_of_bags(known_rows, bags)
     if batch is None:
         return None
     bags_per_record = bags // max(batch.size, 1)
-    doubt = next((tag.doubt for tag in known_rows if tag.doubt and not _are_offsets(tag, offsets_tag)), None)
     rows = leading_rows(batch, inner=bags_per_record).doubted(doubt)
 
     entry_owners = rows.row_owners(bags)[bag_of]
@@ -71,6 +74,22 @@ def _bag_rows(entry_tags: list[Tag | None], offsets_tag: Tag | None, bag_of: Ten
     if offsets_tag.guess and offsets_tag.axis is None:
         return rows  # The loader's offsets that include the end, which have no row for each record.
     return None if rows.join(offsets_tag) is None else rows
+
+
+def _joined_bag_rows(entry_tags: list[Tag | None], offsets_tag: Tag | None, bag_of: Tensor, bags: int) -> Rows | None:
+    """Do `_bag_rows` for a joined batch, whose records have as many bags as they have rows in one of its parts."""
+    ids_tag = entry_tags[0]
+    if not isinstance(ids_tag, Rows) or ids_tag.batch.size < 2 or ids_tag.batch.row_counts is None:
+        return None
+    batch = ids_tag.batch
+    if isinstance(offsets_tag, Rows) and offsets_tag.batch is batch and not offsets_tag.guess:
+        candidates = [offsets_tag.row_owners(bags)]
+    else:
+        candidates = [owners_of_counts(counts) for counts in ids_tag.batch.row_counts if counts.sum() == bags]
+    for owners in candidates:
+        if all(_fits_owners(tag, batch, owners[bag_of]) for tag in entry_tags):
+            return rows_with_owners(batch, 0, owners)
+    return None
 
 
 def _are_offsets(rows: Rows, offsets_tag: Tag | None) -> bool:

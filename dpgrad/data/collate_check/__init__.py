@@ -5,6 +5,7 @@
 - `replays.py` takes over if the function draws random numbers.
 - `row_order.py` finds which record each row is, if the rows belong to privacy units.
 - `joined_check.py` takes over if a record may have several rows, and `row_owners.py` finds the record of each.
+  `row_plan.py` learns to predict that from the records' shapes.
 - `trials.py` makes the extra calls of the function, and `state.py` undoes their side effects.
 - `columns.py` compares the results.
 

@@ -16,6 +16,7 @@ from dpgrad.data.batch_parts import EVERY_PART, Checked, Finding, Findings, Owne
 from dpgrad.data.collate_check.columns import Columns, same
 from dpgrad.data.collate_check.joined_check import Explained, JoinedCheck
 from dpgrad.data.collate_check.row_order import RowOrder
+from dpgrad.data.collate_check.row_plan import RowPlan
 from dpgrad.data.collate_check.spot_check import SpotCheck
 from dpgrad.data.collate_check.state import Snapshot
 from dpgrad.data.collate_check.trials import Trials
@@ -51,6 +52,7 @@ class CheckedCollate:
         self._reuses_memory = False
         #: Whether it has been seen to give a record several rows.
         self._joins_records = False
+        self._plan = RowPlan()
         #: The parts that have been seen to depend on random numbers.
         self._random_parts: set[Path] = set()
         #: The parts that have come out differently for the same records and the same random state.
@@ -142,12 +144,17 @@ class CheckedCollate:
             # Records without rows can make up for those with several, so that the shapes give nothing away.
             if not findings or not any(0 in sizes for sizes in trials.extents):
                 return findings, None
+        elif not thorough:
+            predicted = self._plan.predict(trials, real, self._choose_spots(trials.records, _SPOTS))
+            if predicted is not None:
+                return {}, predicted
 
         joined = JoinedCheck(trials, value)
         self._joins_records |= joined.has_several_rows
         explained = joined.explained() if self._joins_records else None
         if explained is None:
             return self._spot_check(trials, real, thorough), None
+        self._plan.learn(trials, explained)
         return self._findings_on_others(trials, real, explained), explained.ownership
 
     def _spot_check(self, trials: Trials, real: Columns, thorough: bool) -> Findings:

@@ -50,9 +50,8 @@ class Columns:
         self.offsets: dict[Path, list[Any]] = {}
         #: The parts that are the same size for any number of records.
         self.fixed: dict[Path, Any] = {}
-        #: Those of `rows` that are offsets which include the end, and those that are packed sequences.
+        #: Those of `rows` that are offsets which include the end.
         self.bounds: set[Path] = set()
-        self.packed: set[Path] = set()
         for part in parts:
             self._add(part)
         if self.joined:
@@ -67,8 +66,8 @@ class Columns:
                 self.fixed[part.path] = _as_numpy(value)
         elif part.kind is Kind.PACKED:
             padded, _ = pad_packed_sequence(value, batch_first=True)
-            self.rows[part.path] = _as_numpy(padded)
-            self.packed.add(part.path)
+            columns = self.rows if part.records == self.size else self.joined
+            columns[part.path] = _as_numpy(padded)
         elif is_collection(value):
             if part.records == self.size:
                 items = value.values() if isinstance(value, Mapping) else value

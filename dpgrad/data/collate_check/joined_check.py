@@ -12,7 +12,7 @@ import numpy as np
 from dpgrad.data.batch_parts import Ownership, PartRows, Path
 from dpgrad.data.collate_check.columns import Columns, same
 from dpgrad.data.collate_check.replays import groups_of, with_others_replaced
-from dpgrad.data.collate_check.row_owners import has_own_rows, owners_by_value, shifts_of, starts_of, usual_owners
+from dpgrad.data.collate_check.row_owners import has_own_rows, owners_by_value, shifts_of, targets_of, usual_owners
 from dpgrad.data.collate_check.trials import Trials
 
 
@@ -22,6 +22,34 @@ class Explained(NamedTuple):
     ownership: Ownership
     #: The parts that do not hold just what the records give them alone.
     others: set[Path]
+
+
+class Single(NamedTuple):
+    """What a record gets alone."""
+
+    columns: Columns
+    #: Its rows or items in each part that grows.
+    shares: dict[Path, Any]
+
+
+def collated_alone(trials: Trials, place: int, real: Columns, rewind: bool) -> Single | None:
+    """Return what the record at `place` gets without the others, or None if the function fails on it."""
+    record = trials.records[place]
+    single = trials.columns([record], rewind, size=1)
+    if single is not None and _has_axes_of(single, real):
+        return Single(single, {path: single.values_at(path) for path in single.growing})
+    # Many functions squeeze or refuse a batch of one.
+    pair = trials.columns([record, record], rewind=False, size=2)
+    return None if pair is None else Single(pair, {path: pair.first_half(path) for path in pair.growing})
+
+
+def indexed_first(all_counts: list[np.ndarray], parts: dict[Path, PartRows]) -> tuple[np.ndarray, ...]:
+    """Return `all_counts`, starting with those of the rows that an index among `parts` points into.
+
+    If two parts have the same total by chance, a new tensor of that size more likely goes with the indexed one.
+    """
+    indexed = {id(counts) for rows in parts.values() for counts in rows.targets}
+    return tuple(sorted(all_counts, key=lambda counts: id(counts) not in indexed))
 
 
 class JoinedCheck:
@@ -35,26 +63,12 @@ class JoinedCheck:
         self._alone: dict[int, dict[Path, Any]] = {}
         self._singles: list[Columns] = []
         for place in range(len(trials.records)):
-            self._collate_alone(place, any_size)
+            # Each record goes on from the random state that the last one left, as in a function that loops over them.
+            single = collated_alone(trials, place, any_size, rewind=place == 0)
+            if single is not None and any(len(share) for share in single.shares.values()):
+                self._alone[place] = single.shares
+                self._singles.append(single.columns)
         self._real = Columns(trials.layout, value, trials.records, size=len(self._alone))
-
-    def _collate_alone(self, place: int, real: Columns) -> None:
-        """Note what the record at `place` gets alone."""
-        trials = self._trials
-        record = trials.records[place]
-        # Each record goes on from the random state that the previous one left, as in a function that loops over them.
-        single = trials.columns([record], rewind=place == 0, size=1)
-        if single is not None and _has_axes_of(single, real):
-            shares = {path: single.values_at(path) for path in single.growing}
-        else:
-            # Many functions squeeze or refuse a batch of one.
-            single = trials.columns([record, record], rewind=False, size=2)
-            if single is None:
-                return
-            shares = {path: single.first_half(path) for path in single.growing}
-        if any(len(share) for share in shares.values()):
-            self._alone[place] = shares
-            self._singles.append(single)
 
     @property
     def has_several_rows(self) -> bool:
@@ -128,17 +142,12 @@ class JoinedCheck:
                 found = self._part_rows(path, shares, order, list(parts.values()), all_counts, by_value)
                 if found is not None:
                     parts[path] = found
-        # A packed sequence is tagged by the order of its sequences.
-        in_order = np.arange(len(order))
-        misplaced = {path for path in real.packed if path in parts and not np.array_equal(parts[path].owners, in_order)}
 
-        others = {*real.growing, *real.fixed} - bounds - (parts.keys() - misplaced)
+        others = {*real.growing, *real.fixed} - bounds - parts.keys()
         others -= {path for path, shares in shares_by_path.items() if _are_items_in_order(real.whole(path), shares)}
         others -= {path for path in real.fixed if self._is_constant_or_size(path, all_counts)}
-        # If two parts have the same total by chance, a new tensor of that size more likely goes with the indexed one.
-        indexed = {id(counts) for rows in parts.values() for counts in rows.targets}
-        all_counts.sort(key=lambda counts: id(counts) not in indexed)
-        return Explained(Ownership(tuple(order), parts, frozenset(bounds), tuple(all_counts)), others)
+        ownership = Ownership(tuple(order), parts, frozenset(bounds), indexed_first(all_counts, parts))
+        return Explained(ownership, others)
 
     def _part_rows(
         self,
@@ -158,7 +167,7 @@ class JoinedCheck:
                 return PartRows(owners, self._targets_of_first_record(path, shares, order, all_counts))
         for owners in candidates:
             shifts = shifts_of(rows, shares, owners)
-            targets = () if shifts is None else _targets(shifts, owners, all_counts)
+            targets = () if shifts is None else targets_of(shifts, owners, all_counts)
             if shifts is not None and targets:
                 return PartRows(owners, targets, has_one_offset=shifts.shape[1] == 1)
         if not by_value:
@@ -255,19 +264,6 @@ def _likely_owners(counts: np.ndarray, found: list[PartRows]) -> Iterator[np.nda
         if owners.tobytes() not in seen:
             seen.add(owners.tobytes())
             yield owners
-
-
-def _targets(shifts: np.ndarray, owners: np.ndarray, all_counts: list[np.ndarray]) -> tuple[np.ndarray, ...]:
-    """Return those of `all_counts` whose starts have been added to a part, or none if anything else has been added."""
-    targets = []
-    for column in shifts.T:
-        if not column.any():
-            continue
-        fitting = [counts for counts in all_counts if np.array_equal(starts_of(counts)[owners], column)]
-        if not fitting:
-            return ()
-        targets += fitting
-    return tuple(targets)
 
 
 def _are_bounds(values: np.ndarray, shares: list[np.ndarray]) -> bool:

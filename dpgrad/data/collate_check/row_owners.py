@@ -31,6 +31,14 @@ def usual_owners(counts: np.ndarray) -> Iterator[np.ndarray]:
             yield owners_in_blocks(counts, blocks)
 
 
+def blocks_in(owners: np.ndarray, counts: np.ndarray) -> int | None:
+    """Return in how many equal blocks `owners` run through the records, or None if they are laid out otherwise."""
+    for blocks in range(1, _MOST_BLOCKS + 1):
+        if np.array_equal(owners_in_blocks(counts, blocks), owners):
+            return blocks
+    return None
+
+
 def has_own_rows(rows: np.ndarray, alone: list[np.ndarray], owners: np.ndarray) -> bool:
     """Return whether `owners` give each record the rows that it has alone, up to rounding and padding."""
     by_record = rows[owners.argsort(kind="stable")]
@@ -67,6 +75,19 @@ def shifts_of(rows: np.ndarray, alone: list[np.ndarray], owners: np.ndarray) -> 
     if (shifts == shifts[:, :1]).all():
         return shifts[:, :1]
     return np.unique(shifts, axis=1)
+
+
+def targets_of(shifts: np.ndarray, owners: np.ndarray, all_counts: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+    """Return those of `all_counts` whose starts have been added to a part, or none if anything else has been added."""
+    targets = []
+    for column in shifts.T:
+        if not column.any():
+            continue
+        fitting = [counts for counts in all_counts if np.array_equal(starts_of(counts)[owners], column)]
+        if not fitting:
+            return ()
+        targets += fitting
+    return tuple(targets)
 
 
 def owners_by_value(rows: np.ndarray, alone: list[np.ndarray]) -> np.ndarray | None:
