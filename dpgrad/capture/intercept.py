@@ -287,9 +287,9 @@ class _ModelMode(InterceptMode):
             elif args and (scope := current.scope) is not None and can_take_shortcuts(dispatch_modes=1):
                 batch = scope.batch
                 # Only the tracer passes on a doubt about the call, sees values come back, tags the tensors that a call
-                # saves for the backward pass and does not return, or follows parts of a batch or lone records.
+                # saves for the backward pass and does not return, or follows lone records.
                 needs_tracer = scope.doubt or scope.left_in_bulk or scope.may_read_gradients or scope.is_lone
-                if not needs_tracer and batch is not None and batch.part_of is None:
+                if not needs_tracer and batch is not None:
                     with disable_subclass_torch_function(), untraced():
                         result = shortcut(batch, func, args, kwargs)
                     if result is not None:

@@ -17,7 +17,7 @@ from dpgrad.tracing.likeness import difference, terms_for_all
 from dpgrad.tracing.readings import tells_records_apart
 from dpgrad.tracing.scope import Forward, Scope, where
 from dpgrad.tracing.shares import Share, has_shares, part_of, set_shares, shares_in
-from dpgrad.tracing.storage import fills_storage, is_tagged, notes_on, set_tag, tag_of
+from dpgrad.tracing.storage import is_all_entries, is_tagged, notes_on, set_tag, tag_of
 from dpgrad.tracing.tags import Batch, Pooled, Rows
 from dpgrad.tracing.tracer import untraced
 from dpgrad.tracing.treatments import UNTREATED, Treatment, set_treatment, treatment_by_call
@@ -94,7 +94,7 @@ def _settle(loss: Tensor, tag: Rows | Pooled, batch: Batch, is_probed: bool) -> 
     Return False if they are left for the step to judge, together with the loop's other losses.
     """
     shares = shares_in(loss, tag)
-    if shares is None or not fills_storage(loss) or any(share.entry is not None for share in shares):
+    if shares is None or not is_all_entries(loss) or any(share.entry is not None for share in shares):
         return False
     if all(share.part is batch for share in shares):
         return True

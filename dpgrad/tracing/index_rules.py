@@ -5,6 +5,7 @@ A rule takes the call, its tagged inputs and its output. It returns the output's
 """
 
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -254,8 +255,9 @@ def _put(call: Operation, inputs: list[Input], out: Tensor) -> Tag | None:
         candidates.append(target_tag)
     else:
         # An untagged target could hold the records on any axis whose size is a multiple of their number.
-        batch = first_rows.batch
-        for axis in _likely_axes(call, inputs, indices):
+        # A part of a batch may be going back to its places in the whole.
+        batches = dict.fromkeys((first_rows.batch, first_rows.batch.whole))
+        for batch, axis in product(batches, _likely_axes(call, inputs, indices)):
             length = target.shape[axis]
             if length and length % batch.size == 0:
                 candidates.append(leading_rows(batch, axis, inner=length // batch.size, guess=True))

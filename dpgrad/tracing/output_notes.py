@@ -20,7 +20,16 @@ from dpgrad.tracing.recipes import forget_recipe, note_total
 from dpgrad.tracing.scope import current, drawn_batch, in_custom_function, where
 from dpgrad.tracing.shares import has_shares, part_of, set_shares, shares_after
 from dpgrad.tracing.state_writes import refuse_write_to_state
-from dpgrad.tracing.storage import add_doubt, fills_storage, is_tagged, note_lost_guess, set_tag, tag_of, write_tag
+from dpgrad.tracing.storage import (
+    add_doubt,
+    fills_storage,
+    is_all_entries,
+    is_tagged,
+    note_lost_guess,
+    set_tag,
+    tag_of,
+    write_tag,
+)
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, Tag, is_private, leading_rows
 from dpgrad.tracing.treatments import set_treatment, treatment_by, treatment_of, write_treatment
 
@@ -191,7 +200,7 @@ def _store_shares(
 ) -> Rows | Pooled:
     """Give `out` the shares of the parts that it adds up. Return `tag`, with a doubt if they cannot be followed."""
     comes_from_parts = any(has_shares(given.tensor, given.tag) for given in inputs)
-    if is_written and not fills_storage(out):
+    if is_written and not is_all_entries(out):
         # Shares are those of a whole storage.
         is_total_of_parts = isinstance(tag, Pooled) and (comes_from_parts or has_shares(out, tag_of(out)))
         return tag.doubted(some_records(f"a write in {where()}")) if is_total_of_parts else tag

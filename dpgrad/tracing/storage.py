@@ -159,6 +159,14 @@ def fills_storage(tensor: Tensor) -> bool:
         return True
 
 
+def is_all_entries(tensor: Tensor) -> bool:
+    """Do `fills_storage`, but also accept a loss such as `mse_loss`, which keeps the larger storage of its terms."""
+    if fills_storage(tensor):
+        return True
+    base = base_of(tensor)
+    return tensor.ndim == 0 and (base is None or base.numel() == 1)
+
+
 def _held_slots(tensor: Tensor, stored: Periodic) -> range | None:
     """Return the slots that a view holds, if it holds some and not all."""
     if not tensor.numel():
@@ -254,7 +262,8 @@ def write_tag(tensor: Tensor, tag: Tag | None, where: Callable[[], str], treatme
     # A constant adds no dependence on records, and a storage that is mixed stays so.
     if tag is None or isinstance(stored, Mixed):
         return
-    if stored is None or isinstance(tag, Mixed):
+    becomes_total = isinstance(tag, Pooled) and isinstance(stored, Rows) and is_all_entries(tensor)
+    if stored is None or isinstance(tag, Mixed) or becomes_total:
         set_tag(tensor, tag)
         return
     if isinstance(tag, Pooled) and isinstance(stored, Pooled):

@@ -266,7 +266,7 @@ class Rows(NamedTuple):
     def _join_within_whole(self, other: Rows) -> Rows | None:
         """Do `join` for the rows of a part and rows of its whole batch that are of the same records."""
         part, whole = (self, other) if self.batch.part_of is not None else (other, self)
-        if part.batch.whole is not whole.batch or part.guess or whole.guess or part.axis != whole.axis:
+        if part.batch.whole is not whole.batch or part.guess or part.axis != whole.axis:
             return None
         length = part.inner * part.slots
         if part.axis is not None and length != whole.inner * whole.slots:

@@ -47,6 +47,8 @@ class Treatment(NamedTuple):
     digest: int
     #: The calls in no order. They are the same for parts of any size.
     steps: frozenset[Step]
+    #: The latest multiplications by numbers. They show in a loss's factors, unless another call follows and hides them.
+    scales: frozenset[Step] = frozenset()
 
 
 UNTREATED = Treatment(0, frozenset())
@@ -83,38 +85,50 @@ def treatment_of(tensor: Tensor, of_all_records: bool = False) -> Treatment:
     first_entry = _first_entry(tensor)
     if writes or first_entry:
         steps = computed.steps | {Step("view", (writes, first_entry), tensor.requires_grad)}
-        return Treatment(hash((computed.digest, writes, first_entry)), steps)
+        return Treatment(hash((computed.digest, writes, first_entry)), steps, computed.scales)
     return computed
 
 
-def _after(earlier: list[Treatment], details: tuple[Any, ...], step: Step | None) -> Treatment:
+def _after(earlier: list[Treatment], details: tuple[Any, ...], step: Step | None, keeps_factors: bool) -> Treatment:
     """Return the treatment of a call's result, given those of its inputs. `details` has all else that matters."""
-    steps = frozenset().union(*(each.steps for each in earlier))
-    if step is not None and step not in steps:
-        steps |= {step}
-    return Treatment(hash((details, *(each.digest for each in earlier))), steps)
+    digest = hash((details, *(each.digest for each in earlier)))
+    steps = frozenset().union(*(each.steps for each in earlier), () if step is None else (step,))
+    scales = frozenset().union(*(each.scales for each in earlier))
+    return Treatment(digest, steps, scales) if keeps_factors else Treatment(digest, steps | scales)
+
+
+def _starts_a_total(call: Operation, inputs: list[Input], constants: list[Constant]) -> bool:
+    """Return whether a call adds a single zero, as Python's `sum` does to the first record alone."""
+    if call.operator.name != "add" or len(inputs) != 1 or call.get("alpha") != 1:
+        return False
+    if not constants:
+        return bool(call.get("other") == 0)
+    return constants[0].tensor.numel() == 1 and _fingerprint(constants[0].tensor) == (0,)
 
 
 def treatment_by(call: Operation, inputs: list[Input], constants: list[Constant], out: Tensor) -> Treatment:
     """Return the treatment of a call's result `out` on a part of a batch."""
     name = call.operator.name
     earlier = [treatment_of(given.tensor) for given in inputs]
-    if name in _NEUTRAL and inputs:
-        steps = frozenset().union(*(each.steps for each in earlier))
-        return Treatment(max(each.digest for each in earlier), steps)
+    if inputs and (name in _NEUTRAL or _starts_a_total(call, inputs, constants)):
+        return _after(earlier, (), None, keeps_factors=True)._replace(digest=max(each.digest for each in earlier))
     # Such as the axes of a `flip`.
     integer_lists = []
     for value in call.values.values():
         if type(value) is list and all(type(item) is int for item in value):
             integer_lists.append(tuple(value))
     fingerprints = [_fingerprint(constant.tensor) for constant in constants]
+    details = (name, *call.numbers, *integer_lists, *fingerprints)
 
-    step = None
-    if name not in _GATHERING and not (name in _ARITHMETIC and out.ndim == 0):
-        # In a call that is not elementwise, an integer may be the size of the part.
-        numbers = [number for number in call.numbers if call.operator.pointwise or type(number) is float]
-        step = Step(name, tuple(numbers), any(given.tensor.requires_grad for given in inputs))
-    return _after(earlier, (name, *call.numbers, *integer_lists, *fingerprints), step)
+    # In a call that is not elementwise, an integer may be the size of the part.
+    numbers = [number for number in call.numbers if call.operator.pointwise or type(number) is float]
+    step = Step(name, tuple(numbers), any(given.tensor.requires_grad for given in inputs))
+    if name in ("mul", "div") and step.has_gradient and [given.name for given in inputs] == ["self"]:
+        scaled = _after(earlier, details, None, keeps_factors=True)
+        return scaled._replace(scales=scaled.scales | {step})
+    if name in _GATHERING or (name in _ARITHMETIC and out.ndim == 0):
+        return _after(earlier, details, None, keeps_factors=True)
+    return _after(earlier, details, step, keeps_factors=name in ("add", "sub", "neg"))
 
 
 def treatment_by_call(
@@ -126,7 +140,8 @@ def treatment_by_call(
     """
     earlier = [treatment_of(tensor) for tensor in tensors if is_private(tag_of(tensor))]
     fingerprints = [_fingerprint(tensor) for tensor in tensors if not is_private(tag_of(tensor))]
-    return _after(earlier, (name, *options, *details, *fingerprints), Step(name, tuple(options), has_gradient=True))
+    step = Step(name, tuple(options), has_gradient=True)
+    return _after(earlier, (name, *options, *details, *fingerprints), step, keeps_factors=False)
 
 
 def write_treatment(call: Operation, inputs: list[Input], constants: list[Constant], target: Tensor) -> int:

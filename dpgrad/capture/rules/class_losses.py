@@ -49,7 +49,7 @@ def class_loss(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tens
     if current.scope is not None:
         input_rows.batch.has_own_loss = True
     in_model = _is_in_model(input_rows.batch)
-    if input_rows.batch.size == 1 and not in_model:
+    if input_rows.batch.whole.size == 1 and not in_model:
         _note_cancelled_weights(input_rows.batch, arguments)
         return func(*args, **kwargs)
 
