@@ -46,9 +46,6 @@ def _rows_end_to_end(
     first = all_rows[0]
     if any(rows.axis is not None and (is_stack or rows.axis != dim) for rows in all_rows):
         return UNKNOWN
-    with_constants = _records_among_constants(call, operands, dim)
-    if with_constants is not None:
-        return with_constants
     has_parts = any(rows.batch.part_of is not None for rows in all_rows)
     if has_parts and any(rows.batch is not first.batch and not rows.batch.anonymous for rows in all_rows):
         return _rows_of_joined_parts(call, operands, all_rows, dim)
@@ -71,24 +68,26 @@ def _rows_end_to_end(
     return rows_with_owners(batch, dim, torch.cat(owners), is_guess) or UNKNOWN
 
 
-def _records_among_constants(call: Operation, operands: list[tuple[Tensor, Tag | None]], dim: int) -> Rows | None:
+def records_among_constants(call: Operation, inputs: list[Input], out: Tensor) -> Rows | None:
     """Return the rows of a model's `stack` of a tensor for each record, of which some are constants.
 
     A detector has such constants for the images without objects. The model must be due for the probe, which alone can
     tell whether a record gets one for a reason of its own.
     """
     scope = current.scope
-    if scope is None or scope.batch is None or call.operator.name != "stack" or len(operands) != scope.batch.size:
+    tensors = call.get("tensors")
+    if scope is None or scope.batch is None or len(tensors) != scope.batch.size or len(inputs) == len(tensors):
         return None
+    operands = [(tensor, input_tag(inputs, tensor)) for tensor in tensors]
     parts = [part_of(tag) for _, tag in operands if tag is not None]
     # Within one record of two, `stack([value, constant])` looks the same.
     is_ambiguous = len(operands) == 2 and operands[0][0].ndim > 0
-    if len(parts) == len(operands) or None in parts or is_ambiguous or not tells_records_apart(scope):
+    if None in parts or is_ambiguous or not tells_records_apart(scope):
         return None
     for place, (_, tag) in enumerate(operands):
         if tag is not None and part_of(tag) is not scope.batch.part([place]):
             return None
-    return leading_rows(scope.batch, dim)
+    return leading_rows(scope.batch, call.get("dim") % out.ndim)
 
 
 def _rows_of_joined_parts(

@@ -13,6 +13,7 @@ from dpgrad.tracing.common_entries import without_common_entries
 from dpgrad.tracing.device_rules import FUSED_RNNS, rnn_rows
 from dpgrad.tracing.grouped_products import GROUPED_PRODUCTS, grouped_rows
 from dpgrad.tracing.index_rules import SELECTION_RULES, moved_whole_rows, sorted_rows
+from dpgrad.tracing.joining_rules import records_among_constants
 from dpgrad.tracing.known_values import known_values
 from dpgrad.tracing.operation import Input, Operation
 from dpgrad.tracing.remedies import ONE_BY_ONE
@@ -209,6 +210,9 @@ def output_tag(call: Operation, inputs: list[Input], outputs: list[Tensor], posi
     """Return the tag of `outputs[position]`. `where` names the running layer."""
     name = call.operator.name
     out = outputs[position]
+
+    if name == "stack" and (rows := records_among_constants(call, inputs, out)) is not None:
+        return rows
 
     single = _single_record(inputs)
     if single is not None:

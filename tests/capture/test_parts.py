@@ -1,4 +1,4 @@
-"""Chunks, single records and lists of one draw: each record's gradient is put together, and clipped once."""
+"""Chunks and single records of one draw: each record's gradient is put together, and clipped once."""
 
 import copy
 import warnings
@@ -7,81 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import default_collate
 
 import dpgrad
 from dpgrad.grad_samplers.linear import OuterGrads
+from tests.capture.part_steps import assert_exact_on_parts, own_grads
 from tests.loops import assert_stopped, train
-from tests.oracle import DEVICE, assert_same, charging, privatize, record_norms
+from tests.oracle import assert_same, privatize, record_norms
 from tests.toy_models import Lambda, mlp, reals, table
-
-# Of 12 records in batches of 3, it draws 6, 2, 1, 4, 5, 0, 7 and 2.
-SEED = 331
-
-
-def as_lists(records):
-    return tuple(zip(*records, strict=True))
-
-
-def moved(value):
-    if isinstance(value, torch.Tensor):
-        return value.to(DEVICE)
-    if isinstance(value, dict):
-        return {key: moved(item) for key, item in value.items()}
-    return [moved(item) for item in value] if len(value) else value
-
-
-def own_grads(model, step, records, collate):
-    """Return {name: [N, *shape]} from running `step` on each of `records` alone."""
-    model, each = copy.deepcopy(model), []
-    for record in records:
-        model.zero_grad()
-        step(model, *collate([record]))
-        each.append([torch.zeros_like(p) if p.grad is None else p.grad.clone() for p in model.parameters()])
-    names = [name for name, _ in model.named_parameters()]
-    return {name: torch.stack(grads) for name, grads in zip(names, zip(*each, strict=True), strict=True)}
-
-
-def assert_exact_on_parts(model, step, records, collate=default_collate, reference=None, **options):
-    """Poisson draws of many sizes, also of none, must give the sum of each record's own clipped gradient.
-
-    So one more record moves that sum by at most C. The steps must be charged at q, with no remark.
-    """
-    grads = own_grads(model, reference or step, records, collate)
-    norms = record_norms(grads)
-    bound = float(norms.quantile(0.5))
-    weights = (bound / norms).clamp(max=1) / (1 if options.get("loss_reduction") == "sum" else 3)
-    numbered = [(*record, torch.tensor(number)) for number, record in enumerate(records)]
-    model, sizes = copy.deepcopy(model).to(DEVICE), set()
-    with charging(8, 3 / len(records)) as engine:
-        model, optimizer, loader = engine.make_private(
-            module=model,
-            optimizer=torch.optim.SGD(model.parameters(), lr=0.0),
-            data_loader=DataLoader(numbered, batch_size=3, collate_fn=collate),
-            noise_multiplier=0.0,
-            max_grad_norm=bound,
-            noise_generator=torch.Generator().manual_seed(SEED),
-            **options,
-        )
-        for _ in range(2):
-            drawn = []
-            for *given, numbers in loader:
-                optimizer.zero_grad()
-                step(model, *moved(given))
-                optimizer.step()
-                drawn += [int(number) for number in numbers]
-                if not optimizer.released:
-                    continue
-                rows, drawn = sorted(set(drawn)), []  # Padding repeats a record.
-                sizes.add(len(rows))
-                found = {name: p.grad.cpu() for name, p in model.named_parameters()}
-                if rows:
-                    assert_same(found, {name: torch.tensordot(weights[rows], g[rows], 1) for name, g in grads.items()})
-                else:
-                    assert not any(grad.any() for grad in found.values())
-    assert sizes >= {0, 1, 2, 4, 5, 7}, sizes
 
 
 def rows(count=12):
@@ -165,6 +99,7 @@ ACCUMULATIONS = {
     "sum over the size": lambda m, chunks, size: (sum(sum_loss(m, *each) for each in chunks) / size).backward(),
     "mean of a stack": lambda m, chunks, size: torch.stack([mean_loss(m, *each) for each in chunks]).mean().backward(),
     "running total": running_total,
+    "stack weighted by sizes": weighted_stack,
     "outputs joined": outputs_joined,
     "twice": twice,
 }
@@ -183,7 +118,12 @@ def test_means_of_chunks_are_exact(name, split):
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_physical_batch_size": 3}, {"pad_to_multiple_of": 4}, {"compile": {"backend": "aot_eager"}}]
+    "options",
+    [
+        {"max_physical_batch_size": 3},
+        {"pad_to_multiple_of": 4},
+        pytest.param({"compile": {"backend": "aot_eager"}}, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_chunks_work_with_other_options(options):
     def step(model, x, y):
@@ -249,177 +189,80 @@ def test_loop_over_records_keeps_factors_and_pads_nothing():
     assert {each[0].left.shape for each in pending.by_part.values()} == {(1, 1, 64)}
 
 
-# --- Lists ---
+def squeezed(model, x, y):
+    return F.mse_loss(model(x)[:, :1].squeeze(), y.double().squeeze())
 
 
-def sequences():
-    generator = torch.Generator().manual_seed(0)
-    return [(torch.randint(9, (2 + i % 5,), generator=generator), torch.tensor(i % 3)) for i in range(12)]
+def with_selection(model, x, y):
+    out = model(x)
+    return F.cross_entropy(out, y) + out[y > 0].square().sum() / len(x)
 
 
-def text_model(forward):
-    layers = {"words": nn.Embedding(9, 4), "places": nn.Embedding(7, 4), "rnn": nn.GRU(4, 5), "head": nn.Linear(5, 3)}
-    return Lambda(forward, **layers).double()
+def with_input_penalty(model, x, y):
+    x = x.clone().requires_grad_()
+    (slopes,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return mean_loss(model, x, y) + slopes.square().sum(1).mean()
 
 
-def encode(m, ids):
-    states, _ = m.rnn(m.words(ids) + m.places(torch.arange(len(ids), device=ids.device)))
-    return m.head(states.sum(0) / len(ids))
-
-
-def test_model_called_on_each_sequence_is_exact():
-    def step(model, texts, labels):
-        for ids, label in zip(texts, labels, strict=True):
-            (F.cross_entropy(model(ids), label) / len(ids) / len(texts)).backward()
-
-    assert_exact_on_parts(text_model(encode), step, sequences(), as_lists)
-
-
-def own_losses(m, texts, labels):
-    return sum(F.cross_entropy(encode(m, ids), y) * len(ids) for ids, y in zip(texts, labels, strict=True)) / len(texts)
-
-
-def padded(m, texts, labels):
-    states = pad_sequence([m.rnn(m.words(ids))[0] for ids in texts], batch_first=True)
-    return F.cross_entropy(m.head(states.sum(1)), torch.stack(labels))
-
-
-LISTS_INSIDE = {
-    "stacked": lambda m, texts, y: F.cross_entropy(torch.stack([encode(m, ids) for ids in texts]), torch.stack(y)),
-    "own losses": own_losses,
-    "padded": padded,
+# Each runs other operators on a chunk of one record than on a larger one, or has the chunk's size among its numbers.
+CHUNK_MEANS = {
+    "squeezed": squeezed,
+    "smoothed": lambda m, x, y: F.cross_entropy(m(x), y, label_smoothing=0.1),
+    "indexed": lambda m, x, y: -m(x).log_softmax(1)[torch.arange(len(x)), y].mean(),
+    "divided first": lambda m, x, y: (F.cross_entropy(m(x), y, reduction="none") / len(x)).sum(),
+    "with a selection": with_selection,
+    "with an input penalty": with_input_penalty,
 }
 
 
-@pytest.mark.parametrize("in_chunks", [False, True])
-@pytest.mark.parametrize("name", LISTS_INSIDE)
-def test_model_that_loops_over_a_ragged_list_is_exact(name, in_chunks):
-    def step(model, texts, labels):
-        if not in_chunks:
-            return model(list(texts), list(labels)).backward()
-        for start in range(0, len(texts), 3):
-            chunk = texts[start : start + 3]
-            (model(chunk, labels[start : start + 3]) * len(chunk) / len(texts)).backward()
+@pytest.mark.parametrize("name", CHUNK_MEANS)
+def test_chunks_of_other_sizes_count_as_treated_alike(name):
+    def step(model, x, y):
+        for chunk in SPLITS["slices"](x, y):
+            loss = CHUNK_MEANS[name](model, *chunk)
+            loss *= len(chunk[0]) / len(x)
+            loss.backward()
 
-    assert_exact_on_parts(text_model(LISTS_INSIDE[name]), step, sequences(), as_lists)
+    assert_exact_on_parts(mlp(), step, rows())
 
 
-def test_model_may_return_a_list():
-    def step(model, texts, labels):
-        losses = [F.cross_entropy(out, y) for out, y in zip(model(texts), labels, strict=True)]
-        if losses:
-            torch.stack(losses).mean().backward()
+def test_weight_that_python_reads_from_the_record_is_exact():
+    def step(model, x, y):
+        if not len(x):
+            return
+        total = 0
+        for record, label in zip(x.split(1), y.split(1), strict=True):
+            total = total + F.cross_entropy(model(record), label, reduction="none") * (2 if label == 0 else 1)
+        (total / len(x)).backward()
 
-    model = text_model(lambda m, texts: [encode(m, ids) for ids in texts])
-    assert_exact_on_parts(model, step, sequences(), as_lists)
-
-
-# --- Detection ---
-
-
-def scenes(sides=(4,)):
-    generator = torch.Generator().manual_seed(0)
-    return [
-        (
-            torch.rand(2, sides[i % len(sides)], 4, generator=generator).double(),
-            {"cells": torch.randperm(16, generator=generator)[: i % 4]},
-        )
-        for i in range(12)
-    ]
+    assert_exact_on_parts(mlp(), step, rows())
 
 
-def detector(normaliser):
-    """Return a one-stage detector in torchvision's manner, which pads its images and loops over them for the loss."""
+def test_model_may_stack_constants_for_the_records_that_have_no_loss():
+    def forward(m, x, y):
+        losses = [m.a(row).square().sum() if label else row.new_zeros(()) for row, label in zip(x, y, strict=True)]
+        return torch.stack(losses).mean() + m.a(x).mean()
 
-    def forward(m, images, targets):
-        images = [(image - 0.5) / 0.2 for image in images]
-        canvas = images[0].new_zeros(len(images), 2, max(image.shape[1] for image in images), 4)
-        for slot, image in zip(canvas, images, strict=True):
-            slot[:, : image.shape[1]].copy_(image)
-        scores = m.conv(canvas).flatten(1)
-        losses, counts = [], []
-        for own, target in zip(scores, targets, strict=True):
-            is_object = torch.zeros_like(own).index_fill(0, target["cells"], 1)
-            counts.append(target["cells"].numel())
-            losses.append(F.binary_cross_entropy_with_logits(own, is_object, reduction="sum"))
-            losses[-1] = losses[-1] + own[target["cells"]].square().sum()
-        return {"loss": normaliser(losses, counts)}
-
-    return Lambda(forward, conv=nn.Conv2d(2, 1, 3, padding=1)).double()
+    records = [(x, torch.tensor(number % 2)) for number, x in enumerate(reals(12, 4))]
+    assert_exact_on_parts(Lambda(forward, a=mlp()), lambda m, x, y: m(x, y).backward(), records)
 
 
-def each_by_its_count(losses, counts):
-    return sum(loss / max(1, count) for loss, count in zip(losses, counts, strict=True)) / len(losses)
+def test_units_are_clipped_whole_though_chunks_cut_through_them():
+    model, data, found = mlp(), table(9), []
+    for step in (whole_mean, lambda m, x, y: means_over_count(m, SPLITS["split"](x, y), len(x))):
+        unit = dpgrad.PrivacyUnit([0, 0, 0, 1, 1, 2, 3, 3, 3], max_rows=3)
+        private, optimizer, loader = privatize(copy.deepcopy(model), data, 0.3, batch_size=4, privacy_unit=unit)
+        step(private, *next(iter(loader)))
+        optimizer.step()
+        found.append({name: p.grad for name, p in private.named_parameters()})
+    assert_same(*found)
 
 
-def detect(model, images, targets):
-    sum(model(images, targets).values()).backward()
-
-
-def images_stacked(records):
-    images, *others = as_lists(records)
-    return torch.stack(images), *others
-
-
-@pytest.mark.parametrize("collate", [as_lists, images_stacked])
-def test_detector_is_exact(collate):
-    assert_exact_on_parts(detector(each_by_its_count), detect, scenes(), collate)
-
-
-def first_step(model, records, collate=as_lists):
-    model, optimizer, loader = dpgrad.PrivacyEngine().make_private(
-        module=model,
-        optimizer=torch.optim.SGD(model.parameters(), lr=0.0),
-        data_loader=DataLoader(records, batch_size=len(records), collate_fn=collate),
-        noise_multiplier=1.0,
-        max_grad_norm=1.0,
-    )
-    detect(model, *next(iter(loader)))
-    optimizer.step()
-
-
-def test_detector_that_divides_by_all_objects_is_refused():
-    with pytest.raises(dpgrad.DpgradError, match=r"count over the whole batch.*max_physical_batch_size=1"):
-        first_step(detector(lambda losses, counts: sum(losses) / max(1, sum(counts))), scenes()[:7])
-
-
-def test_detector_that_pads_to_the_largest_image_is_refused():
-    with pytest.raises(dpgrad.DpgradError, match="pad to a fixed size"):
-        first_step(detector(each_by_its_count), scenes(sides=(4, 4, 6, 5))[:5])
-
-
-def torchvision_detector(name):
-    detection = pytest.importorskip("torchvision.models.detection")
-    backbone = nn.Conv2d(3, 32, 8, 8)
-    backbone.out_channels = 32
-    anchors = detection.anchor_utils.AnchorGenerator(((16,),), ((1.0,),))
-    if name == "SSD":
-        backbone.out_channels = [32]
-        return detection.ssd.SSD(backbone, detection.anchor_utils.DefaultBoxGenerator([[2]]), (32, 32), 3).double()
-    return getattr(detection, name)(backbone, 3, 32, 32, anchor_generator=anchors).double()
-
-
-def photographs():
-    generator = torch.Generator().manual_seed(0)
-    records = []
-    for i in range(12):
-        corners = torch.rand(i % 4, 2, generator=generator) * 14
-        boxes = torch.cat([corners, corners + 10 + 7 * torch.rand(i % 4, 2, generator=generator)], 1).double()
-        image = torch.rand(3, 32, 32, generator=generator).double()
-        records.append((image, {"boxes": boxes, "labels": torch.randint(1, 3, (i % 4,), generator=generator)}))
-    return records
-
-
-@pytest.mark.parametrize("collate", [as_lists, images_stacked])
-def test_torchvisions_retinanet_is_exact(collate):
-    assert_exact_on_parts(torchvision_detector("RetinaNet"), detect, photographs(), collate)
-
-
-@pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")
-@pytest.mark.parametrize("name", ["FCOS", "SSD"])
-def test_torchvisions_detectors_with_a_pooled_count_are_refused(name):
-    with pytest.raises(dpgrad.DpgradError, match=r"count over the whole batch.*max_physical_batch_size=1"):
-        first_step(torchvision_detector(name), photographs()[:7])
+def test_grad_sample_has_a_row_for_each_record_of_the_whole():
+    model, (x, y) = Lambda(LOOPS_INSIDE["chunks"], gain=(40,), **in_layers()).double(), table(5)
+    expected = own_grads(model, whole_mean, list(zip(x, y, strict=True)), default_collate)
+    whole_mean(dpgrad.GradSampleModule(model), x, y)
+    assert_same({name: p.grad_sample for name, p in model.named_parameters()}, expected)
 
 
 # --- Near misses ---
@@ -453,6 +296,10 @@ REPORTED = {
     "other losses": (lambda m, x, y: [sum_loss(m, x[:4], y[:4]) / 7, m(x[4:]).square().sum() / 7], "different ways"),
     "other inputs": (
         lambda m, x, y: [sum_loss(m, a + i, b) / 7 for i, (a, b) in enumerate(halves(x, y))],
+        "different ways",
+    ),
+    "scaled before a curve": (
+        lambda m, x, y: [(m(a) * (i + 1)).tanh().sum() / 7 for i, (a, _) in enumerate(halves(x, y))],
         "different ways",
     ),
     "other results": (lambda m, x, y: [(m(x)[:4].sum() + m(x).exp()[4:].sum()) / 7], "different ways"),
