@@ -173,6 +173,8 @@ def run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call:
         if is_interrupt and backward_pass is not None:
             discard_gradients(backward_pass.reached)  # Only some of the parameters have got theirs.
         raise
+    if isinstance(backward_pass, LonePass) and not is_nested:
+        backward_pass.finish()
     if trains:
         _note_gradients_outside_model()
         return result

@@ -3,7 +3,7 @@
 A *setting* is a buffer, a frozen parameter, or an attribute that is a float, a NumPy scalar or a constant tensor.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,15 @@ class Settings:
                 return (
                     f"{where_values_left}, and the model's {name!r} has been given a value that dpgrad has not followed"
                 )
+        return None
+
+    def rewritten_state(self, root: nn.Module, expected: Collection[str]) -> str | None:
+        """Return the name of a saved tensor, other than the `expected`, that has been given values without a tag."""
+        for name, value in _named_settings(root):
+            if not isinstance(value, Tensor) or name in self._trainable or name in expected or is_tagged(value):
+                continue
+            if not _is_unchanged(value, self._snapshots.get(name)) and name in root.state_dict(keep_vars=True):
+                return name
         return None
 
 

@@ -349,7 +349,8 @@ def _install(module: nn.Module, path: str, model: _Model) -> _Call:
 
 def wrap(module: nn.Module, conventions: Conventions, compile_options: CompileOptions | None = None) -> None:
     """Capture per-record gradients of `module` from now on, and drop any gradient that it holds."""
-    call = _install(module, "", _Model(conventions, Settings(module), LoneCalls(conventions)))
+    settings = Settings(module)
+    call = _install(module, "", _Model(conventions, settings, LoneCalls(conventions, settings)))
     call.compile_with(compile_options)
     vars(module)[CALL_IMPL] = _RootCall(call)
     call.refresh([])  # This wraps all submodules.

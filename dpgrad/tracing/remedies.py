@@ -3,7 +3,7 @@
 #: The remedy for whatever dpgrad cannot split by record. It follows a more specific one, if there is one.
 ONE_BY_ONE = (
     "With make_private(max_physical_batch_size=1), any model and loss train exactly: each record then has a pass of "
-    "its own, which takes several times as long as a batched step, and more on a GPU. "
+    "its own, which takes several times as long as a batched step, and far longer for a small model. "
     "With a privacy_unit, that needs max_rows=1, or a dataset with one item for each unit."
 )
 #: The same, where the records have been seen to meet.

@@ -210,7 +210,16 @@ def initialise_once(m, h):
         m.is_ready = True
 
 
+def noting_gradients(m, h):
+    def note(grad):
+        m.kept.add_(grad[0].abs())
+
+    h.register_hook(note)
+    return h
+
+
 WRITES = {
+    "in the backward pass": lambda: with_buffer(around(noting_gradients), "kept", torch.zeros(6)),
     "in place": lambda: around(lambda m, h: m.s(h), s=Averaging(True)),
     "in place in TorchScript": lambda: around(lambda m, h: m.s(h), s=scripted(Averaging(True))),
     "by assignment in TorchScript": lambda: scripted(nn.Sequential(nn.Linear(4, 6), Averaging(False))),
@@ -253,6 +262,25 @@ def test_spectral_norm_beside_a_read_number_is_not_taken_for_a_write_of_the_reco
         plain(torch.ones(1, 4).double())
     for found, expected in zip(model.buffers(), plain.buffers(), strict=True):
         torch.testing.assert_close(found, expected)  # The runs that test the change have left no trace.
+
+
+def test_state_that_the_loop_sets_from_an_array_of_the_record_is_reported():
+    def loss(model, x, y):
+        model.kept.copy_(torch.from_numpy(x.numpy().mean(0)))
+        return cross_entropy(model, x, y)
+
+    with pytest.warns(dpgrad.PrivacyWarning, match="'kept' has been given a value"):
+        train(with_buffer(mlp(), "kept", torch.zeros(4)), loss)
+
+
+def test_an_interrupted_backward_pass_leaves_no_gradient():
+    def interrupt(grad):
+        raise KeyboardInterrupt
+
+    model = around(lambda m, h: (h.register_hook(interrupt), h)[1])
+    with pytest.raises(KeyboardInterrupt):
+        train(model)
+    assert all(p.grad is None for p in model.parameters())
 
 
 def remembering(combine):

@@ -1,5 +1,6 @@
 """A model's call on a lone record: finding that record, and tying the results to it."""
 
+import weakref
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ from dpgrad.capture.backward import mixing_error
 from dpgrad.capture.empty_batch import run_empty
 from dpgrad.capture.gaps import find_gaps
 from dpgrad.capture.lone.empty import run_on_stand_ins
-from dpgrad.capture.lone.gradients import owner_of_running_pass
+from dpgrad.capture.lone.gradients import LonePass, owner_of_running_pass
 from dpgrad.capture.lone.link import LoneLink, link_of
 from dpgrad.capture.lone.state import StateWatch
 from dpgrad.capture.parameters import Conventions, find_tracked
+from dpgrad.capture.passes import running_pass
+from dpgrad.capture.settings import Settings
 from dpgrad.capture.traced_tensors import follow
 from dpgrad.tracing.lone import carried_over, is_lone
 from dpgrad.tracing.remarks import unchecked
@@ -40,10 +43,10 @@ class LoneCall(NamedTuple):
 class LoneCalls:
     """Finds and makes one model's calls on lone records."""
 
-    def __init__(self, conventions: Conventions) -> None:
+    def __init__(self, conventions: Conventions, settings: Settings) -> None:
+        self._conventions = conventions
+        self._settings = settings
         self.link = link_of(conventions)
-        self._sharded = conventions.sharded
-        self._axis = 0 if conventions.batch_first else 1
         self._state_watch = StateWatch()
 
     def find(self, arguments: Any, known: Batch | None) -> LoneCall | None:
@@ -57,17 +60,53 @@ class LoneCalls:
 
     def run(self, forward: Forward, scope: Scope, call: LoneCall, label: str) -> Any:
         """Return the model's result, which on an empty draw has no records. `label` names the model in messages."""
-        watched = partial(self._state_watch.run, forward, self._sharded)
+        self._report_rewritten_state(scope.root, call.record)
+        sharded = self._conventions.sharded
+        watched = partial(self._state_watch.run, forward, sharded)
         if call.is_given and call.record.size == 0:
-            on_stand_ins = partial(run_on_stand_ins, watched, self._axis, self._sharded)
-            result = run_empty(on_stand_ins, scope, call.arguments, once=self._sharded)
+            axis = 0 if self._conventions.batch_first else 1
+            result = run_empty(partial(run_on_stand_ins, watched, axis, sharded), scope, call.arguments, once=sharded)
         else:
             result = watched(scope, call.arguments)
             scope.last_node = next_sequence_number() - 1
         if call.is_given:
             with disable_torch_function():
-                _tie_to_record(result, scope, self.link, label)
+                self._tie_to_record(result, scope, call.record, label)
         return result
+
+    def _report_rewritten_state(self, root: nn.Module, record: Batch) -> None:
+        """Report it if the record has left torch in the loop, and the model's state may have been set from it."""
+        if record.left is None:
+            return
+        with disable_torch_function():
+            name = self._settings.rewritten_state(root, expected=self._state_watch.updated_by_calls)
+        if name is not None:
+            doubt = f"{record.left}, and the model's {name!r} has been given a value that dpgrad has not followed"
+            record.piece.draw.note_broken(unchecked(doubt))
+
+    def _tie_to_record(self, result: Any, scope: Scope, record: Batch, label: str) -> None:
+        """Make sure that the gradient of a model's `result` counts for `record`, and for no other.
+
+        The tags do that, unless the model or the loss computes outside torch.
+        """
+        # The model is held weakly. It may keep a result, and Python cannot collect a cycle through autograd's graph.
+        hook = unserializable_hook(partial(self._on_gradient, weakref.ref(scope.root), record, label))
+        for out in find_tensors(result):
+            if out.grad_fn is None or _is_view_of_leaf(out):
+                continue
+            # A single number may be a penalty on the weights, which `add_penalty` takes only without a tag.
+            if scope.escapes and out.ndim and not is_tagged(out):
+                set_tag(out, leading_rows(record))
+            out.register_hook(hook)
+
+    def _on_gradient(self, root: "weakref.ref[nn.Module]", record: Batch, label: str, grad: Tensor) -> None:
+        """Check a backward pass as it reaches a result on `record`. Raise if it is another record's."""
+        owner = owner_of_running_pass(self.link)
+        if owner is not None and owner is not record:
+            raise mixing_error(carried_over(f"the loss on the results of {label}"))
+        backward_pass, model = running_pass(), root()
+        if isinstance(backward_pass, LonePass) and model is not None and self._conventions not in backward_pass.checks:
+            backward_pass.checks[self._conventions] = self._state_watch.begin_backward(model)
 
 
 def _find_call(link: LoneLink, arguments: Any, known: Batch | None) -> LoneCall | None:
@@ -110,29 +149,7 @@ def _with_record_tags(arguments: Any, record: Batch) -> Any:
     return map_tensors(tagged, arguments)
 
 
-def _tie_to_record(result: Any, scope: Scope, link: LoneLink, label: str) -> None:
-    """Make sure that the gradient of a model's `result` counts for the record of `scope`, and for no other.
-
-    The tags do that, unless the model or the loss computes outside torch. `label` names the model in messages.
-    """
-    assert scope.batch is not None
-    for out in find_tensors(result):
-        if out.grad_fn is None or _is_view_of_leaf(out):
-            continue
-        # A single number may be a penalty on the weights, which `add_penalty` takes only without a tag.
-        if scope.escapes and out.ndim and not is_tagged(out):
-            set_tag(out, leading_rows(scope.batch))
-        out.register_hook(unserializable_hook(partial(_refuse_other_owner, scope.batch, link, label)))
-
-
 def _is_view_of_leaf(tensor: Tensor) -> bool:
     """Return whether `tensor` may share its memory, and so its tag, with a parameter."""
     base = base_of(tensor)
     return base is not None and base.grad_fn is None
-
-
-def _refuse_other_owner(record: Batch, link: LoneLink, label: str, grad: Tensor) -> None:
-    """Raise if the running backward pass counts the gradient of a result on `record` for another one."""
-    owner = owner_of_running_pass(link)
-    if owner is not None and owner is not record:
-        raise mixing_error(carried_over(f"the loss on the results of {label}"))

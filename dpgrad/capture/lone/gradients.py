@@ -1,6 +1,7 @@
 """Taking a parameter's ordinary gradient as that of a lone record."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from dpgrad._base.torch_private import disable_torch_function, will_execute_node
 from dpgrad.capture.lone.link import LoneLink, link_of
-from dpgrad.capture.parameters import TrackedParameter
+from dpgrad.capture.parameters import Conventions, TrackedParameter
 from dpgrad.capture.passes import Pass, running_pass
 from dpgrad.grad_samplers.sample_grads import DenseGrads
 from dpgrad.tracing.tags import Batch
@@ -20,6 +21,19 @@ class LonePass(Pass):
     """A backward pass from the loss of one lone record."""
 
     record: Batch
+    #: The models that it has entered, each with a check that raises if the pass has written into that one's buffers.
+    checks: dict[Conventions, Callable[[], None]] = field(default_factory=dict)
+    #: The models that it has sent ordinary gradients to.
+    trained: set[Conventions] = field(default_factory=set)
+
+    @property
+    def reached(self) -> set[Conventions]:
+        return super().reached | self.trained
+
+    def finish(self) -> None:
+        """Run the checks, now that the pass has ended."""
+        for check in self.checks.values():
+            check()
 
 
 def owner_of_running_pass(link: LoneLink) -> Batch | None:
@@ -36,11 +50,14 @@ def take_ordinary_gradient(tracked: TrackedParameter, leaf: Tensor, grad: Tensor
     record = owner_of_running_pass(link_of(tracked.conventions))
     if record is None:
         return False
+    backward_pass = running_pass()
+    if isinstance(backward_pass, LonePass):
+        backward_pass.trained.add(tracked.conventions)
     with disable_torch_function(), untraced():
         accumulator = get_gradient_edge(leaf).node
         if not _accumulates(accumulator):
             # The caller gets the gradient, as in meta-learning. It can be followed only if it gets the record's tag.
-            return isinstance(running_pass(), LonePass)
+            return isinstance(backward_pass, LonePass)
         _drop_next_gradient(accumulator)
         # An empty draw has no gradient at all: not that of its stand-ins, nor that of a penalty.
         by_record = grad.detach().to_dense().unsqueeze(0)[: record.size]

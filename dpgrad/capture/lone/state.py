@@ -5,7 +5,7 @@ change may be harmless, as that of a counter or of spectral norm is. To tell, th
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from dpgrad.tracing.scope import Forward, Scope
 from dpgrad.tracing.state_writes import state_error, write_count
 from dpgrad.tracing.storage import set_tag, tag_of
 from dpgrad.tracing.tags import is_private
+from dpgrad.tracing.tracer import untraced
 from dpgrad.tracing.unwinding import undoing
 
 # A larger tensor is not copied in every call. Only the writes that an operator declares are noticed there.
@@ -44,12 +45,12 @@ class _Slot(NamedTuple):
         return tensor
 
 
-def _slots(root: nn.Module, sharded: bool) -> Iterator[tuple[str, _Slot]]:
-    """Yield each of a model's slots, with its full name. A `sharded` model swaps its parameters in every call."""
+def _slots(root: nn.Module, buffers_only: bool) -> Iterator[tuple[str, _Slot]]:
+    """Yield each of a model's slots, with its full name."""
     for path, layer in root.named_modules():
         prefix = f"{path}." if path else ""
         unsaved = unsaved_buffers_of(layer)
-        registries = [buffers_of(layer)] if sharded else [buffers_of(layer), parameters_of(layer)]
+        registries = [buffers_of(layer)] if buffers_only else [buffers_of(layer), parameters_of(layer)]
         for registry in registries:
             for key, _ in registry.items():  # A scripted module's registries have no `__iter__`.
                 yield prefix + key, _Slot(registry, key, key not in unsaved)
@@ -125,10 +126,11 @@ class StateWatch:
     def run(self, forward: Forward, sharded: bool, scope: Scope, arguments: Any) -> Any:
         """Return the result of the call. If it has written the record into the model's state, undo that and raise."""
         with disable_torch_function():
-            before = _Snapshot(dict(_slots(scope.root, sharded)))
+            # A sharded model swaps its parameters in every call.
+            before = _Snapshot(dict(_slots(scope.root, buffers_only=sharded)))
         result = forward(scope, arguments)
         with disable_torch_function():
-            slots = dict(_slots(scope.root, sharded))
+            slots = dict(_slots(scope.root, buffers_only=sharded))
             changed = before.changes_to(_Snapshot(slots))
         self._changes.update(changed)
         if not any(self._changes[name].bit_count() == 1 for name in changed):
@@ -141,6 +143,30 @@ class StateWatch:
         with disable_torch_function():
             _put_back(slots, before, changed)
         raise state_error(written, "The model")
+
+    @property
+    def updated_by_calls(self) -> Collection[str]:
+        """The names of the tensors that the model's own calls change, without the records as far as is known."""
+        return self._changes.keys()
+
+    def begin_backward(self, root: nn.Module) -> Callable[[], None]:
+        """Return a check for the end of a backward pass, which raises if that has changed a buffer of `root`.
+
+        Gradients have no tags, so any change counts, unless the calls make it too: a checkpoint repeats those.
+        """
+        with disable_torch_function(), untraced():
+            slots = dict(_slots(root, buffers_only=True))
+            before = _Snapshot(slots)
+
+        def check() -> None:
+            with disable_torch_function(), untraced():
+                changed = before.changes_to(_Snapshot(slots))
+                written = [name for name in changed if slots[name].is_saved and name not in self.updated_by_calls]
+                _put_back(slots, before, written)
+            if written:
+                raise state_error(written[0], "The backward pass")
+
+        return check
 
 
 def _put_back(slots: dict[str, _Slot], before: _Snapshot, changed: list[str]) -> None:
