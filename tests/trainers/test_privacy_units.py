@@ -45,7 +45,8 @@ def with_authors():
 def as_arrow_dataset():
     datasets = pytest.importorskip("datasets")
     rows = [{"input_ids": row["input_ids"].tolist(), "author": row["author"]} for row in with_authors()]
-    return datasets.Dataset.from_list(rows[::-1]).select(range(7, -1, -1)).with_format("torch", columns=["input_ids"])
+    backwards = datasets.Dataset(pytest.importorskip("pyarrow").Table.from_pylist(rows[::-1]), fingerprint="rows")
+    return backwards.select(range(7, -1, -1)).with_format("torch", columns=["input_ids"])
 
 
 @pytest.mark.parametrize(
