@@ -2,8 +2,8 @@
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 from dpgrad.errors import InvalidArgumentError
@@ -38,7 +38,7 @@ def unit_rows(units: Units, indices: list[int], places: Sequence[int] | None, re
 
 def _unit_sizes(units: Units, indices: list[int]) -> list[int]:
     """Return how many of the rows `indices` each unit has. A unit's rows must be adjacent."""
-    return [len(list(rows)) for _, rows in groupby(units.owners[indices].tolist())]
+    return list(Counter(units.owners[indices].tolist()).values())
 
 
 def check_unit_fits(units: Units, max_physical_batch_size: int, piece_size: int) -> None:

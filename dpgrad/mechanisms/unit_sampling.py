@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from dpgrad.mechanisms.randomness import Randomness
 from dpgrad.mechanisms.sampling import Epoch, Sampler
+
+# About this many rows are chosen in one call into NumPy. Seeded runs depend on this value.
+_ROWS_PER_CALL = 1 << 13
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,38 +48,48 @@ class Units:
         """The most rows that one unit has in a step."""
         return int(self.taken.max())
 
-    def choose_rows(self, drawn: list[int], randomness: Randomness) -> list[int]:
-        """Return the rows of a step on the units `drawn`. Each unit's are adjacent, and the largest units come first.
+    def choose_rows(self, draws: list[list[int]], randomness: Randomness) -> list[list[int]]:
+        """Return the rows for each of `draws` of units. A unit's rows are adjacent, and the largest units are first."""
+        units = np.fromiter(chain.from_iterable(draws), dtype=np.int64)
+        units_per_draw = [len(draw) for draw in draws]
+        draw_of_unit = np.repeat(np.arange(len(draws)), units_per_draw)
+        # Units of one size are clipped together faster if they are adjacent.
+        units = units[np.lexsort((-self.taken[units], draw_of_unit))]
+        rows = self._rows_of(units, randomness).tolist()
+        first_row_of_unit = np.concatenate([[0], np.cumsum(self.taken[units])])
+        cuts = first_row_of_unit[np.cumsum([0, *units_per_draw])].tolist()
+        return [rows[start:end] for start, end in pairwise(cuts)]
+
+    def _rows_of(self, units: NDArray[np.int64], randomness: Randomness) -> NDArray[np.int64]:
+        """Return the rows that stand for `units`, end to end.
 
         A unit that owns more rows than a step takes gets a uniformly random subset. Each has random numbers of its
         own, so the choice does not depend on the other units.
         """
-        units = np.array(drawn, dtype=np.int64)
-        units = units[np.argsort(-self.taken[units], kind="stable")]
         owned = self.owned[units]
         taken = self.taken[units]
         # Each row's place among its unit's rows. To begin with, every unit gets its first rows.
         places = np.arange(taken.sum()) - np.repeat(np.cumsum(taken) - taken, taken)
         must_choose = owned > taken
         if must_choose.any():
-            count = int(taken[0])  # That is `max_rows`.
-            uniforms = iter(randomness.uniforms(count * int(must_choose.sum())).tolist())
-            subsets = [_random_subset(size, list(islice(uniforms, count))) for size in owned[must_choose].tolist()]
-            places[np.repeat(must_choose, taken)] = list(chain.from_iterable(subsets))
-        rows: list[int] = self.rows[np.repeat(self.starts[units], taken) + places].tolist()
-        return rows
+            max_rows = int(taken.max())
+            places[np.repeat(must_choose, taken)] = _random_subsets(owned[must_choose], max_rows, randomness).ravel()
+        return self.rows[np.repeat(self.starts[units], taken) + places]
 
 
-def _random_subset(size: int, uniforms: list[float]) -> list[int]:
-    """Return as many of range(size) as there are `uniforms`, which are on (0, 1]. Every subset is equally likely.
+def _random_subsets(sizes: NDArray[np.int64], count: int, randomness: Randomness) -> NDArray[np.int64]:
+    """Return, for each of `sizes`, a row of `count` different numbers below it. Every such subset is equally likely.
 
-    This is Floyd's algorithm. Its cost does not grow with `size`, and one user may own a million rows.
+    This is Floyd's algorithm. Its cost does not grow with the sizes, and one user may own a million rows.
     """
-    chosen: set[int] = set()
-    for last, uniform in enumerate(uniforms, size - len(uniforms)):
-        pick = int((1 - uniform) * (last + 1))
-        chosen.add(last if pick in chosen else pick)
-    return sorted(chosen)
+    # Each pick is from a range that is one longer than the one before. If it is taken, the range's last number is free.
+    lasts = sizes[:, None] - count + np.arange(count)
+    below_one = 1 - randomness.uniforms(lasts.size).reshape(lasts.shape)
+    picks = (below_one * (lasts + 1)).astype(np.int64)
+    for column in range(1, count):
+        is_taken = (picks[:, :column] == picks[:, column, None]).any(axis=1)
+        picks[:, column] = np.where(is_taken, lasts[:, column], picks[:, column])
+    return np.sort(picks, axis=1)
 
 
 class UnitSampler:
@@ -105,4 +118,11 @@ class UnitSampler:
         # A source of its own, so that how many rows there are to choose never changes which units a seed draws.
         for_rows = stream.spawn()
         epoch = self.inner.epoch(stream, resume)
-        return epoch._replace(draws=(self.units.choose_rows(drawn, for_rows) for drawn in epoch.draws))
+        return epoch._replace(draws=self._as_rows(epoch.draws, for_rows))
+
+    def _as_rows(self, draws: Iterator[list[int]], randomness: Randomness) -> Iterator[list[int]]:
+        # A call into NumPy costs more than a small draw, so several draws share one.
+        rows_per_draw = self.units.taken.sum() / len(self)
+        draws_per_call = max(int(_ROWS_PER_CALL / rows_per_draw), 1)
+        while some_draws := list(islice(draws, draws_per_call)):
+            yield from self.units.choose_rows(some_draws, randomness)

@@ -139,7 +139,7 @@ def units_of_sizes(sizes, max_rows=None):
 def test_rows_of_two_units_are_chosen_uniformly_and_independently():
     units = units_of_sizes([4, 1, 3], max_rows=2)
     randomness = create_randomness(False, torch.Generator().manual_seed(0))
-    counts = Counter(tuple(units.choose_rows([0, 1, 2], randomness)) for _ in range(1800))
+    counts = Counter(map(tuple, units.choose_rows([[0, 1, 2]] * 1800, randomness)))
     pairs = [(*first, *second, 4) for first in combinations(range(4), 2) for second in combinations(range(5, 8), 2)]
     assert counts.keys() == set(pairs)
     assert chisquare(list(counts.values())).pvalue > 0.01

@@ -66,6 +66,18 @@ def test_units_are_exact_wherever_their_rows_land(dataset, collate, options):
             run.assert_exact(pieces)
 
 
+@pytest.mark.parametrize("order", [list, lambda rows: sorted(rows, key=lambda row: float(row[0][0]))])
+def test_unit_is_the_mean_of_its_records_if_each_has_several_rows(order):
+    def as_crops(rows):
+        # A record's crops are copies of it, so the mean of their gradients is the record's own.
+        return default_collate([row for row in order(rows) for _ in range(1 + int(row[1]))])
+
+    with charging(8, 2 / 8) as engine:
+        run = UnitRun(engine=engine, loader=lambda data: DataLoader(list(data), 2, collate_fn=as_crops))
+        for pieces in run.draws(epochs=2):
+            run.assert_exact(pieces)
+
+
 def pad(rows):
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 

@@ -55,7 +55,7 @@ def as_arrow_dataset():
         ("author", with_authors, "author", None),
         (PrivacyUnit("author", "user", 2), with_authors, "user", 2),
         (PrivacyUnit("author", "user", 2), as_arrow_dataset, "user", 2),
-        (PrivacyUnit(USERS, "user"), hugging_face.texts, "user", None),
+        pytest.param(PrivacyUnit(USERS, "user"), hugging_face.texts, "user", None, marks=pytest.mark.exhaustive),
     ],
 )
 def test_hugging_face_takes_the_plain_loops_steps(given, dataset, name, max_rows):

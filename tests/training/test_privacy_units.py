@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, SubsetRandomSampler
 import dpgrad
 from dpgrad import DpgradError, PrivacyEngine, PrivacyUnit, PrivacyWarning
 from dpgrad.accountants import Ledger, get_noise_multiplier
-from tests.oracle import charging
+from tests.oracle import DEVICE, charging
 from tests.steps import flat
 from tests.unit_runs import IDS, PATIENTS, UnitRun
 
@@ -98,6 +98,17 @@ def test_rows_that_the_loop_sorts_stay_with_their_units():
         for x, y, rows in run.loader:
             order = x[:, 0].argsort()
             run.step(x[order], y[order])
+            run.assert_exact([rows.tolist()])
+
+
+def test_chunks_that_the_loop_accumulates_may_cut_through_a_unit():
+    with charging(2, 0.5) as engine:
+        run = UnitRun(batch_size=4, engine=engine, loss_reduction="sum")
+        for x, y, rows in run.loader:
+            run.optimizer.zero_grad()
+            for inputs, targets in zip(x.to(DEVICE).split(3), y.to(DEVICE).split(3), strict=True):
+                nn.functional.cross_entropy(run.model(inputs), targets, reduction="sum").backward()
+            run.optimizer.step()
             run.assert_exact([rows.tolist()])
 
 
