@@ -109,16 +109,16 @@ class _CheckedFetch:
             # Only the indices tell the records apart, so the two stages are checked as one.
             return self._both(indices)
         fetched = self._fetch(indices)
+        if fetched.places is not None:
+            # It moves records. They may be objects that cannot be compared, so look for them in the collated batch.
+            self._fetches_records = False
+            return self._both(indices)
         batch = as_checked(self._collate(fetched.value))
         if fetched.findings:
             # Nothing says which parts of the batch the suspect values end up in, so all are in doubt.
             first_finding = next(iter(fetched.findings.values()))
             batch.findings[EVERY_PART] = Finding(first_finding.reason)
-        if fetched.places is None:
-            return batch
-        if batch.places is None or not fetched.places:
-            return batch._replace(places=fetched.places)
-        return batch._replace(places=[fetched.places[place] for place in batch.places])
+        return batch
 
 
 class _CheckedRows(Dataset[Any]):

@@ -100,7 +100,7 @@ class PrivacyReport:
         rdp.history = accountant.history
         true_positive_rates = 1 - pld.get_tradeoff(_FALSE_POSITIVE_RATES)
 
-        cautions = _cautions(epsilon, accountant.steps, description.settings)
+        cautions = _cautions(epsilon, accountant.steps, description.settings, ledger.unit)
         weak_delta = delta_warning(delta, description.largest_dataset_size, ledger.unit)
         if weak_delta:
             warnings.warn(weak_delta, PrivacyWarning, stacklevel=2)
@@ -186,7 +186,7 @@ def _unit_assumption(unit: str) -> str:
     )
 
 
-def _cautions(epsilon: float, steps: int, settings: tuple[Setting, ...]) -> list[str]:
+def _cautions(epsilon: float, steps: int, settings: tuple[Setting, ...], unit: str) -> list[str]:
     """Return the warnings that a report gives about a run's steps."""
     cautions = []
     if math.isinf(epsilon):
@@ -195,9 +195,10 @@ def _cautions(epsilon: float, steps: int, settings: tuple[Setting, ...]) -> list
         cautions.append("The caller's generator made the noise. Anyone who knows or guesses its seed can remove it.")
     undescribed = steps - sum(setting.steps for setting in settings)
     if undescribed:
+        per_unit = "" if unit == RECORD else f", and to have drawn and clipped each {unit} whole"
         cautions.append(
             f"{undescribed:,} of the steps were imported or given straight to the accountant. They are taken on "
-            "trust to have used Poisson sampling at their stated q."
+            f"trust to have used Poisson sampling at their stated q{per_unit}."
         )
     return cautions
 

@@ -78,6 +78,18 @@ def test_unit_is_the_mean_of_its_records_if_each_has_several_rows(order):
             run.assert_exact(pieces)
 
 
+def test_moved_records_that_cannot_be_compared_are_found_after_collation():
+    def loader(data):
+        # A function stands for an object that only the collate function can turn into a tensor, as an image is.
+        rows = ReadsInOrder((lambda row=row: row, int(row[1])) for row in data)
+        return DataLoader(rows, 4, collate_fn=lambda rows: default_collate([load() for load, _ in rows]))
+
+    with charging(4, 4 / 8) as engine:
+        run = UnitRun(batch_size=4, engine=engine, loader=loader)
+        for pieces in run.draws(epochs=2):
+            run.assert_exact(pieces)
+
+
 def pad(rows):
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 

@@ -4,6 +4,9 @@ That does not matter while each row is clipped on its own. But the rows of a pri
 known only by their places, so a function that sorts its records or leaves some out must be followed.
 """
 
+import math
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -58,11 +61,12 @@ class RowOrder:
         free_rows = set(range(self._real.size))
         row = 0
         # The longest go first, because a short record may look like the start of a long one with padding.
-        for place in sorted(batches_alone, key=lambda place: -sum(self._trials.extents[place])):
+        for place in sorted(batches_alone, key=lambda place: -self._length(place, batches_alone[place])):
             # Its own place is the likeliest. If the rows are sorted by length, it is beside the previous record's row.
-            previous_row = row
-            candidates = sorted(free_rows, key=lambda each: (each != place, abs(each - previous_row)))
-            best_rows = self._best_rows(batches_alone[place], candidates)
+            likely_first = chain([place], _outwards_from(row, self._real.size))
+            best_rows = self._best_free_rows(batches_alone[place], likely_first, free_rows)
+            if not best_rows:  # Two records fit one row best, so one of them has been mistaken.
+                return []
             row = best_rows[0]
             if not (may_keep_order and row == place) and not self._are_alike(best_rows):
                 return []
@@ -70,22 +74,28 @@ class RowOrder:
             free_rows.remove(row)
         return None if places == list(range(len(self._trials.records))) else places
 
+    def _length(self, place: int, alone: Columns) -> int:
+        """Return a number that grows with the length of the record at `place`, as it is given and as it is collated."""
+        return sum(self._trials.extents[place]) + sum(map(math.prod, alone.padding().values()))
+
     def _kept_records_alone(self) -> dict[int, Columns]:
         """Return, by its place, the batch that each record gets alone, unless the function leaves it out."""
         batches = {place: self._trials.alone(place) for place in range(len(self._trials.records))}
         return {place: alone for place, alone in batches.items() if alone is not None and alone.size and alone.rows}
 
-    def _best_rows(self, alone: Columns, candidates: list[int]) -> list[int]:
-        """Return the first of `candidates` that is the record in `alone`, or else all that fit it in most parts.
+    def _best_free_rows(self, alone: Columns, likely_first: Iterator[int], free_rows: set[int]) -> list[int]:
+        """Return the likeliest free row that is the record in `alone`, or else those that fit it in most parts.
 
         A part fits no row if it is random, or is padded in an unusual way, as position ids are.
         """
-        for row in candidates:
-            if all(self._fits(path, row, alone) for path in self.paths):
+        tried: dict[int, None] = {}  # an ordered set
+        for row in likely_first:
+            if row in free_rows and all(self._fits(path, row, alone) for path in self.paths):
                 return [row]
-        fitting_parts = {row: sum(self._fits(path, row, alone) for path in self.paths) for row in candidates}
-        most = max(fitting_parts.values())
-        return [row for row in candidates if fitting_parts[row] == most]
+            tried[row] = None
+        fitting_parts = [sum(self._fits(path, row, alone) for path in self.paths) for row in range(self._real.size)]
+        most = max(fitting_parts)
+        return [row for row in tried if row in free_rows and fitting_parts[row] == most]
 
     def _fits(self, path: Path, row: int, alone: Columns) -> bool:
         """Return whether `row` of the part at `path` is the record's, with nothing but padding around it."""
@@ -102,6 +112,14 @@ class RowOrder:
         first, *others = rows
         parts = [self._real.rows[path] for path in self.paths]
         return all(same(part[row], part[first]) for row in others for part in parts)
+
+
+def _outwards_from(start: int, size: int) -> Iterator[int]:
+    """Yield each of range(size), in order of distance from `start`."""
+    for distance in range(size):
+        for row in dict.fromkeys((start + distance, start - distance)):
+            if 0 <= row < size:
+                yield row
 
 
 def _rotated(rows: Any) -> Any:
