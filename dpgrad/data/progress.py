@@ -173,10 +173,10 @@ class Progress:
             return self._choose(fitting)
         return matching.out_of_turn(passes, self._last, size)
 
-    def next_lone_piece(self, is_empty: bool) -> Batch | None:
+    def next_lone_piece(self, is_empty: bool | None) -> Batch | None:
         """Return the piece that the next step is for, if the loader yields lone records and one is waiting.
 
-        `is_empty` says that the loop seems to be working on an empty draw. Unlike `claim`, this changes nothing.
+        `is_empty` says whether the loop seems to be on an empty draw, if known. Unlike `claim`, this changes nothing.
         """
         latest = self.latest
         if latest is None or not latest.piece.draw.one_by_one:
@@ -192,7 +192,8 @@ class Progress:
         if not waiting:
             return None
         # A loop may have passed over the empty draws with which its pass began.
-        fitting = (batch for batch in (*waiting, *list(source.waiting)) if is_empty == (batch.size == 0))
+        later = [] if source.stepped_pieces else list(source.waiting)
+        fitting = (batch for batch in (*waiting, *later) if is_empty == (batch.size == 0))
         return next(fitting, waiting[0])
 
     def claim_without_gradients(self) -> Batch | None:

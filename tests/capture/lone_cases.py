@@ -165,6 +165,10 @@ CASES = {
         cross_entropy,
     ),
     "custom operator": (lambda: around(lambda m, h: centre(h)), cross_entropy),
+    "custom operator with time first": (
+        lambda: Lambda(lambda m, x: centre(m.r(x.T.unsqueeze(2))[0]), r=nn.GRU(1, 3)),
+        lambda model, x, y: F.cross_entropy(model(x)[-1], y),
+    ),
     "raw kernel": (lambda: around(lambda m, h: RawExp.apply(h)), cross_entropy),
     "raw kernel in the loss": (mlp, lambda model, x, y: RawExp.apply(model(x)).mean()),
     "numpy in the model": (lambda: around(lambda m, h: through_numpy(h)), cross_entropy),

@@ -126,6 +126,18 @@ def text_model():
     return nn.Sequential(nn.Embedding(7, 3), nn.Flatten(), nn.Linear(6, 3)).double()
 
 
+def test_a_penalty_before_the_forward_pass_finds_its_record_among_fetched_ones():
+    with charging(3, 1 / 3) as engine:
+        generator = torch.Generator().manual_seed(SEED)
+        model, optimizer, loader = privatize(
+            mlp(), dataset(), batch_size=BATCH_SIZE, engine=engine, noise_generator=generator, **ONE
+        )
+        for piece in list(loader):
+            optimizer.zero_grad()
+            CASES["weight penalty in an earlier pass"][1](model, *piece).backward()
+            optimizer.step()
+
+
 def test_a_tokenizer_in_the_loop_is_exact():
     model = text_model()
     assert_exact_epoch(model, TEXTS, lambda texts: model(tokenize(texts)).square().mean())

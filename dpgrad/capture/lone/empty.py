@@ -4,6 +4,9 @@
 lose those tags, or may take only one record. No gradient of the stand-ins is used, so here sizes may serve as tags.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,13 +36,18 @@ def run_on_stand_ins(forward: Forward, axis: int, once: bool, scope: Scope, argu
         if once or isinstance(error, DpgradError):
             raise
         # The model may be written for one record, as with `x.item()` or `x.squeeze(0)`.
-        with disable_torch_function():
-            first_only = _first_record(arguments, filler)
-        result = forward(scope, first_only)
+        result = _on_first_record(forward, scope, arguments)
         with disable_torch_function():
             return map_tensors(lambda out: _doubled(out, axis, filler), result)
+    return _with_lost_rows(result, axis, filler, None if once else partial(_on_first_record, forward, scope, arguments))
+
+
+def _on_first_record(forward: Forward, scope: Scope, arguments: Any) -> Any:
+    """Return the model's result on only the first of the stand-ins."""
+    assert scope.batch is not None
     with disable_torch_function():
-        return map_tensors(lambda out: _with_rows(out, axis, filler), result)
+        first_only = _first_record(arguments, scope.batch)
+    return forward(scope, first_only)
 
 
 def _first_record(value: Any, filler: Batch) -> Any:
@@ -84,16 +92,40 @@ def _as_rows(out: Tensor, axis: int, filler: Batch) -> Tensor:
     return copy
 
 
-def _with_rows(out: Tensor, declared_axis: int, filler: Batch) -> Tensor:
-    """Return a result on two stand-ins with rows, if the tracer has lost those and its size allows them."""
+def _has_lost_rows(out: Tensor, declared_axis: int) -> bool:
+    """Return whether a result on the stand-ins may have rows for them that the tracer has not followed."""
+    if _record_axis(out, declared_axis) is None or not out.numel():
+        return False
     tag = tag_of(out)
+    return isinstance(tag, Mixed) or (tag is None and out.grad_fn is not None)
+
+
+def _with_lost_rows(result: Any, declared_axis: int, filler: Batch, on_one: Callable[[], Any] | None) -> Any:
+    """Return a `result` on two stand-ins with the rows that it has lost. `on_one` returns the result on one of them."""
+    with disable_torch_function():
+        outputs = find_tensors(result)
+        lost = {id(out) for out in outputs if _has_lost_rows(out, declared_axis)}
+    if not lost:
+        return result
+    shapes_on_one: dict[int, torch.Size] = {}
+    if on_one is not None:
+        with suppress(Exception):  # The model need not take one record, nor return as many tensors for it.
+            shapes_on_one = {id(out): one.shape for out, one in zip(outputs, find_tensors(on_one()), strict=True)}
+
+    def with_rows(out: Tensor) -> Tensor:
+        axis = _axis_of_stand_ins(out, shapes_on_one.get(id(out)), declared_axis) if id(out) in lost else None
+        return out if axis is None else _as_rows(out, axis, filler)
+
+    with disable_torch_function():
+        return map_tensors(with_rows, result)
+
+
+def _axis_of_stand_ins(out: Tensor, shape_on_one: torch.Size | None, declared_axis: int) -> int | None:
+    """Return the axis that is twice as long as for one stand-in. Without that shape, go by the declared axis."""
+    if shape_on_one is not None and len(shape_on_one) == out.ndim:
+        return next((axis for axis, size in enumerate(shape_on_one) if out.shape[axis] == RECORDS * size), None)
     axis = _record_axis(out, declared_axis)
-    if axis is None or not out.numel():
-        return out
-    is_mixed_rows = isinstance(tag, Mixed) and out.shape[axis] % RECORDS == 0
-    # Without a tag, it may as well be computed from the weights alone, so its size must fit exactly.
-    is_untraced_rows = tag is None and out.grad_fn is not None and out.shape[axis] == RECORDS
-    return _as_rows(out, axis, filler) if is_mixed_rows or is_untraced_rows else out
+    return axis if axis is not None and out.shape[axis] % RECORDS == 0 else None
 
 
 def _doubled(out: Tensor, declared_axis: int, filler: Batch) -> Tensor:

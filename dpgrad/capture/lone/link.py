@@ -13,7 +13,7 @@ class LoaderProgress(Protocol):
     #: The batch that was yielded last.
     latest: Batch | None
 
-    def next_lone_piece(self, is_empty: bool) -> Batch | None:
+    def next_lone_piece(self, is_empty: bool | None) -> Batch | None:
         """Return the piece that the next step is for, if the loader yields lone records and one is waiting."""
 
 
@@ -32,8 +32,8 @@ class LoneLink:
         self._progress = weakref.ref(progress)
         self.is_expected = one_by_one
 
-    def waiting(self, is_empty: bool = False) -> Batch | None:
-        """Return the lone piece that the next step is for, if there is one. `is_empty` says that it seems to be so."""
+    def waiting(self, is_empty: bool | None = None) -> Batch | None:
+        """Return the lone piece that the next step is for, if any. `is_empty` says whether it seems to be empty."""
         progress = None if self._progress is None else self._progress()
         return None if progress is None else progress.next_lone_piece(is_empty)
 
@@ -45,8 +45,8 @@ class LoneLink:
     def owner_of_untagged_loss(self) -> Batch | None:
         """Return the batch whose gradient a loss without a tag gives, or None unless that is a lone record."""
         last_given = self.last_given
-        waiting = self.waiting(is_empty=last_given is not None and last_given.size == 0)
-        if waiting is None or waiting is last_given:
+        waiting = self.waiting()
+        if waiting is None or (last_given is not None and last_given is self.waiting(is_empty=last_given.size == 0)):
             return last_given
         # The model has not seen the waiting record, so this is a term on other data, or on the weights alone. It joins
         # the record's own gradient if that follows. Otherwise it may be of any rows, so its step must be unchecked,
