@@ -192,6 +192,16 @@ class DenseGrads(SampleGrads):
         inverse_order = [order.index(axis) for axis in range(1, grads.ndim)]
         return total.view(permuted_shape).permute(inverse_order)
 
+    def add_weighted_sum(self, total: Tensor, weights: Tensor) -> None:
+        """Add `weighted_sum(weights)` in place to `total`. For a few large gradients, that saves most of the time."""
+        grads = self.stored
+        if not (grads.is_contiguous() and total.is_contiguous() and grads.dtype is total.dtype):
+            total += self.weighted_sum(weights)
+            return
+        rows = drop_unweighted(grads, weights).view(len(grads), total.numel())
+        with full_precision_products(rows):
+            total.view(-1).addmv_(rows.T, weights.to(rows.dtype))
+
     def materialize(self, records: slice = slice(None)) -> Tensor:
         return self.grads[records]
 

@@ -27,6 +27,7 @@ from dpgrad.grad_samplers.linear import OuterGrads, is_dense_smaller
 from dpgrad.grad_samplers.merge import TiedGrads
 from dpgrad.grad_samplers.row_maps import RowMappedGrads
 from dpgrad.grad_samplers.sample_grads import ChunkedGrads, DenseGrads, MovedGrads, SampleGrads, record_chunks
+from dpgrad.grad_samplers.short_units import MOST_TERMS, short_unit_estimate
 from dpgrad.grad_samplers.stacked import StackedGrads
 from dpgrad.grad_samplers.units import EqualUnits, Units
 
@@ -226,6 +227,11 @@ class _CheckedUnits(FactoredGrads):
         self._units = units
 
     def estimate(self) -> tuple[Tensor, Tensor]:
+        rows = self._rows
+        if isinstance(rows, OuterGrads | StackedGrads) and rows.left.numel() and rows.right.numel():
+            left, right = (rows.left, rows.right) if rows.left.ndim == 4 else (rows.left[None], rows.right[None])
+            if max(self._units.sizes) * left.shape[2] <= MOST_TERMS:
+                return short_unit_estimate(left, right, self._units)
         estimates = []
         for equal in self._units.by_size:
             joined = _joined(self._rows, equal)
@@ -305,7 +311,10 @@ class _UnitsInParts(SampleGrads):
         (first_units, first_grads), *later = self.parts
         total = first_grads.weighted_sum(weights[first_units])
         for units, grads in later:
-            total += grads.weighted_sum(weights[units])
+            if type(grads) is DenseGrads:
+                grads.add_weighted_sum(total, weights[units])
+            else:
+                total += grads.weighted_sum(weights[units])
         return total
 
     def materialize(self, records: slice = slice(None)) -> Tensor:

@@ -16,6 +16,9 @@ from torch import Tensor
 from dpgrad._base.devices import upload
 from dpgrad.grad_samplers.sample_grads import wide_type
 
+# Up to this many values, a CPU takes less time for one more pass over their sums than for a call for each size.
+_FEW_VALUES = 1 << 18
+
 
 class EqualUnits(NamedTuple):
     """Consecutive units with `size` rows each. A view of their rows puts each unit's together."""
@@ -114,6 +117,8 @@ class Units:
         dtype = wide_type(rows)
         if len(self.by_size) == 1:
             return self.by_size[0].split(rows).sum(1, dtype=dtype)
+        if rows.is_cpu and rows.dtype is dtype and rows.numel() <= _FEW_VALUES:
+            return rows.new_zeros((len(self), *rows.shape[1:])).index_add_(0, self.owners(rows.device), rows)
         sums = rows.new_empty((len(self), *rows.shape[1:]), dtype=dtype)
         for equal in self.by_size:
             torch.sum(equal.split(rows), 1, dtype=dtype, out=sums[equal.units])

@@ -35,6 +35,9 @@ DEVICE_ROUTES = ("product", "split_product", "rounded_product", "outer")
 #: The routes that need Triton.
 KERNEL_ROUTES = ("triton", "triton_fused", "triton_depthwise")
 
+# Units of all sizes share the `ghost` route's one sum. So its cost is divided among at least this many.
+_SHARING_A_SUM = 16
+
 # A global and not a context variable, because CUDA runs the backward pass on threads of its own.
 _forced_route: str | None = None
 
@@ -124,7 +127,7 @@ def cheaper_dense_route(factors: ConvFactors) -> str | None:
     """Return a route to dense gradients that is cheaper for `factors` than the `ghost` route, if there is one."""
     if not factors.image.is_cpu:
         return None  # No other device takes the `ghost` route unless that is forced.
-    route = cheapest_route(ROUTES, factors.shape, typical_records(factors.records), factors.dtype)
+    route = cheapest_route(ROUTES, factors.shape, max(typical_records(factors.records), _SHARING_A_SUM), factors.dtype)
     return None if route == "ghost" else route
 
 

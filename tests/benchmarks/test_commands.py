@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from benchmarks import fashion_mnist, loader, long_run, memory, noise
+from benchmarks import fashion_mnist, loader, long_run, memory, noise, privacy_units
 from dpgrad import demo
 
 
@@ -27,3 +29,8 @@ def test_long_run_catches_a_leak(monkeypatch):
     )
     with pytest.raises(SystemExit, match="Memory grew"):
         long_run.main(["--steps", "10", "--batch-scale", "0.01"])
+
+
+def test_unit_benchmark_gives_a_ratio_for_equal_and_for_unequal_units(capsys):
+    privacy_units.main(["--workloads", "mlp", "--rounds", "1", "--seconds", "0"])
+    assert re.search(r"\| `mlp` \| 256 \| [\d.]+ \| [\d.]+x \| [\d.]+x \|", capsys.readouterr().out)

@@ -73,9 +73,11 @@ def chunked(rows, elements):
 
 FORMS = {
     "dense": lambda rows: [DenseGrads(rows.grads(3, 4).mT)],
+    "large dense": lambda rows: [DenseGrads(rows.grads(15_000))],
     "dense side by side": lambda rows: [DenseGrads(rows.grads(3)), DenseGrads(rows.grads()), DenseGrads(rows.grads(2))],
     "outer": lambda rows: [outer(rows)],
     "outer of one term": lambda rows: [outer(rows, terms=1, m=90, n=100)],
+    "outer of many terms": lambda rows: [outer(rows, terms=17, m=120, n=110)],
     "outer with a shape": lambda rows: [OuterGrads(rows.grads(2, 20), rows.inputs(2, 30), (20, 10, 3))],
     "stacked": lambda rows: [outer(rows) for _ in range(3)],
     "lookup": lambda rows: [lookup(rows)],
@@ -222,6 +224,13 @@ def test_a_unit_whose_rows_cancel_adds_at_most_the_bound(form, gap):
 
     sums, _, _ = clip(FORMS[form](Rows([0, 0, 1], torch.float32, oppose)), [2, 1], 1e-4)
     assert length(sums) <= 1e-4 * (1 + 1e-4)
+
+
+def test_a_huge_factor_cannot_hide_a_large_gradient_behind_one_whose_squares_underflow():
+    rows = Rows(range(3), torch.float32)
+    grads = OuterGrads(rows.grads(1, 90) * 1e-24, rows.inputs(1, 100) * 1e17)
+    sums, _, _ = clip([grads], [2, 1], 1e-9)
+    assert length(sums) <= 2e-9
 
 
 @pytest.mark.parametrize("size", [1, 2, 9])
