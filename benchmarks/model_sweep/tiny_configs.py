@@ -51,6 +51,9 @@ _HEAD_WIDTHS = {
 _MAY_BE_MISSING = re.compile(r"vocab_size|head_dim|num_key_value_heads|num_experts_per_tok|n_routed_experts")
 #: By model type, the settings that the patterns do not get right.
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1]},
+    "blt": {"use_cache": False},
+    "dory": {"use_cache": False},
     "dots1": {"n_shared_experts": 1},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 1},
@@ -58,6 +61,8 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     },
     "efficientnet": {"width_coefficient": 0.5, "depth_coefficient": 0.5, "hidden_dim": 640},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"expand": 1},
     "perceiver": {"d_latents": 32, "num_latents": 8, "num_self_attends_per_block": 1},
