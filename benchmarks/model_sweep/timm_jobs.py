@@ -19,6 +19,8 @@ _SIZES = (
     *("test", "zepto", "atto", "femto", "pico", "nano", "xxs", "xxtiny", "xtiny", "xs", "tiny", "ti", "t", "mini"),
     *("050", "b0", "s0", "m0", "n0", "d0", "18", "26", "small", "s", "s12", "s18", "b1", "base"),
 )
+# The arguments by which families take their depth. Two blocks in a stage may differ, as shifted windows do.
+_DEPTHS: tuple[dict[str, Any], ...] = ({"depth": 2}, {"depths": (2, 1, 1, 1)}, {"layers": (2, 1, 1, 1)}, {})
 
 
 def _size_rank(name: str) -> int:
@@ -32,8 +34,7 @@ def _cross_entropy(model: nn.Module, batch: Tensors) -> Tensor:
 
 
 def _build(name: str, side: int | None, options: dict[str, Any], records: int) -> Job:
-    create = partial(timm.create_model, name, pretrained=False, num_classes=_CLASSES, **options)
-    model = create()
+    model = timm.create_model(name, pretrained=False, num_classes=_CLASSES, **options)
     size = sum(p.numel() for p in model.parameters())
     if size > _MOST_PARAMETERS:
         raise ValueError(f"its smallest model has {size:,} parameters")
@@ -48,7 +49,10 @@ def architectures() -> list[str]:
 
 
 def builders(family: str, records: int) -> list[Callable[[], Job]]:
-    """Return the ways to build a job for the smallest model of `family`: on small images, or else on its usual ones."""
+    """Return the ways to build a job for the smallest model of `family`, from the cheapest to the model as it is."""
     name = min(timm.list_models(module=family), key=_size_rank)
-    ways: list[tuple[int | None, dict[str, Any]]] = [(64, {"img_size": 64}), (64, {}), (96, {}), (None, {})]
+    ways: list[tuple[int | None, dict[str, Any]]] = []
+    for depth in _DEPTHS:
+        ways += [(64, {"img_size": 64, **depth}), (64, depth)]
+    ways += [(96, {}), (None, {})]
     return [partial(_build, name, side, options, records) for side, options in ways]
