@@ -558,6 +558,17 @@ def test_a_node_has_the_name_and_the_saved_values_that_the_rules_expect(name):
             torch.testing.assert_close(value, expected(x, out) if callable(expected) else expected)
 
 
+def test_a_saved_value_is_read_only_if_no_hook_has_packed_it():
+    x = leaf(2)
+    out = x * 3
+    assert private.saved_without_hooks(out.grad_fn, "other") == 3
+    assert private.saved_without_hooks(out.grad_fn, "mat1") is None
+    out.sum().backward()
+    assert private.saved_without_hooks(out.grad_fn, "other") is None
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, pytest.fail):
+        assert private.saved_without_hooks((x * torch.ones(2)).grad_fn, "other") is None
+
+
 def test_every_node_with_a_rule_is_tested():
     assert set(TABLE_RULES) == set(NODES)
 

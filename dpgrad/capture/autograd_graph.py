@@ -93,7 +93,7 @@ def note_lookup(
 ) -> None:
     """Remember that `torch.embedding` looked up `rows` for all records, so that their gradients need not fill a table.
 
-    The other arguments are those of that call.
+    The other arguments are those of that call. `rows` may have a tap on it, if the table is a parameter itself.
     """
     node: Any = rows.grad_fn
     node.metadata[_LOOKUP] = (indices.clone(), padding_idx, scale_grad_by_freq)
@@ -105,5 +105,38 @@ def noted_lookup(node: Any) -> Lookup | None:
         node = node.next_functions[0][0]
     if node is None or _LOOKUP not in node.metadata:
         return None
-    table = GradientEdge(*node.next_functions[0])
+    # A tap's first input is its call's result, and the second is the table.
+    table = GradientEdge(*node.next_functions[1 if hasattr(node, "tapped_rows") else 0])
     return Lookup(table, *node.metadata[_LOOKUP])
+
+
+def sole_lookup_behind(node: Any) -> Any:
+    """Return the node of a noted lookup if all of the gradient of `node` goes there, and through no tap."""
+    lookups = []
+
+    def is_lookup(earlier: Any) -> bool:
+        if _LOOKUP in earlier.metadata:
+            lookups.append(earlier)
+        return _LOOKUP in earlier.metadata
+
+    for earlier in history(node, stops_at=is_lookup):
+        if hasattr(earlier, "variable") or hasattr(earlier, "tapped_rows"):
+            return None
+    return lookups[0] if len(lookups) == 1 else None
+
+
+def zero_leaves(tensor: Tensor) -> set[Any]:
+    """Return the nodes of the leaves that a sum `tensor` began with, as `torch.tensor(0.0, requires_grad=True)` is."""
+    added, used_otherwise = set(), set()
+    for node in history(tensor.grad_fn) if tensor.numel() == 1 else ():
+        leaves = {earlier for earlier, _ in node.next_functions if hasattr(earlier, "variable")}
+        if node.name() == "AddBackward0" and not grad_metadata_of(node)[0].shape:
+            added |= leaves
+        else:
+            used_otherwise |= leaves
+    return {leaf for leaf in added - used_otherwise if _is_plain_zero(leaf.variable)}
+
+
+def _is_plain_zero(leaf: Tensor) -> bool:
+    """Return whether `leaf` is a zero that is no parameter. One on a device is not read, since that would wait."""
+    return type(leaf) is Tensor and (not leaf.is_cpu or leaf.item() == 0)

@@ -20,10 +20,6 @@ from dpgrad.grad_samplers.shifted import RepeatedGrads, shifted
 from dpgrad.tracing.tags import Batch
 from dpgrad.tracing.unwinding import undoing
 
-PENALTY_REMEDY = (
-    "Pass a penalty on the weights to optimizer.add_penalty() or use weight_decay, "
-    "and apply learned factors to each record's loss before the mean."
-)
 DIFFERENT_BATCHES = (
     "Gradients of different batches ({} and {} rows) were accumulated for one step, so a record could count twice. "
     "Call optimizer.step() or zero_grad() between batches, give every forward pass of a step one row per record, "

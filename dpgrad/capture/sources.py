@@ -20,7 +20,14 @@ from dpgrad._base.torch_private import (
     disable_subclass_torch_function,
     enable_torch_function,
 )
-from dpgrad.capture.autograd_graph import Lookup, history, noted_lookup, transposes_leaf
+from dpgrad.capture.autograd_graph import (
+    Lookup,
+    history,
+    noted_lookup,
+    sole_lookup_behind,
+    transposes_leaf,
+    zero_leaves,
+)
 from dpgrad.capture.holding import is_too_large, is_worth_probing
 from dpgrad.capture.normalised_weights import NormalisedWeight, find_normalised
 from dpgrad.capture.parameters import TrackedParameter, diverting, find_tracked
@@ -98,13 +105,37 @@ class Source:
                 "Write that change out of place."
             )
         source = self
-        if self._lookup is not None:
+        lookup = self._lookup
+        if lookup is None and batch.size and self._node is not None:
+            lookup, grads = self._pull_to_lookup(grads)
+        if lookup is not None:
             # The tensor is some rows of a table, so the pull-back starts at that table, with only those rows.
-            grads = _table_grads(self._lookup, grads, batch.size)
-            source = self._at(self._lookup.table)
+            grads = _table_grads(lookup, grads, batch.size)
+            source = self._at(lookup.table)
             inputs = []
         for tracked, share in source._shares(grads, batch.size):
             tracked.deliver(batch, share, [] if isinstance(share, RowMappedGrads) else inputs)  # That has copies.
+
+    def _pull_to_lookup(self, grads: SampleGrads) -> tuple[Lookup | None, SampleGrads]:
+        """Return the lookup that the tensor is computed from alone, as normalised negatives are, and its gradients.
+
+        Return None and `grads` if there is none, or if its gradients would take more room than the table's.
+        """
+        node = sole_lookup_behind(self._node)
+        lookup = noted_lookup(node)
+        if lookup is None or lookup.indices.numel() >= len(empty_at(lookup.table)):
+            return None, grads
+        looked_up = GradientEdge(node, 0)
+
+        def pull(grad: Tensor) -> Tensor:
+            with enable_torch_function():
+                return torch.autograd.grad([self._edge], [looked_up], [grad], retain_graph=True)[0]
+
+        dense = grads.materialize().to(empty_at(self._edge).dtype)
+        try:
+            return lookup, DenseGrads(autograd_vmap(pull)(dense))
+        except RuntimeError:  # Some backward functions cannot be batched.
+            return lookup, DenseGrads(torch.stack([pull(grad) for grad in dense]))
 
     def note_looked_up(self) -> None:
         """Remember that the tensor is a table, so that its parameters are not copied for each record."""
@@ -331,14 +362,14 @@ def find_source(tensor: Tensor) -> Source | None:
 def _computed_source(tensor: Tensor, through_empty: bool) -> Source | None:
     """Do `find_source` for a tensor that is not a leaf. `through_empty` is as for `history`."""
     leaves: dict[TrackedParameter, Tensor] = {}
-    has_other_leaves = False
+    other_leaves = set()
     tapped = False
     for node in history(tensor.grad_fn, through_empty):
         if hasattr(node, "variable"):
             tracked = find_tracked(node.variable)
             # A second leaf for the same parameter counts as another leaf, since a source has one for each.
             if tracked is None or tracked in leaves:
-                has_other_leaves = True
+                other_leaves.add(node)
             else:
                 leaves[tracked] = node.variable
         elif hasattr(node, "tapped_rows"):
@@ -347,7 +378,7 @@ def _computed_source(tensor: Tensor, through_empty: bool) -> Source | None:
                 raise UntraceableError
             tapped = True
     # A source gets detached, which would cut off the other leaves. Left attached, it trips the parameters' guards.
-    if has_other_leaves or not leaves:
+    if not leaves or (other_leaves and not other_leaves <= zero_leaves(tensor)):
         return None
     return Source(tensor, list(leaves), flipped=transposes_leaf(tensor), tapped=tapped, stand_ins=leaves)
 

@@ -265,7 +265,7 @@ class _Call:
             if known is not None:
                 note_tagged_call(known, arguments)
             elif batch is not None:
-                note_untagged_call(batch, arguments, doubt or doubt_if_shared)
+                doubt = note_untagged_call(batch, arguments, doubt, doubt_if_shared)
         self.model.late_checks.calls += 1
         if batch is not None:
             batch.late_checks = self.model.late_checks

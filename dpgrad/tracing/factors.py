@@ -116,6 +116,14 @@ def pooled_from(terms: Terms, rows: Tag) -> Terms:
     return terms if public is None else multiplied(terms, (Term(shared=public),))
 
 
+def _note_division_by_count(terms: Terms, count: Terms) -> None:
+    """Tell the shared ones among `terms` that they have been divided by a count of the records, if `count` is one."""
+    if any(term.shared is None for term in count):
+        for term in terms:
+            if term.shared is not None:
+                term.shared.is_over_count = True
+
+
 def _terms_of_product(call: Operation, inputs: list[Input], constants: list[Constant]) -> Terms:
     """Return the terms in the result of a multiplication or a division."""
     divisor_name = "other" if call.operator.name == "div" else None
@@ -126,6 +134,7 @@ def _terms_of_product(call: Operation, inputs: list[Input], constants: list[Cons
             terms = multiplied(terms, terms_of(given.tensor))
         elif isinstance(given.tag, Pooled):  # A count to which every record adds the same.
             terms = multiplied(terms, MEAN)
+            _note_division_by_count(terms, terms_of(given.tensor))
 
     factors = []
     for name, value in call.values.items():

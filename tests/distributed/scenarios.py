@@ -273,6 +273,25 @@ def adaptive_bound_and_penalty_count_all_ranks_once(wrap, folder):
 
 
 @scenario(wrappers={"ddp": DistributedDataParallel})
+def shared_terms_count_once_for_each_record(wrap, folder):
+    model, batch = problem()
+    public = (torch.arange(65) * 7 % 13).view(13, 5)
+
+    def loss(model, *batch):
+        penalty = sum(p.square().sum() for p in model.parameters())
+        return classify(model, *batch) + 0.01 * penalty + model(public).square().mean()
+
+    grads = one_record_grads(model, loss, batch)
+    bound = float(record_norms(grads).quantile(0.5))
+    run = Run(wrap(model), batch, max_grad_norm=bound)
+    for given in run.loader:
+        loss(run.model, *given).backward()
+        run.optimizer.step()
+    assert_same(run.grads(), clipped_mean(grads, bound))
+    assert not run.engine.ledger.broken
+
+
+@scenario(wrappers={"ddp": DistributedDataParallel})
 def only_the_sum_is_sent_once_a_step(wrap, folder):
     model, batch = problem()
     run = Run(wrap(model), batch, max_physical_batch_size=1)

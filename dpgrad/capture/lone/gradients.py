@@ -12,6 +12,7 @@ from dpgrad.capture.lone.link import LoneLink, link_of
 from dpgrad.capture.parameters import Conventions, TrackedParameter
 from dpgrad.capture.passes import Pass, running_pass
 from dpgrad.grad_samplers.sample_grads import DenseGrads
+from dpgrad.tracing.scope import drawn_batch
 from dpgrad.tracing.tags import Batch
 from dpgrad.tracing.tracer import untraced
 
@@ -47,7 +48,7 @@ def owner_of_running_pass(link: LoneLink) -> Batch | None:
 
 def take_ordinary_gradient(tracked: TrackedParameter, leaf: Tensor, grad: Tensor) -> bool:
     """Deliver `grad`, which is reaching `leaf`, as a batch of one. Return False unless it is a lone record's."""
-    record = owner_of_running_pass(link_of(tracked.conventions))
+    record = owner_of_running_pass(link_of(tracked.conventions)) or _empty_draw()
     if record is None:
         return False
     backward_pass = running_pass()
@@ -63,6 +64,12 @@ def take_ordinary_gradient(tracked: TrackedParameter, leaf: Tensor, grad: Tensor
         by_record = grad.detach().to_dense().unsqueeze(0)[: record.size]
         tracked.deliver(record, DenseGrads(by_record), [])
     return True
+
+
+def _empty_draw() -> Batch | None:
+    """Return the batch that is being worked on if it is an empty draw, whose loss may be a penalty alone."""
+    drawn = drawn_batch(None)
+    return drawn if drawn is not None and drawn.size == 0 else None
 
 
 def _accumulates(accumulator: Any) -> bool:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpgrad.capture.autocasting import as_multiplied, with_casts
+from dpgrad.capture.autograd_graph import note_lookup
 from dpgrad.capture.call import CapturedCall, rows_of, rows_or_record_of
 from dpgrad.capture.rules.folded_norms import can_fold, folded_group_norm, folded_instance_norm
 from dpgrad.capture.rules.layer_taps import tap_convolution, tap_matrix, tap_scale_and_shift
@@ -134,7 +135,11 @@ def _embedding(
         ids = ids_by_record(ids, rows)
         return [lookup_grads(ids, by_record(grad, rows), len(source.tensor), padding_idx, scale_grad_by_freq)]
 
-    return tap(call.run(), rows, [source], rule, indices)
+    out = tap(call.run(), rows, [source], rule, indices)
+    if rows.batch.public is not None and weight.is_leaf and not scale_grad_by_freq:
+        with untraced():  # These rows may turn out to be shared, as negatives are.
+            note_lookup(out, indices, padding_idx)
+    return out
 
 
 def _look_up(call: CapturedCall, table: Tensor, index: Any) -> Tensor | None:
