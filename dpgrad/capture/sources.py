@@ -128,7 +128,7 @@ class Source:
         looked_up = GradientEdge(node, 0)
 
         def pull(grad: Tensor) -> Tensor:
-            with enable_torch_function():
+            with diverting(self.tracked_parameters), enable_torch_function():
                 return torch.autograd.grad([self._edge], [looked_up], [grad], retain_graph=True)[0]
 
         dense = grads.materialize().to(empty_at(self._edge).dtype)

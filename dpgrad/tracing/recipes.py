@@ -4,6 +4,7 @@ A learned factor that multiplies a total, as in `mse / sigma**2`, has a gradient
 Few losses have such a factor. So the tracer only notes the *recipe* of each total, and portions are computed on demand.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,7 +69,15 @@ class _Recipe(NamedTuple):
 
 
 _UNKNOWN = _Recipe(None, size=0)
-_poolings: "weakref.WeakSet[_Pooling]" = weakref.WeakSet()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        #: Those of this thread's poolings that still hold their rows.
+        self.poolings: weakref.WeakSet[_Pooling] = weakref.WeakSet()
+
+
+_thread = _Thread()
 
 
 # --- Noting recipes ---
@@ -78,7 +87,7 @@ def _pooling(rows: Rows, compute: Callable[[], Tensor], reads: list[Tensor]) -> 
     if any(tensor.is_inference() for tensor in reads):
         return _UNKNOWN
     step = _Pooling(rows.batch, compute, [(tensor, version_of(tensor)) for tensor in reads])
-    _poolings.add(step)
+    _thread.poolings.add(step)
     return _Recipe(step)
 
 
@@ -137,10 +146,10 @@ def forget_recipe(tensor: Tensor) -> None:
 
 def forget_poolings() -> None:
     """Let go of the rows behind all totals, so that a loss which the loop keeps does not keep its activations."""
-    for step in list(_poolings):
+    for step in list(_thread.poolings):
         step.compute = None
         step.watched = []
-    _poolings.clear()
+    _thread.poolings.clear()
 
 
 # --- Computing portions ---

@@ -80,16 +80,17 @@ def mean_of_losses(func: Any, losses: Tensor, rows: Rows, arguments: dict[str, A
         set_treatment(loss, treatment_of(losses))
     if isinstance(tag, Pooled):
         set_terms(loss, pooled_from(MEAN, rows))
-        note_pooling(loss, rows, partial(_portions_of_mean, losses, rows, arguments, in_model), [arguments["target"]])
+        # The scores are left out, since this would keep them in memory.
+        counting = (arguments["target"], None if in_model else arguments["weight"], arguments["ignore_index"])
+        note_pooling(loss, rows, partial(_portions_of_mean, losses, rows, *counting), [arguments["target"]])
         if part_of(rows) is not None:
             set_shares(loss, (Share(rows.batch, treatment_of(losses), MEAN),))
     return loss
 
 
-def _portions_of_mean(losses: Tensor, rows: Rows, arguments: dict[str, Any], in_model: bool) -> Tensor:
+def _portions_of_mean(losses: Tensor, rows: Rows, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     """Return [B]: each record's portion of `mean_of_losses`. Outside a model, all have the same divisor."""
-    weight = None if in_model else arguments["weight"]
-    divisors = _record_totals(divisors_of(arguments["target"], weight, arguments["ignore_index"]), rows)
+    divisors = _record_totals(divisors_of(target, weight, ignore_index), rows)
     portions = _record_totals(widen(losses), rows) / (divisors * rows.batch.size)
     return portions.masked_fill(divisors == 0, 0)
 
