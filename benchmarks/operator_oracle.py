@@ -11,6 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.operator_samples import AroundSample
 
+_CLASS_LOSSES = (torch.ops.aten.nll_loss_forward.default, torch.ops.aten.nll_loss2d_forward.default)
+# How those operators spell reduction="mean".
+_MEAN = 1
+
 
 class Joining(Enum):
     """How a batch's results follow from those that its records give alone."""
@@ -62,7 +66,7 @@ def measure(model: AroundSample, batch: Sequence[Tensor]) -> Oracle:
 
 
 def _measure(model: AroundSample, batch: Sequence[Tensor]) -> Oracle:
-    with _RefuseRandom():
+    with _RefuseIncomparable():
         trial = copy.deepcopy(model)(*batch)
     if not trial or not all(out.isfinite().all() for out in trial):
         raise CannotJudge("it has no finite results")
@@ -143,12 +147,17 @@ def _is_close(found: Tensor, expected: Tensor) -> bool:
     return found.shape == expected.shape and bool((found - expected).norm() <= 1e-10 * expected.norm())
 
 
-class _RefuseRandom(TorchDispatchMode):
-    """Raises if an operator draws random numbers, since a record alone would draw other ones."""
+class _RefuseIncomparable(TorchDispatchMode):
+    """Raises at an operator for which one-record autograd is not what a private step is meant to give."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func in _CLASS_LOSSES:
+            _, _, weight, reduction, *_ = args
+            if weight is not None and reduction == _MEAN:
+                # The weights would cancel for a record with one label. docs/models.md says what dpgrad does instead.
+                raise CannotJudge("in a model, dpgrad leaves class weights out of a mean loss's divisor on purpose")
         before = torch.get_rng_state()
         result = func(*args, **(kwargs or {}))
         if not torch.equal(before, torch.get_rng_state()):
-            raise CannotJudge("it is random")
+            raise CannotJudge("it is random, and a record alone would draw other numbers")
         return result

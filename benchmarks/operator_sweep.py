@@ -32,6 +32,8 @@ from benchmarks.operator_samples import AroundSample, Sample, batch_of, database
 from benchmarks.sweep_outcomes import Finding, Outcome, describe_error, has_faults, listing, table
 
 TOLERANCE = 1e-9
+# A fork takes longer than most operators do, so this many share one.
+_ENTRIES_PER_PROCESS = 20
 
 Result = TypeVar("Result")
 
@@ -122,6 +124,18 @@ def chosen_cases(entry: str, most_samples: int, most_axes: int) -> dict[str, tup
         for axis in sample.record_axes(most_axes):
             cases[f"sample {number}, axis {axis}"] = sample, axis
     return cases
+
+
+def judge_entries(entries: list[str], most_samples: int, most_axes: int) -> dict[str, dict[str, Case]]:
+    """Judge the cases of some operators or modules, in one other process if that lives."""
+
+    def judge_here(entry: str) -> dict[str, Case]:
+        return {name: judge(*case) for name, case in chosen_cases(entry, most_samples, most_axes).items()}
+
+    judged = _in_own_process(lambda: {entry: judge_here(entry) for entry in entries})
+    if judged is not None:
+        return judged
+    return {entry: judge_all(chosen_cases(entry, most_samples, most_axes)) for entry in entries}
 
 
 def judge_all(cases: dict[str, tuple[Sample, int]]) -> dict[str, Case]:
@@ -218,10 +232,9 @@ def main(argv: list[str] | None = None) -> int:
     results = _load(args.resume, setup)
     with warnings.catch_warnings(action="ignore"):
         _prepare_to_fork()
-        for name in selected:
-            if name in results:
-                continue
-            results[name] = judge_all(chosen_cases(name, args.samples, args.axes))
+        remaining = [name for name in selected if name not in results]
+        for start in range(0, len(remaining), _ENTRIES_PER_PROCESS):
+            results |= judge_entries(remaining[start : start + _ENTRIES_PER_PROCESS], args.samples, args.axes)
             if args.resume is not None:
                 _save(args.resume, setup, results)
 

@@ -35,6 +35,7 @@ def sample(function, *shapes):
         (nn.Linear(4, 2, dtype=torch.float64), [(3, 4)], 0, True, Outcome.EXACT),
         (nn.BatchNorm1d(4, dtype=torch.float64), [(3, 4, 2)], 0, False, Outcome.REFUSED),
         (lambda x: x * torch.arange(1, len(x) + 1)[:, None], [(3, 4)], 0, False, Outcome.REPORTED),
+        (lambda x: F.nll_loss(x, x.argmax(1), torch.ones(4).double()), [(3, 4)], 0, False, Outcome.LEFT_OUT),
         (F.dropout, [(3, 4)], 0, False, Outcome.LEFT_OUT),
         (lambda x: x.view(12), [(3, 4)], 0, False, Outcome.LEFT_OUT),
         (lambda x: x.expand(3, 4), [(3, 1)], 0, False, Outcome.LEFT_OUT),
