@@ -118,6 +118,9 @@ def verify_step(
             return runner, search, fault, on_declarations, unit
 
     runner, search, fault, on_declarations, unit = unwinding(search_in_sandbox)
+    if search.refusal is not None and runner.is_one_by_one:
+        # The search has gone on with whole batches, which such a loop never gets.
+        raise DpgradError(f"Training refuses this loop: {search.refusal}")
     if fault is not None:
         message = describe_fault(fault, conventions.loss_reduction) + on_declarations
         if search.refusal is not None:

@@ -53,6 +53,8 @@ class Records:
             self.batch_size = round(self.batch_size * self.units.taken.mean())
         #: The most records that the loader ever yields at once, if it splits its draws.
         self.max_piece_size = stream_of(loader).max_piece_size if isinstance(loader, DPDataLoader) else None
+        #: Whether it never yields more than one, so that training needs no rules.
+        self.one_by_one = isinstance(loader, DPDataLoader) and stream_of(loader).one_by_one
         #: Whether the loader fills its batches up with padding.
         self.pads = isinstance(loader, DPDataLoader) and stream_of(loader).progress.pads
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from dpgrad._base.containers import tensors_in
 from dpgrad._base.random_states import accelerators_of
 from dpgrad._base.torch_private import disable_torch_function, fp32_precision_of, in_backward, version_of
-from dpgrad.capture.parameters import DIFFERENT_BATCHES, Conventions, find_tracked
+from dpgrad.capture.lone.link import link_of
+from dpgrad.capture.parameters import DIFFERENT_BATCHES, Conventions, discard_gradients, find_tracked
 from dpgrad.capture.part_losses import judge_parts
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.capture.repeatable import SameChance
@@ -22,7 +23,7 @@ from dpgrad.data.batch_parts import Checked
 from dpgrad.data.bulk_fetch import Unchecked
 from dpgrad.data.collate_check.check import CheckedCollate
 from dpgrad.data.filler import UNTRACED_PADDING
-from dpgrad.data.loader import DPDataLoader
+from dpgrad.data.loader import DPDataLoader, in_pieces, stream_of
 from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.sample_grads import SampleGrads, record_chunks, row_squared_norms, widen
 from dpgrad.models.plain_autograd import OneRowMask, own_losses_per_record
@@ -76,6 +77,13 @@ def _allows_tf32() -> bool:
     # Intel's GPUs follow oneDNN's settings, and the others follow CUDA's.
     settings = product(("cuda", "mkldnn"), ("matmul", "conv", "rnn"))
     return any(fp32_precision_of(backend, operation) == "tf32" for backend, operation in settings)
+
+
+def _common_draws(draws_by_record: list[list[Any]]) -> list[Any]:
+    """Return the random draws of runs on one record each. Only if all drew alike can they equal a whole batch's."""
+    first_draws = draws_by_record[0]
+    all_drew_alike = all(random_draws == first_draws for random_draws in draws_by_record)
+    return first_draws if all_drew_alike else draws_by_record
 
 
 class _Monitor(SameChance):
@@ -141,11 +149,15 @@ class Runner:
         self.is_random = False
         #: Whether any run has left a gradient.
         self.saw_backward = False
+        #: Whether training gives each record a pass of its own.
+        self.is_one_by_one = records.one_by_one
         #: How many numbers the last run computed for each record.
         self.numbers_per_record = 0
 
     def run_private(self, picks: Sequence[Pick], conditions: StartingConditions) -> BatchResult:
         """Return the gradients that private training would clip. This raises whatever dpgrad would refuse there."""
+        if self.is_one_by_one:
+            return self._run_in_pieces_of_one(picks, conditions)
         with self._fresh_start(conditions, len(picks)) as monitor, wrapped_as(self._model, self._conventions):
 
             def collate(rows: list[Any]) -> Any:
@@ -162,6 +174,35 @@ class Runner:
             with torch.no_grad():
                 return BatchResult(self._project_captured(len(picks)), monitor.draws)
 
+    def _run_in_pieces_of_one(self, picks: Sequence[Pick], conditions: StartingConditions) -> BatchResult:
+        """Do `run_private` with one pass after another, so that whatever the loop keeps of a record meets the next."""
+        conventions = replace(self._conventions)  # A copy, so that the model's tie to its own loader stays.
+        gradients = Gradients(len(picks), self._projection)
+        draws_by_record = []
+        with self._fresh_start(conditions, len(picks)) as monitor, wrapped_as(self._model, conventions):
+
+            def collate(rows: list[Any]) -> Any:
+                with monitor.stage(_COLLATE_STAGE):
+                    return Checked(self._records.collate(rows), findings={})
+
+            rows: Any = self._records.fetch(picks)
+            loader = in_pieces(DPDataLoader(rows, sample_rate=1.0, collate_fn=Unchecked(collate)), 1)
+            progress = stream_of(loader).progress
+            link_of(conventions).attach(progress, one_by_one=True)
+            for row, piece in enumerate(loader):
+                monitor.draws = []
+                self._call_step(piece, monitor)
+                draws_by_record.append(monitor.draws)
+                with torch.no_grad():
+                    captured, _ = self._take_captured()
+                    for parameter, (grads, factor) in captured.items():
+                        gradients.add(parameter, slice(row, row + 1), grads.materialize() * factor)
+                discard_gradients([conventions])
+                assert progress.latest is not None
+                progress.note_step(progress.latest, matched=False)
+                progress.latest.piece.draw.given_up = True  # No step releases it, which must not be reported.
+        return BatchResult(gradients, _common_draws(draws_by_record))
+
     def run_one_at_a_time(self, picks: Sequence[Pick], conditions: StartingConditions) -> BatchResult:
         """Return each record's gradient from plain autograd on a batch of its own."""
         gradients = Gradients(len(picks), self._projection)
@@ -173,10 +214,7 @@ class Runner:
             draws_by_record.append(random_draws)
             for parameter, grad in grads.items():
                 gradients.add(parameter, slice(row, row + 1), grad[None])
-        # Only if all records drew alike can their draws equal those of a run on the whole batch.
-        first_draws = draws_by_record[0]
-        all_drew_alike = all(random_draws == first_draws for random_draws in draws_by_record)
-        return BatchResult(gradients, first_draws if all_drew_alike else draws_by_record)
+        return BatchResult(gradients, _common_draws(draws_by_record))
 
     def run_untraced(self, picks: Sequence[Pick], conditions: StartingConditions) -> BatchResult:
         """Return, from plain autograd on the whole batch, the gradient that comes back through each record's row.

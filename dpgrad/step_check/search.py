@@ -101,7 +101,8 @@ class FaultSearch:
 
     def _largest_batch(self) -> int:
         """Return the most records that a trial can afford, going by what the last run computed."""
-        for_time = _MOST_RECORDS if self.refusal is None else _MOST_UNTRACED_RECORDS
+        is_one_run = self.refusal is None and not self._records.one_by_one
+        for_time = _MOST_RECORDS if is_one_run else _MOST_UNTRACED_RECORDS
         for_memory = _MOST_NUMBERS // max(self._runner.numbers_per_record, 1)
         return max(min(for_time, for_memory), USUAL_SIZE)
 

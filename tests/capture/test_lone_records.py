@@ -17,8 +17,8 @@ BATCH_SIZE = 2
 #: With it, an epoch has an empty draw and one of several records.
 SEED = 48
 ONE = {"max_physical_batch_size": 1}
-# A device's tensors have no NumPy view.
-ON_CPU_ONLY = ("raw kernel", "raw kernel in the loss")
+# A device's tensors have no NumPy view, and the simulated one has no sparse tensors.
+ON_CPU_ONLY = ("raw kernel", "raw kernel in the loss", "sparse activations")
 
 
 def dataset():
@@ -147,6 +147,11 @@ def test_a_tokenizer_in_the_loop_is_exact_beside_labels():
     model = text_model()
     rows = [(text[:2], number % 3) for number, text in enumerate(TEXTS)]
     assert_exact_epoch(model, rows, lambda piece: F.cross_entropy(model(tokenize(piece[0])), piece[1]))
+
+
+def test_a_tokenizer_in_the_model_need_not_take_an_empty_list():
+    model = Lambda(lambda m, texts: m.net(tokenize([texts[0], *texts[1:]])), net=text_model())
+    assert_exact_epoch(model, TEXTS, lambda texts: model(list(texts)).square().mean())
 
 
 def two_stages(m, images, targets):
@@ -371,6 +376,23 @@ def test_training_on_other_rows_than_the_drawn_record_earns_no_amplification():
             optimizer.step()
             break
     assert [row[:2] for row in engine.accountant.history] == [(0.5, 1.0)]
+
+
+@pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")
+def test_verify_step_runs_one_record_at_a_time_too():
+    model, _, loader = privatize(scripted(mlp()), dataset(), batch_size=BATCH_SIZE, **ONE)
+    result = dpgrad.verify_step(model, loader, lambda model, piece: cross_entropy(model, *piece).sqrt().backward())
+    assert result.multiple <= 1 + 1e-6
+
+    earlier = [0.0]
+
+    def step_on_the_last_record_too(model, piece):
+        x, y = piece
+        shift, earlier[0] = earlier[0], x.sum().item()
+        cross_entropy(model, x + shift, y).backward()
+
+    with pytest.raises(dpgrad.DpgradError, match="moves the clipped sum"):
+        dpgrad.verify_step(model, loader, step_on_the_last_record_too)
 
 
 def test_an_ordinary_update_from_autograd_grad_is_refused():

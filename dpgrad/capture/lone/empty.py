@@ -59,11 +59,22 @@ def _first_record(value: Any, filler: Batch) -> Any:
         half = value.narrow(rows.axis, 0, value.shape[rows.axis] // RECORDS).clone()
         set_tag(half, Rows(filler, axis=None))
         return follow(half)
+    if type(value) is list and not value:
+        return _first_text(filler)
     if type(value) in (list, tuple) and _has_an_item_per_record(value):
         return value[:1]
     items = children(value) or {}
     firsts = {key: _first_record(item, filler) for key, item in items.items()}
     return replaced(value, {key: first for key, first in firsts.items() if first is not items[key]})
+
+
+def _first_text(filler: Batch) -> list[str]:
+    """Return one stand-in's text, for a model that tokenizes. No tag shows which empty list was made from the text."""
+    assert filler.fills is not None
+    for stand_in in filler.fills.stand_ins:
+        if type(stand_in.full) in (list, tuple) and stand_in.full and isinstance(stand_in.full[0], str):
+            return [stand_in.full[0]]
+    return []
 
 
 def _has_an_item_per_record(items: Any) -> bool:
