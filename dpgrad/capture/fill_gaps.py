@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad._base.containers import children, copied, map_tensors, replaced
 from dpgrad.capture.gaps import Gap, Path, as_dense_tensor, bag_offset_paths, filled_shape, find_gaps, matchings
+from dpgrad.capture.record_lists import converted_lists, record_lists
 from dpgrad.capture.stand_ins import RECORDS, StandIn, latest_empty_draw, packed_rows, record_rows
 from dpgrad.capture.traced_tensors import follow
 from dpgrad.tracing.joined_rows import joined_rows
@@ -35,10 +36,34 @@ def filled_arguments(module: nn.Module, arguments: Any, filler: Batch) -> Iterat
     # The record that stands in may happen to have no rows.
     if not all(isinstance(stand_in.full, Tensor) and not stand_in.full.numel() for stand_in in stand_ins):
         for matching in matchings(gaps, stand_ins):
-            yield _fill_gaps(arguments, gaps, matching, filler, integer_choices[0])
+            filled = _fill_gaps(arguments, gaps, matching, filler, integer_choices[0])
+            yield from _with_lists_converted(module, filled, filler)
     no_stand_ins = [None] * len(gaps)
     for integers in integer_choices:
         yield _fill_gaps(arguments, gaps, no_stand_ins, filler, integers)
+
+
+def _with_lists_converted(module: nn.Module, arguments: Any, filler: Batch) -> Iterator[Any]:
+    """Yield `arguments` with their lists of records as the loop may have passed them, the likeliest first.
+
+    An empty list does not show that the loop moves its items to the model's device, or makes floats of its images.
+    """
+    weight = next(module.parameters(), None)
+    if weight is None or not record_lists(arguments, filler):
+        yield arguments
+        return
+
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor.to(weight.device, copy=True)
+
+    def cast(tensor: Tensor) -> Tensor:
+        is_real = tensor.is_floating_point() or tensor.dtype is torch.uint8
+        return tensor.to(weight.device, weight.dtype if is_real else tensor.dtype, copy=True)
+
+    if not weight.is_cpu:
+        yield converted_lists(arguments, filler, moved)
+    yield arguments
+    yield converted_lists(arguments, filler, cast)
 
 
 def _integers_to_try(module: nn.Module, gaps: list[Gap]) -> list[list[int]]:

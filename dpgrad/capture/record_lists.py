@@ -91,6 +91,17 @@ def rearranged_lists(arguments: Any, batch: Batch, records: list[int], doubt: st
     return args, _map_lists(rearranged, kwargs, has_an_item_for_each)
 
 
+def converted_lists(arguments: Any, batch: Batch, convert: Callable[[Tensor], Tensor]) -> Any:
+    """Return `arguments` with the copy `convert(tensor)` in place of each tensor in a list of records, tagged alike."""
+
+    def converted(tensor: Tensor) -> Tensor:
+        copy = convert(tensor)
+        set_tag(copy, tag_of(tensor))
+        return follow(copy)
+
+    return _map_lists(partial(map_tensors, converted), arguments, lambda each: is_record_list(each, batch))
+
+
 def summarised_lists(result: Any, batch: Batch) -> Any:
     """Return `result` with a [B, 2] tensor in place of each list of records, so that it can be compared row by row.
 

@@ -20,7 +20,7 @@ def moved(value):
         return value.to(DEVICE)
     if isinstance(value, dict):
         return {key: moved(item) for key, item in value.items()}
-    return [moved(item) for item in value] if len(value) else value
+    return [moved(item) for item in value]
 
 
 def own_grads(model, step, records, collate):

@@ -126,6 +126,14 @@ def test_detector_is_exact(collate):
     assert_exact_on_parts(detector(each_by_its_count), detect, scenes(), collate)
 
 
+def test_empty_draw_runs_though_the_loop_converts_each_image():
+    def step(model, images, targets):
+        detect(model, [image.double() / 255 for image in images], targets)
+
+    records = [((image * 255).byte(), target) for image, target in scenes()]
+    assert_exact_on_parts(detector(each_by_its_count), step, records, as_lists)
+
+
 def first_step(model, records, collate=as_lists):
     model, optimizer, loader = dpgrad.PrivacyEngine().make_private(
         module=model,
@@ -173,6 +181,14 @@ def photographs():
 @pytest.mark.parametrize("collate", [as_lists, images_stacked])
 def test_torchvisions_retinanet_is_exact(collate):
     assert_exact_on_parts(torchvision_detector("RetinaNet"), detect, photographs(), collate)
+
+
+def test_torchvisions_retinanet_is_refused_on_images_of_different_sizes():
+    model, records = torchvision_detector("RetinaNet"), photographs()[:4]
+    model.transform.max_size = 64
+    records[3] = (torch.rand(3, 32, 64, dtype=torch.float64), records[3][1])
+    with pytest.raises(dpgrad.DpgradError, match="pad to a fixed size"):
+        first_step(model, records)
 
 
 @pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")
