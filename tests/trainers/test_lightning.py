@@ -404,3 +404,11 @@ def test_target_with_another_batch_size_needs_max_steps(tmp_path):
     with pytest.raises(dpgrad.DpgradError, match="max_steps"):
         fit(**resumed)
     assert fit(**resumed, max_steps=7)[1].get_epsilon(DELTA) == pytest.approx(2.995, abs=0.005)
+
+
+def test_pieces_of_one_train_a_scripted_layer_as_the_plain_loop_trains_its_source():
+    module = Classifier()
+    module.net = torch.jit.script(module.net)
+    _, engine, _ = fit(module=module, data=loader(1, shuffle=True), private={"max_physical_batch_size": 1})
+    assert_same_weights(module, plain(2 * ROWS, 1).model)
+    assert_poisson_ledger(engine, 0.8, 1 / ROWS, 2 * ROWS)

@@ -295,3 +295,12 @@ def test_callback_can_change_the_noise():
             optimizer.noise_multiplier = 5.0
 
     assert train(parts={"callbacks": [Louder()]}).engine.accountant.history == [(0.8, 0.5, 1), (5.0, 0.5, 3)]
+
+
+def test_pieces_of_one_train_a_loss_that_a_batch_refuses():
+    def root_and_back(outputs, labels, num_items_in_batch):
+        loss = dpgrad.per_record_cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:])
+        return loss.sqrt().square()
+
+    trainer = train({"max_physical_batch_size": 1}, {"compute_loss_func": root_and_back})
+    assert_same_weights(trainer.model, plain(4).model, TOLERANCE)
