@@ -40,6 +40,7 @@ def workloads(size: int) -> dict[str, tuple[list[Any], Callable[[list[Any]], Any
         "stack, 3x32x32": ([(torch.randn(3, 32, 32), 1) for _ in range(size)], stack),
         "stack, 3x128x128": ([(torch.randn(3, 128, 128), 1) for _ in range(size)], stack),
         "pad_sequence": ([torch.tensor(row["input_ids"]) for row in features], pad),
+        "cat, unequal rows": ([torch.randn(random.randint(1, 16), 64) for _ in range(size)], torch.cat),
         "tokenizer": (texts, lambda rows: tokenizer(rows, padding=True, return_tensors="pt")),
         "DataCollatorWithPadding": (features, transformers.DataCollatorWithPadding(tokenizer)),
         "MLM masking": (features, transformers.DataCollatorForLanguageModeling(tokenizer)),

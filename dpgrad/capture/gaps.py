@@ -71,7 +71,7 @@ def _is_gap(path: Path, value: Any, stand_ins: list[StandIn], is_offsets: bool) 
     if isinstance(value, PackedSequence):
         return len(value.data) == 0
     if isinstance(value, (Tensor, np.ndarray)):
-        is_part_of_draw = any(value is stand_in.empty for stand_in in stand_ins)
+        is_part_of_draw = any(value is stand_in.empty or _is_moved(value, stand_in) for stand_in in stand_ins)
         if is_part_of_draw or is_offsets:
             return True
         is_nested = getattr(value, "is_nested", False)
@@ -122,6 +122,11 @@ def _share_a_tag(first: Any, second: Any) -> bool:
     return tag is not None and tag is tag_of(second)
 
 
+def _is_moved(value: Any, stand_in: StandIn) -> bool:
+    """Return whether `value` is the stand-in's empty part after a cast or a move. Offsets have an element even then."""
+    return _share_a_tag(value, stand_in.empty) and value.shape == stand_in.empty.shape
+
+
 def _match_score(gap: Gap, stand_in: StandIn) -> tuple[bool, ...] | None:
     """Return how likely it is that the loop made `gap` from `stand_in`, or None if it cannot have.
 
@@ -143,8 +148,7 @@ def _match_score(gap: Gap, stand_in: StandIn) -> tuple[bool, ...] | None:
         return identity if any(identity) or find_tensors(stand_in.full) else None
 
     full = as_dense_tensor(stand_in.full)
-    # A sparse tensor keeps its tag when it is cast or moved.
-    if is_same_object or (same_tag and isinstance(value, Tensor) and is_sparse(value) and value.shape == empty.shape):
+    if is_same_object or (_is_moved(value, stand_in) and is_sparse(empty)):
         return identity
     if full is None or not isinstance(value, Tensor) or value.layout is not torch.strided or not full.numel():
         return None

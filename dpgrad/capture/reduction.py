@@ -63,6 +63,8 @@ class ReductionCheck:
 
     def __init__(self) -> None:
         self._trends: dict[Hashable, _Trend] = {}
+        #: The terms that have not been divided by a batch's number of rows. A later match would be by chance.
+        self._not_by_all_rows: set[Hashable] = set()
 
     def complaint(self, terms: Terms, batch: Batch, loss_reduction: str, wording: str | None = None) -> str | None:
         """Return the report's remark on a loss with `terms`, on a drawn `batch`, if it is not reduced as declared.
@@ -76,7 +78,7 @@ class ReductionCheck:
         counts_read = frozenset(batch.counts_read)
         sizes = _Sizes(batch.size, batch.records, counts_read, batch.size_read, bool(batch.piece.draw.sizes_vary))
         for index, term in enumerate(terms):
-            if batch.unequal_totals and _divides_by_all_rows(term, batch):
+            if batch.unequal_totals and self._divides_by_all_rows((len(terms), index), term, batch):
                 return _BY_ALL_ROWS
             # The divisions that the term's means have not made are left to its factors.
             needed = declared_divisions - term.means
@@ -138,18 +140,22 @@ class ReductionCheck:
             is_first_size = is_first_size and by_records.has_one_size
         return is_wrong_across_batches or _is_wrong_in_one_batch(factors, needed, batch, is_first_size)
 
+    def _divides_by_all_rows(self, place: Hashable, term: Term, batch: Batch) -> bool:
+        """Return whether `term` is a sum over a joined batch's unequal rows, divided by their number."""
+        if term.means or place in self._not_by_all_rows:
+            return False
+        divisors = [1 / _multiplier(factor) for factor in term.factors if _is_on_host(factor) and _multiplier(factor)]
+        if any(_is_close(divisor, batch.size) for divisor in divisors):
+            return False
+        if any(_is_close(divisor, total) for divisor in divisors for total in batch.unequal_totals):
+            return True
+        self._not_by_all_rows.add(place)
+        return False
+
     def _trend_of(self, term: Hashable) -> "_Trend":
         if term not in self._trends and len(self._trends) >= _MAX_TRENDS:
             self._trends.clear()
         return self._trends.setdefault(term, _Trend())
-
-
-def _divides_by_all_rows(term: Term, batch: Batch) -> bool:
-    """Return whether `term` is a sum over a joined batch's unequal rows, divided by their number."""
-    if term.means or not batch.size_read:
-        return False
-    divisors = {factor.value for factor in term.factors if factor.power == -1 and type(factor.value) is int}
-    return batch.size not in divisors and not divisors.isdisjoint(batch.unequal_totals)
 
 
 def _is_on_host(factor: Factor) -> bool:

@@ -69,7 +69,7 @@ def mean_of_losses(func: Any, losses: Tensor, rows: Rows, arguments: dict[str, A
     tag = _tag_of_mean(rows, f"`{func.__name__}` in {where()}")
     has_one_token_each = rows.axis is not None and rows.owners is None and losses.numel() == rows.batch.size
     # In a joined batch, the user has no way to tell the records' rows apart. Class weights would cancel, though.
-    is_joined = rows.batch.row_counts is not None and arguments["weight"] is None
+    is_joined = rows.batch.row_counts is not None and arguments["weight"] is None and losses.requires_grad
     if in_model or is_joined:
         # A token that is not counted has a loss of 0, so dividing by a count of one or none changes nothing.
         loss = _mean(losses) if has_one_token_each else _mean_within_records(losses, rows, arguments)

@@ -136,7 +136,8 @@ class JoinedCheck:
             shares = shares_by_path.get(path)
             if shares is None:
                 continue
-            if _are_bounds(real.values_at(path), shares):
+            may_be_bounds = path in real.bounds or len(order) > 1  # One record's integers could be anything.
+            if may_be_bounds and _are_bounds(real.values_at(path), shares):
                 bounds.add(path)
             elif path not in real.bounds and _counts(shares).sum() == len(real.whole(path)):
                 found = self._part_rows(path, shares, order, list(parts.values()), all_counts, by_value)
