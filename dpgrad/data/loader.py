@@ -117,7 +117,7 @@ class DPDataLoader(DataLoader[Any]):
         original = stream.original
         options: dict[str, Any] = {name: getattr(original, name) for name in _OPTIONS}
         # Only for scripts that read `loader.batch_sampler`. The batches come through `_fetcher`.
-        shown_sampler = original.batch_sampler if isinstance(stream.sampler, FixedBatches) else stream.sampler
+        shown_sampler: Any = original.batch_sampler if isinstance(stream.sampler, FixedBatches) else stream.sampler
         super().__init__(original.dataset, batch_sampler=shown_sampler, **options)
         vars(self)["batch_size"] = stream.batch_size  # Scripts read it, and torch has locked it.
         self.sample_rate = stream.sampled_share
