@@ -214,7 +214,7 @@ def _tag_gradient(grad: Tensor, tensor: Tensor, passes: Sequence[Pass | None], r
     if grad.shape != tensor.shape:  # One gradient for each of several losses.
         set_tag(grad, Mixed(f"{where()} takes several gradients at once, which dpgrad cannot tell apart by record"))
         return
-    set_tag(grad, rows.doubted(_first_doubt(passes)))
+    set_tag(grad, rows.doubted(_first_doubt(passes, rows)))
     terms_by_pass = [each.terms for each in seen_passes if each.terms]
     if terms_by_pass:
         set_terms(grad, merged(*terms_by_pass))
@@ -222,12 +222,16 @@ def _tag_gradient(grad: Tensor, tensor: Tensor, passes: Sequence[Pass | None], r
         follow_into_later_passes(grad, seen_passes)
 
 
-def _first_doubt(passes: Sequence[Pass | None]) -> str | None:
+def _first_doubt(passes: Sequence[Pass | None], rows: Rows) -> str | None:
+    """Return the first doubt about a gradient that `passes` have sent to a tensor with `rows`."""
     for each in passes:
         if each is None:
             return UNSEEN
         if each.doubt:
             return each.doubt
+        # The step checks that the parts of a loss make up the batch. It never sees those of this pass.
+        if any(share.part is not None and share.part is not rows.batch for share in each.shares):
+            return some_records(where())
     return None
 
 

@@ -253,6 +253,28 @@ def test_input_gradient_that_shrinks_with_the_batch_is_reported(name):
     assert "input gradient of a mean" in remark
 
 
+def test_input_gradient_of_records_picked_by_place_is_unchecked():
+    def loss(model, x):
+        scores = model(x.requires_grad_())
+        return scores.mean() + slope_of(scores[::2].sum(), x).square().mean()
+
+    with pytest.warns(dpgrad.PrivacyWarning, match="picked by their place"):
+        _take_steps(loss)
+
+
+def test_penalties_on_chunks_of_a_draw_are_exact():
+    def loss(model, x):
+        chunks = [chunk.detach().requires_grad_() for chunk in x.split(3)]
+        return sum(slope_of(model(chunk).tanh().sum(), chunk).square().sum() for chunk in chunks) / max(len(x), 1)
+
+    assert_exact_on_small_draws(mlp(), reals(8, 4), loss)
+
+
+def test_penalty_on_a_fixed_number_of_fakes_is_exact():
+    fakes = reals(3, 4)
+    assert_exact_on_small_draws(mlp(), reals(8, 4), lambda model, x: r1(model, x) + r1(model, fakes.to(x.device)))
+
+
 MIXING = {
     "norm of the batch": lambda scores, x: (slope_of(scores.sum(), x).norm() - 1).square(),
     "square of the mean norm": lambda scores, x: (slope_of(scores.sum(), x).norm(dim=1).mean() - 1).square(),
