@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from dpgrad._base.containers import find_tensors, map_tensors
 from dpgrad._base.devices import has_float64
 from dpgrad._base.torch_private import disable_torch_function
-from dpgrad.capture.record_lists import rearranged_lists, summarised_lists
+from dpgrad.capture.record_lists import has_loose_records, rearranged_lists, summarised_lists
 from dpgrad.capture.repeatable import NoChance, leaving_no_trace
 from dpgrad.capture.traced_tensors import follow
 from dpgrad.errors import DpgradError
+from dpgrad.tracing.filling import Filling
 from dpgrad.tracing.joined_rows import Offsets
 from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.scope import Forward, Scope, current
@@ -28,6 +29,10 @@ from dpgrad.tracing.unwinding import undoing
 
 _READS = "reads values of the batch out of torch, as .item(), .tolist(), .numpy() and raw kernels do"
 _MEASURES = "handles each record by its own sizes or values"
+_PADS = (
+    "pads images to a size that follows the largest in the batch, so one record may change the others' gradients "
+    "(give all images one size)"
+)
 _LEFT_OVER = "a hook has kept a tensor from one of the runs in which dpgrad checks the numbers that the model reads"
 # Two results differ if their distance is above this part of the first one's norm.
 _TOLERANCE = 1e-4
@@ -63,9 +68,20 @@ class Probe:
             if were_checked:
                 return None
             return f"{layers} {reads}, in a call without gradients, which is not run again"
+        padded = [canvas for canvas in scope.canvases if canvas.smallest_record() is not None]
+        if padded:
+            readers.append(_PADS)  # It has a count of its own, so the first batch of unequal images is checked.
         self._reads.update(readers)
         is_due = any(_is_power_of_two(self._reads[layer]) for layer in readers)
         if not is_due:
+            return None
+        # Records of different sizes are no reason for doubt by themselves, if the check cannot be made.
+        is_needed = bool(scope.escapes or padded) or scope.relies_on_probe
+        with disable_torch_function():
+            is_loose = has_loose_records(arguments, scope.batch)
+        if is_loose and (scope.relies_on_probe or padded):
+            return f"{layers} {reads}, and they cannot be rearranged to test that, unless they are in lists in order"
+        if not is_needed and (is_loose or not may_rerun or _has_joined_rows(arguments)):
             return None
         if not may_rerun:
             return f"{layers} {reads}, and under fully_shard the model cannot be run again to see what becomes of them"
@@ -73,6 +89,8 @@ class Probe:
             return f"{layers} {reads}, and a batch of graphs or of unequal rows cannot be rearranged to test that"
         call = _RepeatedCall(forward, scope.root, scope.batch, arguments)
         mixes = _mixes_records(call)
+        if mixes is None and not is_needed:
+            return None
         if mixes is None:
             return f"{layers} {reads}, and the model's results cannot be compared when it is run again"
         if mixes:
@@ -83,6 +101,8 @@ class Probe:
                 "not masked. Compute them within each record or from public data, and pad to a fixed size. "
                 f"{ONE_BY_ONE}"
             )
+        if padded and _padding_follows_batch(call, scope.canvases, padded[0].smallest_record()):
+            return f"{layers} {_PADS}"
         if _depends_on_place(call):
             return f"{layers} {reads}, and a record's results change with its place in the batch"
         return None
@@ -133,8 +153,11 @@ def _host_random_state() -> Any:
     return random.getstate(), repr(numpy_state[2:]), np.asarray(numpy_state[1]).tobytes()
 
 
-def _results(call: _RepeatedCall, records: Tensor) -> list[Tensor] | None:
-    """Return the outputs for a batch of `records`, or None if they cannot be compared with another batch's."""
+def _results(call: _RepeatedCall, records: Tensor, scope: Scope | None = None) -> list[Tensor] | None:
+    """Return the outputs for a batch of `records`, or None if they cannot be compared with another batch's.
+
+    The model runs in `scope`, or in a new one.
+    """
     numbers_before = current.numbers
     random_state_before = _host_random_state()
     # Each layer's own dict of attributes, and a copy of it.
@@ -150,7 +173,7 @@ def _results(call: _RepeatedCall, records: Tensor) -> list[Tensor] | None:
             arguments = map_tensors(lambda tensor: _rearranged(tensor, call.batch, records), call.arguments)
             arguments = rearranged_lists(arguments, call.batch, records.tolist(), _LEFT_OVER)
         try:
-            result = call.forward(Scope(call.root, call.batch, traced=True), arguments)
+            result = call.forward(scope or Scope(call.root, call.batch, traced=True), arguments)
         except Exception:
             return None
         with disable_torch_function():
@@ -220,6 +243,17 @@ def _any_differ(root: nn.Module, pairs: list[_Pair]) -> bool:
     tolerance = _tolerance(root)
     finite_pairs = [(_finite_part(first), _finite_part(second)) for first, second in pairs]
     return any((first - second).norm() > tolerance * first.norm() for first, second in finite_pairs)
+
+
+def _padding_follows_batch(call: _RepeatedCall, canvases: list[Filling], smallest: int) -> bool:
+    """Return whether the model pads its `smallest` image to another size among copies of itself.
+
+    What more padding adds to a loss can be too little to measure while the model is untrained.
+    """
+    scope = Scope(call.root, call.batch, traced=True)
+    place = call.batch.positions.index(smallest) if smallest in call.batch.positions else 0
+    _results(call, torch.full((call.batch.size,), place, device="cpu"), scope)
+    return [canvas.shape for canvas in scope.canvases] != [canvas.shape for canvas in canvases]
 
 
 def _depends_on_place(call: _RepeatedCall) -> bool:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from dpgrad._base.containers import find_other_values, find_tensors
 from dpgrad._base.torch_private import disable_torch_function
 from dpgrad.capture.record_lists import are_ragged, record_lists
-from dpgrad.tracing.factors import UNSCALED, Factor, Terms, set_terms, terms_of
-from dpgrad.tracing.likeness import difference, terms_for_all
-from dpgrad.tracing.readings import tells_records_apart
+from dpgrad.tracing.factors import UNSCALED, Factor, Term, Terms, set_terms, terms_of
+from dpgrad.tracing.likeness import difference, is_same_weight, multiplier, terms_for_all
+from dpgrad.tracing.readings import leave_to_probe, tells_records_apart
 from dpgrad.tracing.scope import Forward, Scope, where
 from dpgrad.tracing.shares import Share, has_shares, part_of, set_shares, shares_in
 from dpgrad.tracing.storage import is_all_entries, is_tagged, notes_on, set_tag, tag_of
@@ -62,6 +62,7 @@ def _finish(scope: Scope, batch: Batch, treatment: Treatment, arguments: Any, re
 
     in_lists = set()
     for list_number, items in enumerate(record_lists(result, batch)):
+        scope.relies_on_probe |= is_probed
         for item in items:
             for number, out in enumerate(find_tensors(item)):
                 in_lists.add(id(out))
@@ -75,10 +76,10 @@ def _finish(scope: Scope, batch: Batch, treatment: Treatment, arguments: Any, re
             continue
         if part_of(tag) is batch:
             _treat(out, numbered(number))
-        elif not ((isinstance(tag, Pooled) or out.ndim == 0) and _settle(out, tag, batch, is_probed)):
+        elif not ((isinstance(tag, Pooled) or out.ndim == 0) and _settle(out, tag, scope)):
             continue
         if batch.part_of is not None and _takes_lists(arguments):
-            set_terms(out, _without_counts(terms_of(out), batch.size))
+            set_terms(out, _as_mean_or_sum(terms_of(out), batch.size))
         if batch.part_of is not None and isinstance(tag_of(out), Pooled):
             set_shares(out, (Share(batch, numbered(number), terms_of(out)),))
 
@@ -88,17 +89,19 @@ def _treat(out: Tensor, treatment: Treatment) -> None:
     set_shares(out, None)
 
 
-def _settle(loss: Tensor, tag: Rows | Pooled, batch: Batch, is_probed: bool) -> bool:
+def _settle(loss: Tensor, tag: Rows | Pooled, scope: Scope) -> bool:
     """Make `loss` a total of all of `batch`, if its shares are alike or if the probe is to vouch for them.
 
     Return False if they are left for the step to judge, together with the loop's other losses.
     """
+    batch = scope.batch
+    assert batch is not None
     shares = shares_in(loss, tag)
     if shares is None or not is_all_entries(loss) or any(share.entry is not None for share in shares):
         return False
     if all(share.part is batch for share in shares):
         return True
-    if not is_probed and difference(shares, batch) is not None:
+    if difference(shares, batch) is not None and not (torch.is_grad_enabled() and leave_to_probe(scope)):
         return False
     of_whole = [term for share in shares if share.part is None for term in share.terms]
     if isinstance(tag, Rows):  # Only one record had anything to add.
@@ -113,15 +116,17 @@ def _takes_lists(arguments: Any) -> bool:
     return any(isinstance(value, (list, tuple)) and find_tensors(value) for value in (*args, *kwargs.values()))
 
 
-def _without_counts(terms: Terms, size: int) -> Terms:
-    """Return the `terms` of a model's loss on a list of `size` records, without the counts that it has scaled them by.
+def _as_mean_or_sum(terms: Terms, size: int) -> Terms:
+    """Return the `terms` of a model's loss on a list of `size` records, as a plain mean or sum of those.
 
-    Those are the records' own, such as their numbers of boxes, and so are no reason to set two chunks apart.
+    The other factors may be the records' own, such as their numbers of boxes. They must not set two chunks apart.
     """
-    kept = []
-    for term in terms:
-        counts = [factor for factor in term.factors if type(factor.value) is int]
-        others = tuple(factor for factor in term.factors if type(factor.value) is not int)
-        is_mean = term.means > 0 or Factor(size, power=-1) in counts
-        kept.append(term._replace(means=int(is_mean), factors=others))
-    return tuple(kept)
+
+    def divides_by_size(factor: Factor) -> bool:
+        return not isinstance(factor.value, Tensor) and is_same_weight(multiplier(factor), 1 / size)
+
+    def simplified(term: Term) -> Term:
+        is_mean = term.means > 0 or any(map(divides_by_size, term.factors))
+        return term._replace(means=int(is_mean), factors=())
+
+    return tuple(map(simplified, terms))

@@ -59,6 +59,15 @@ def record_lists(value: Any, batch: Batch) -> list[Sequence[Any]]:
     return found
 
 
+def has_loose_records(arguments: Any, batch: Batch) -> bool:
+    """Return whether `arguments` have tensors of single records that are in no list of all records in order."""
+    if not batch.whole.parts:
+        return False
+    in_lists = {id(tensor) for items in record_lists(arguments, batch) for tensor in find_tensors(items)}
+    loose = [tensor for tensor in find_tensors(arguments) if id(tensor) not in in_lists]
+    return any(part_of(tag_of(tensor)) not in (None, batch) for tensor in loose)
+
+
 def are_ragged(items: Sequence[Any]) -> bool:
     """Return whether the tensors in `items` differ in shape from record to record."""
     return len({tuple(tensor.shape for tensor in find_tensors(item)) for item in items}) > 1

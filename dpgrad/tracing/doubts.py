@@ -20,7 +20,7 @@ from dpgrad.tracing.likeness import difference
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import has_drawn_numbers, reads_values
 from dpgrad.tracing.places import row_index_of, uses_places
-from dpgrad.tracing.readings import tells_records_apart
+from dpgrad.tracing.readings import leave_to_probe
 from dpgrad.tracing.scope import current, drawn_batch, where
 from dpgrad.tracing.shares import Share, part_of
 from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows
@@ -68,7 +68,7 @@ def _rejoins_unlike_parts(inputs: list[Input], joined: Batch) -> bool:
         return False
     scope = current.scope
     if scope is not None:
-        return not (tells_records_apart(scope) and torch.is_grad_enabled())  # The probe checks such a model.
+        return not (torch.is_grad_enabled() and leave_to_probe(scope))
     return not is_random_treatment(inputs, joined.whole)
 
 

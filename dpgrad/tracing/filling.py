@@ -1,12 +1,17 @@
 """A buffer that is filled one record at a time, as by `pad_sequence` or `out[i, : len(x)] = x`."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from dpgrad.tracing.periodic_rows import Periodic, View, locate
+from dpgrad.tracing.scope import current
 from dpgrad.tracing.tags import Batch, Mixed, Rows, rows_with_owners
+
+# As in [B, C, H, W]. Padded sequences have fewer.
+_IMAGE_BATCH_AXES = 4
 
 
 class _Write(NamedTuple):
@@ -27,6 +32,8 @@ class Filling:
         self.batch = batch
         self._writer = writer
         self._buffer = buffer
+        if current.scope is not None and len(buffer.shape) >= _IMAGE_BATCH_AXES:
+            current.scope.canvases.append(self)
         self._writes: list[_Write] = []
         self._resolved: Periodic | Rows | Mixed | None = None
 
@@ -34,6 +41,16 @@ class Filling:
         """Note that `view` now holds `rows`, which are of a part of the batch."""
         self._writes.append(_Write(view, rows, treatment))
         self._resolved = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._buffer.shape)
+
+    def smallest_record(self) -> int | None:
+        """Return the position of the record that takes the least room, or None if all have the same shape."""
+        if len({write.view.shape for write in self._writes}) <= 1:
+            return None
+        return min(self._writes, key=lambda write: math.prod(write.view.shape)).rows.batch.positions[0]
 
     def resolve(self) -> Periodic | Rows | Mixed:
         """Return the tag of the whole buffer."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from dpgrad._base.torch_private import CTC_LOSS
 from dpgrad.tracing.known_values import values_on_host
 from dpgrad.tracing.operation import Input, Operation
-from dpgrad.tracing.readings import tells_records_apart
+from dpgrad.tracing.readings import leave_to_probe
 from dpgrad.tracing.row_matching import UNKNOWN, input_tag, join_rows, shift_axis
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.shares import part_of
@@ -82,12 +82,12 @@ def records_among_constants(call: Operation, inputs: list[Input], out: Tensor) -
     parts = [part_of(tag) for _, tag in operands if tag is not None]
     # Within one record of two, `stack([value, constant])` looks the same.
     is_ambiguous = len(operands) == 2 and operands[0][0].ndim > 0
-    if None in parts or is_ambiguous or not tells_records_apart(scope):
+    if None in parts or is_ambiguous:
         return None
     for place, (_, tag) in enumerate(operands):
         if tag is not None and part_of(tag) is not scope.batch.part([place]):
             return None
-    return leading_rows(scope.batch, call.get("dim") % out.ndim)
+    return leading_rows(scope.batch, call.get("dim") % out.ndim) if leave_to_probe(scope) else None
 
 
 def _rows_of_joined_parts(

@@ -57,6 +57,13 @@ def note_empty_selection(inputs: list[Input]) -> None:
                 readings.selected_nothing = True
 
 
+def leave_to_probe(scope: Scope) -> bool:
+    """Return whether the probe is to judge a difference in how a model's call has treated its records."""
+    is_left = tells_records_apart(scope)
+    scope.relies_on_probe |= is_left
+    return is_left
+
+
 def tells_records_apart(scope: Scope) -> bool:
     """Return whether a model's call has seen any difference between its records. If so, it will be probed."""
     if not scope.records_differ:

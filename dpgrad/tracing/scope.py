@@ -44,6 +44,12 @@ class Scope:
     readings: dict[Batch, Readings] = field(default_factory=dict)
     #: Whether the records are lists of different sizes, or the call has seen another difference between them.
     records_differ: bool = False
+    #: Whether it has treated its records in different ways, for which only the probe can vouch.
+    relies_on_probe: bool = False
+    #: By the `id` of the `notes_on` each buffer, the digest of the first write of a record into it.
+    first_writes: dict[int, int] = field(default_factory=dict)
+    #: The `Filling` of each buffer with the axes of a batch of images that the call has filled record by record.
+    canvases: list[Any] = field(default_factory=list)
     #: A doubt about all of the call's results.
     doubt: str | None = None
     #: Whether the records have met a tensor that gets an ordinary gradient, or have been given a hook. The model may

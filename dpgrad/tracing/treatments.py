@@ -146,9 +146,14 @@ def treatment_by_call(
 
 def write_treatment(call: Operation, inputs: list[Input], constants: list[Constant], target: Tensor) -> int:
     """Return the digest of a call that writes to `target`, which is a view of some records."""
-    if current.scope is not None and current.scope.records_differ:
-        return 1  # The probe checks such a model.
-    return hash((treatment_by(call, inputs, constants, target).digest, _first_entry(target)))
+    digest = hash((treatment_by(call, inputs, constants, target).digest, _first_entry(target)))
+    scope = current.scope
+    if scope is None or not scope.records_differ:
+        return digest
+    # Records of different sizes may rightly get different writes. The probe tells that from a difference by place.
+    first_digest = scope.first_writes.setdefault(id(notes_on(target)), digest)
+    scope.relies_on_probe |= digest != first_digest
+    return first_digest
 
 
 def _fingerprint(constant: Tensor) -> Any:

@@ -291,6 +291,10 @@ REPORTED = {
         "weights",
     ),
     "sums for a mean": (lambda m, x, y: [sum_loss(m, *each) for each in halves(x, y)], "is not the mean"),
+    "penalty for each record": (
+        lambda m, x, y: [sum_loss(m, x[i], y[i]) / 7 + m[0].weight.square().sum() for i in range(7)],
+        "is not the mean",
+    ),
     "weighted by place": (lambda m, x, y: [sum_loss(m, x[i], y[i]) * (i + 1) / 7 for i in range(7)], "place"),
     "one subtracted": (lambda m, x, y: [(sum_loss(m, x[:4], y[:4]) - sum_loss(m, x[4:], y[4:])) / 7], "weights"),
     "other losses": (lambda m, x, y: [sum_loss(m, x[:4], y[:4]) / 7, m(x[4:]).square().sum() / 7], "different ways"),

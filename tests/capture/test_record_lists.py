@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 import dpgrad
@@ -62,6 +62,20 @@ def test_model_that_loops_over_a_ragged_list_is_exact(name, in_chunks):
             (model(chunk, labels[start : start + 3]) * len(chunk) / len(texts)).backward()
 
     assert_exact_on_parts(text_model(LISTS_INSIDE[name]), step, sequences(), as_lists)
+
+
+def test_model_that_needs_its_list_sorted_gets_no_remark():
+    def forward(m, texts):
+        return m.head(m.rnn(pack_sequence([m.words(ids) for ids in texts]))[1][0])
+
+    def step(model, texts, labels):
+        if texts:
+            F.cross_entropy(model(texts), torch.stack(labels)).backward()
+
+    def longest_first(records):
+        return as_lists(sorted(records, key=lambda record: -len(record[0])))
+
+    assert_exact_on_parts(text_model(forward), step, sequences(), longest_first)
 
 
 def test_model_may_return_a_list():
@@ -156,6 +170,35 @@ def test_detector_that_pads_to_the_largest_image_is_refused():
         first_step(detector(each_by_its_count), scenes(sides=(4, 4, 6, 5))[:5])
 
 
+def brightness(height):
+    """Return a model whose loss does not show its padding, since that adds zeros. It pads to `height(images)`."""
+
+    def forward(m, images, targets):
+        canvas = images[0].new_zeros(len(images), 2, height(images), 4)
+        for slot, image in zip(canvas, images, strict=True):
+            slot[:, : image.shape[1]].copy_(image)
+        return {"loss": m.conv(canvas).square().sum((1, 2, 3)).mean()}
+
+    return Lambda(forward, conv=nn.Conv2d(2, 1, 1, bias=False)).double()
+
+
+def test_padding_that_follows_the_largest_image_is_reported_even_if_the_loss_does_not_show_it():
+    with pytest.warns(dpgrad.PrivacyWarning, match="give all images one size"):
+        first_step(brightness(lambda images: max(image.shape[1] for image in images)), scenes(sides=(4, 6))[:4])
+
+
+def test_padding_to_a_fixed_size_is_exact():
+    assert_exact_on_parts(brightness(lambda images: 6), detect, scenes(sides=(4, 6, 5)), as_lists)
+
+
+def test_weight_by_place_is_reported_though_the_records_differ_in_size():
+    def by_place(losses, counts):
+        return sum(loss * (place + 1) for place, loss in enumerate(losses)) / len(losses)
+
+    with pytest.warns(dpgrad.PrivacyWarning, match="place"):
+        first_step(detector(by_place), scenes()[:4])
+
+
 def torchvision_detector(name):
     detection = pytest.importorskip("torchvision.models.detection")
     backbone = nn.Conv2d(3, 32, 8, 8)
@@ -183,11 +226,11 @@ def test_torchvisions_retinanet_is_exact(collate):
     assert_exact_on_parts(torchvision_detector("RetinaNet"), detect, photographs(), collate)
 
 
-def test_torchvisions_retinanet_is_refused_on_images_of_different_sizes():
+def test_torchvisions_retinanet_is_reported_on_images_of_different_sizes():
     model, records = torchvision_detector("RetinaNet"), photographs()[:4]
     model.transform.max_size = 64
     records[3] = (torch.rand(3, 32, 64, dtype=torch.float64), records[3][1])
-    with pytest.raises(dpgrad.DpgradError, match="pad to a fixed size"):
+    with pytest.warns(dpgrad.PrivacyWarning, match="give all images one size"):
         first_step(model, records)
 
 
