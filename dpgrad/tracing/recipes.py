@@ -108,7 +108,7 @@ def note_total(call: Operation, inputs: list[Input], constants: list[Constant], 
     first = inputs[0]
     if isinstance(first.tag, Rows) and first.tensor.ndim:
         rows, shape = first.tag, out.shape
-        reads = [operand.tensor for operand in (*inputs, *constants)]
+        reads = [given.tensor for given in inputs] + [constant.tensor for constant in constants]
         note_pooling(out, rows, lambda: _pooled_portions(call, rows, shape), reads)
         return
 
