@@ -43,6 +43,10 @@ _CONVOLUTION = (
     "The records are on the axis of its channels or positions, as when the input has no axis for channels, or when "
     f"groups give each record a kernel of its own. Keep them on axis 0. {ONE_BY_ONE}"
 )
+_TWO_STAGES = (
+    "A two-stage detector joins the proposals of all images, and divides its losses by their total number. "
+    f"{ONE_BY_ONE_FOR_TOTALS}"
+)
 _ROUTER = (
     "A router's load-balancing loss multiplies means over the tokens of all records. Turn it off (in Hugging Face, "
     f"with output_router_logits=False), or compute it over each record's tokens. {ONE_BY_ONE_FOR_TOTALS}"
@@ -76,11 +80,16 @@ _PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
 _DISTANCES = ("cdist", "pdist", "euclidean_dist")
 _SCANS = ("cumsum", "logsumexp", "logcumsumexp", "softmax")
 _STATISTICS = frozenset({"max", "min", "amax", "amin", "std", "var", "std_mean", "var_mean", "median"})
+_DETECTION_OPERATORS = frozenset(
+    f"torchvision::{name}" for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
+)
 _ROUTER_WORDS = ("load_balanc", "loadbalanc", "aux_loss", "auxiliary_loss")
 
 
 def with_advice(call: Operation, inputs: list[Input], tag: Mixed) -> Mixed:
     """Return `tag` with a remedy, if the call is where records first mix and does so in a known way."""
+    if tag.unknown and call.operator.full_name in _DETECTION_OPERATORS:
+        return replace(tag, remedy=_TWO_STAGES)  # No declaration could describe these.
     has_mixed_before = any(isinstance(given.tag, Mixed) for given in inputs)
     if has_mixed_before or tag is SCRAMBLED:
         return tag

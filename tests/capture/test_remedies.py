@@ -94,6 +94,14 @@ def test_a_mistake_in_the_shapes_is_not_taken_for_a_coupled_loss():
     assert "batch_first=True" in message and "couples" not in message
 
 
+def test_a_two_stage_detector_is_not_told_to_declare_its_pooling():
+    roi_align = pytest.importorskip("torchvision.ops").roi_align
+    boxes = torch.tensor([[0, 0, 0, 2, 2], [1, 1, 1, 3, 3], [1, 0, 0, 3, 3]], dtype=torch.float64)
+    model = Lambda(lambda m, x: roi_align(m.c(x), boxes, 2), c=nn.Conv2d(1, 2, 1))
+    message = refusal(model, lambda model, x: model(x).mean(), [torch.randn(2, 1, 4, 4, dtype=torch.float64)])
+    assert "two-stage detector" in message and WAY_THROUGH in message and "keeps_records_apart" not in message
+
+
 def test_monais_losses_get_remedies_that_are_exact():
     losses = pytest.importorskip("monai.losses")
     options = {"to_onehot_y": True, "softmax": True}
