@@ -17,6 +17,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 from dpgrad._base.devices import upload
 from dpgrad.data.batch_parts import EVERY_PART, Checked, Finding, as_checked
 from dpgrad.data.collate_check.check import CheckedCollate
+from dpgrad.data.collate_check.columns import same
 from dpgrad.data.collate_check.state import Snapshot
 from dpgrad.data.collation import PROBE_SIZES
 from dpgrad.data.padding import PadCollate
@@ -93,8 +94,12 @@ class _CheckedFetch:
     `__getitems__` is checked like a collate function whose records are the indices. `name` names it in a finding.
     """
 
+    #: A pickle of dpgrad 0.1 has none, and gets this.
+    _finds_order = False
+
     def __init__(self, dataset: Any, name: str, collate: Callable[..., Any], finds_order: bool) -> None:
         self._dataset = dataset
+        self._finds_order = finds_order
         self._fetch = CheckedCollate(dataset.__getitems__, name, finds_order)
         self._collate = _checked(collate, finds_order)
         both = partial(fetch_and_collate, dataset, collate)
@@ -113,12 +118,19 @@ class _CheckedFetch:
             # It moves records. They may be objects that cannot be compared, so look for them in the collated batch.
             self._fetches_records = False
             return self._both(indices)
+        if self._finds_order and _look_alike(fetched.value, indices):
+            return self._both(indices)  # A move would show only after collation.
         batch = as_checked(self._collate(fetched.value))
         if fetched.findings:
             # Nothing says which parts of the batch the suspect values end up in, so all are in doubt.
             first_finding = next(iter(fetched.findings.values()))
             batch.findings[EVERY_PART] = Finding(first_finding.reason)
         return batch
+
+
+def _look_alike(records: list[Any], indices: list[int]) -> bool:
+    """Return whether the `records` of different `indices` differ only in objects that cannot be compared, if at all."""
+    return len(set(indices)) > 1 and all(same(record, records[0]) for record in records[1:])
 
 
 class _CheckedRows(Dataset[Any]):

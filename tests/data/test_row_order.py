@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from dpgrad import DpgradError
 from dpgrad.data.collate_check.check import CheckedCollate
+from dpgrad.data.collate_check.replays import groups_of
 from tests.oracle import charging
 from tests.unit_runs import UnitRun
 
@@ -78,10 +79,11 @@ def test_unit_is_the_mean_of_its_records_if_each_has_several_rows(order):
             run.assert_exact(pieces)
 
 
-def test_moved_records_that_cannot_be_compared_are_found_after_collation():
+@pytest.mark.parametrize("label", [lambda row: int(row[1]), lambda row: 0, lambda row: bool(row[2] == 0)])
+def test_moved_records_that_cannot_be_compared_are_found_after_collation(label):
     def loader(data):
         # A function stands for an object that only the collate function can turn into a tensor, as an image is.
-        rows = ReadsInOrder((lambda row=row: row, int(row[1])) for row in data)
+        rows = ReadsInOrder((lambda row=row: row, label(row)) for row in data)
         return DataLoader(rows, 4, collate_fn=lambda rows: default_collate([load() for load, _ in rows]))
 
     with charging(4, 4 / 8) as engine:
@@ -103,6 +105,10 @@ def masked_one_by_one(rows):
     return pad([row + torch.rand(int(row.sum()) + 1)[0] for row in rows])
 
 
+def with_rare_flags(rows):
+    return pad(rows), torch.rand(len(rows)) < 0.1, torch.randint(2, (len(rows),))
+
+
 def with_positions(rows):
     mask = pad([torch.ones_like(row) for row in rows])
     return pad(rows), mask.cumsum(1) + torch.arange(mask.shape[1])
@@ -115,7 +121,7 @@ def with_offsets(rows):
 TOKENS = [torch.tensor(row) for row in ([5, 5], [0, 5], [5, 5, 7], [5, 0], [3], [1, 2, 3, 4], [2, 2], [9], [4, 1], [6])]
 
 
-@pytest.mark.parametrize("collate", [pad, masked, masked_one_by_one, with_positions, with_offsets])
+@pytest.mark.parametrize("collate", [pad, masked, masked_one_by_one, with_rare_flags, with_positions, with_offsets])
 def test_padding_and_chance_are_not_taken_for_moves(collate):
     checked = CheckedCollate(collate, "it", finds_order=True)
     for size in (2, 3, 10, 10, 5, 10, 9):
@@ -134,6 +140,49 @@ def test_first_move_is_found_in_a_batch_that_gets_only_a_spot_check():
     assert all(checked(rows).places is None for _ in range(4))
     rows[-2] = torch.tensor([1, 2])
     assert checked(rows).places == [*range(38), 39, 38]
+
+
+def test_first_move_is_found_in_a_joined_batch_whose_rows_are_predicted():
+    def crops_by_label(rows):
+        return torch.cat([crops for crops, _ in sorted(rows, key=lambda row: row[1])])
+
+    checked = CheckedCollate(crops_by_label, "it", finds_order=True)
+    rows = [(torch.randn(2, 3), 0) for _ in range(40)]
+    assert all(checked(rows).places is None for _ in range(4))
+    rows[-3], rows[-1] = (rows[-3][0], 1), (rows[-1][0], 1)
+    assert checked(rows).places == [*range(37), 38, 37, 39]
+
+
+def swap_that_replays_miss(size):
+    """Return the places of a batch in which two records that the replays keep together have changed rows."""
+    first, second, *_ = groups_of(size)[0]
+    places = list(range(size))
+    places[first], places[second] = second, first
+    return places
+
+
+def test_random_function_that_sorts_is_followed_from_its_first_move():
+    def masked_by_length(rows):
+        rows = sorted(rows, key=len)
+        return masked(rows), torch.tensor([len(row) for row in rows])
+
+    places = swap_that_replays_miss(12)
+    rows = [torch.arange(10 + place) for place in places]
+    assert CheckedCollate(masked_by_length, "it", finds_order=True)(rows).places == places
+
+
+def test_random_function_that_has_shuffled_is_followed_in_every_batch():
+    def shuffled_rows(rows):
+        return torch.stack(rows)[torch.randperm(len(rows))]
+
+    checked = CheckedCollate(shuffled_rows, "it", finds_order=True)
+    rows = list(torch.arange(9.0))
+    for seed in (0, 1, 2, 3, 428):
+        torch.manual_seed(seed)
+        batch = checked(rows)
+        assert batch.places == batch.value.tolist()
+    kept = groups_of(9)[0]
+    assert {batch.places[row] for row in kept} == kept, "The last seed must give a shuffle that the replays miss."
 
 
 def test_step_is_refused_if_moved_rows_cannot_be_found():

@@ -146,7 +146,7 @@ class CheckedCollate:
                 return findings, None
         elif not thorough:
             predicted = self._plan.predict(trials, real, self._choose_spots(trials.records, _SPOTS))
-            if predicted is not None:
+            if predicted is not None and (not self._finds_order or self._plan.keeps_order(trials)):
                 return {}, predicted
 
         joined = JoinedCheck(trials, value)
@@ -166,11 +166,11 @@ class CheckedCollate:
     def _places(self, trials: Trials, value: Any, findings: Findings, thorough: bool) -> list[int] | None:
         """Return the places of the records in the real batch, `value`. Add to `findings` if nothing shows them."""
         assert self._layout is not None
-        order = RowOrder(trials, Columns(self._layout, value, trials.records), findings)
+        order = RowOrder(trials, Columns(self._layout, value, trials.records), findings, self._random_parts)
         if not order.paths:
             findings[EVERY_PART] = Finding(f"{self._name} returns nothing that shows the order of its records")
             return None
-        places = order.places(thorough or self._moves_records)
+        places = order.places(thorough, self._moves_records)
         self._moves_records |= places is not None
         return places
 

@@ -15,42 +15,74 @@ from dpgrad.data.batch_parts import Findings, Path, is_array
 from dpgrad.data.collate_check.columns import Columns, in_a_corner, same
 from dpgrad.data.collate_check.trials import Trials
 
+# A part is taken not to depend on chance if it stays the same with new random numbers this many times.
+_FRESH_DRAWS = 4
+
 
 class RowOrder:
-    """The order of the `real` batch's rows. A part with one of the `findings` is no evidence of it."""
+    """The order of the `real` batch's rows. A part with one of the `findings` is no evidence of it.
 
-    def __init__(self, trials: Trials, real: Columns, findings: Findings) -> None:
+    `random_parts` remembers, from batch to batch, the parts that depend on chance.
+    """
+
+    def __init__(self, trials: Trials, real: Columns, findings: Findings, random_parts: set[Path]) -> None:
         self._trials = trials
         self._real = real
+        self._random_parts = random_parts
         trusted = [path for path in real.rows if path not in findings]
         #: The parts to go by, the cheapest to compare first. Lists have no `size`, and come last.
         self.paths = sorted(trusted, key=lambda path: getattr(real.rows[path], "size", np.inf))
 
-    def places(self, thorough: bool) -> list[int] | None:
+    def places(self, thorough: bool, has_moved: bool) -> list[int] | None:
         """Return the place of each row's record, as `Checked.places` has it.
 
-        Without `thorough`, this misses a function that rotates every batch.
+        The result is None only if nothing says that the function ever moves rows. `has_moved` is whether an earlier
+        batch has. Without that or `thorough`, this misses a function that rotates every batch.
         """
-        if self._real.size != len(self._trials.records):
+        size = len(self._trials.records)
+        if self._real.size != size:
             return self._search(may_keep_order=False)
         if self._trials.draws_randomly:
-            # A record gets other values alone. But the replays have compared every row already.
-            return self._search(may_keep_order=False) if self._trials.moves_rows else None
-        follows_rotation = self._follows_rotation()
-        if follows_rotation and not thorough:
+            # A record gets other values alone, so a search may fail. It is made only if there is a reason.
+            may_have_moved = has_moved or self._trials.moves_rows or self._sorts_a_part_without_chance()
+            return self._search(may_keep_order=False) if may_have_moved else None
+        if self._ignoring_rotation(self.paths):
+            return self._search(may_keep_order=False)
+        if not thorough and not has_moved:
             return None
-        return self._search(may_keep_order=follows_rotation)
+        places = self._search(may_keep_order=True)
+        return None if places == list(range(size)) else places
 
-    def _follows_rotation(self) -> bool:
-        """Return whether moving the first record to the end does just that to the rows. Sorted rows never do so."""
+    def _ignoring_rotation(self, paths: list[Path]) -> list[Path]:
+        """Return those `paths` whose rows do not follow if the first record is moved to the end. Sorted rows don't."""
         records = self._trials.records
         rotated = self._trials.columns([*records[1:], records[0]])
         if rotated is None:
-            return False
-        return all(same(rotated.rows.get(path), _rotated(self._real.rows[path])) for path in self.paths)
+            return paths
+        return [path for path in paths if not same(rotated.rows.get(path), _rotated(self._real.rows[path]))]
 
-    def _search(self, may_keep_order: bool) -> list[int] | None:
-        """Find each record's row by the values that it gets alone.
+    def _sorts_a_part_without_chance(self) -> bool:
+        """Return whether a part that does not depend on chance, such as a padding mask, shows that rows are sorted.
+
+        The replays miss a move among records that they keep together.
+        """
+        not_known_random = [path for path in self.paths if path not in self._random_parts]
+        if not not_known_random:
+            return False
+        suspects = set(self._ignoring_rotation(not_known_random))
+        for _ in range(_FRESH_DRAWS):
+            if not suspects:
+                return False
+            fresh = self._trials.columns(self._trials.records, rewind=False)
+            if fresh is None:
+                return False
+            changed = {path for path in suspects if not same(fresh.rows.get(path), self._real.rows[path])}
+            self._random_parts.update(changed)
+            suspects -= changed
+        return bool(suspects)
+
+    def _search(self, may_keep_order: bool) -> list[int]:
+        """Find each record's row by the values that it gets alone. The result is empty if that fails.
 
         With `may_keep_order`, other evidence says that no row has moved, and settles a choice between several rows.
         """
@@ -72,7 +104,7 @@ class RowOrder:
                 return []
             places[row] = place
             free_rows.remove(row)
-        return None if places == list(range(len(self._trials.records))) else places
+        return places
 
     def _length(self, place: int, alone: Columns) -> int:
         """Return a number that grows with the length of the record at `place`, as it is given and as it is collated."""

@@ -121,6 +121,16 @@ class RowPlan:
             return None
         return Ownership(tuple(range(size)), parts, self._bounds, indexed_first(all_counts, parts))
 
+    def keeps_order(self, trials: Trials) -> bool:
+        """Return whether the last record comes out first if it is given first. `predict` has seen it come out last.
+
+        A function that sorts can do both only if all its keys are equal, and then it moves no record.
+        """
+        *others, last = trials.records
+        reordered = trials.with_records([last, *others])
+        batch = reordered.columns(reordered.records)
+        return batch is not None and self.predict(reordered, batch, spots=[0]) is not None
+
     def _counts(self, trials: Trials, real: Columns) -> dict[Path, np.ndarray] | None:
         """Return each record's number of rows in each array, if all formulas agree with each other and the batch."""
         extents = self._extents(trials)

@@ -58,6 +58,15 @@ class Trials:
         self.moves_rows = False
         self._beside_cache: dict[tuple[int, int], Columns | None] = {}
 
+    def with_records(self, records: list[Any]) -> "Trials":
+        """Return the trials that the real call would have had with these `records`."""
+        trials = Trials(
+            self._collate, records, self._before, self._after, unrepeatable=self._unrepeatable, shared=self._shared
+        )
+        trials.layout = self.layout
+        trials.copies_results = self.copies_results
+        return trials
+
     def call(self, records: list[Any], rewind: bool = True) -> Any:
         """Collate copies of `records`. Without `rewind`, the call draws new random numbers."""
         if rewind:
