@@ -48,7 +48,8 @@ def owner_of_running_pass(link: LoneLink) -> Batch | None:
 
 def take_ordinary_gradient(tracked: TrackedParameter, leaf: Tensor, grad: Tensor) -> bool:
     """Deliver `grad`, which is reaching `leaf`, as a batch of one. Return False unless it is a lone record's."""
-    record = owner_of_running_pass(link_of(tracked.conventions)) or _empty_draw()
+    link = link_of(tracked.conventions)
+    record = owner_of_running_pass(link) or _empty_draw(link)
     if record is None:
         return False
     backward_pass = running_pass()
@@ -66,10 +67,10 @@ def take_ordinary_gradient(tracked: TrackedParameter, leaf: Tensor, grad: Tensor
     return True
 
 
-def _empty_draw() -> Batch | None:
-    """Return the batch that is being worked on if it is an empty draw, whose loss may be a penalty alone."""
+def _empty_draw(link: LoneLink) -> Batch | None:
+    """Return the batch that is being worked on if it is this model's empty draw, whose loss may be a penalty alone."""
     drawn = drawn_batch(None)
-    return drawn if drawn is not None and drawn.size == 0 else None
+    return drawn if drawn is not None and drawn.size == 0 and link.is_latest(drawn) else None
 
 
 def _accumulates(accumulator: Any) -> bool:
