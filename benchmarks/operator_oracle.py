@@ -132,15 +132,12 @@ def _ignores_the_records(together: list[Tensor], alone: list[list[Tensor]]) -> b
 
 
 def _repeats_a_lone_record(together: list[Tensor], alone: list[list[Tensor]]) -> bool:
-    """Return whether each record alone gives its own row once for every record, as `x.expand(B, -1)` does."""
+    """Return whether a record alone gives its own values once for every record, as `x.expand(B, -1)` does."""
     whole = together[0]
     if any(not results or results[0].shape != whole.shape for results in alone):
         return False
-    for axis in (axis for axis, size in enumerate(whole.shape) if size == len(alone)):
-        repeated_rows = [row.expand_as(whole) for row in whole.split(1, axis)]
-        if all(_is_close(results[0], rows) for results, rows in zip(alone, repeated_rows, strict=True)):
-            return True
-    return False
+    lone_values = torch.cat([results[0].flatten() for results in alone])
+    return _is_close(lone_values.sort().values, whole.flatten().repeat(len(alone)).sort().values)
 
 
 def _is_close(found: Tensor, expected: Tensor) -> bool:
