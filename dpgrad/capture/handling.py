@@ -39,6 +39,7 @@ _FROM_NUMBERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.
 _ONE_FOR_EACH_ROW = frozenset(
     [getattr(torch, f"{name}_like") for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")]
     + [Tensor.__iter__, Tensor.unbind, torch.unbind, Tensor.split, torch.split, Tensor.expand_as]
+    + [torch.meshgrid, torch.broadcast_tensors]
 )
 
 

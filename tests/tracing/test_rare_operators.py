@@ -185,6 +185,17 @@ def test_a_look_alike_that_treats_records_by_their_place_is_reported(name):
         private_grads(Between(BY_PLACE[name]), total, records(), 1.0)
 
 
+def test_a_grid_with_a_copy_of_a_parameter_for_each_record_is_reported():
+    def call(h):
+        grids.extend(torch.meshgrid(h[:, 0, 0], model.before.bias, model.before.weight[0, :2], indexing="ij"))
+        return grids[0]
+
+    grids = []
+    model = Between(call)
+    with pytest.warns(dpgrad.PrivacyWarning, match="as many copies of a parameter as there are records"):
+        private_grads(model, lambda model, x: model(x).sum() + grids[1].sum(), records(3), 1.0, loss_reduction="sum")
+
+
 class FusedHead(nn.Module):
     """A tiny language model whose head and loss are one layer."""
 
