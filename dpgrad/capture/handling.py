@@ -38,8 +38,7 @@ _FROM_NUMBERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.
 # These tell the caller how many records there are, though it asks for no size.
 _ONE_FOR_EACH_ROW = frozenset(
     [getattr(torch, f"{name}_like") for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")]
-    + [Tensor.__iter__, Tensor.unbind, torch.unbind, Tensor.split, torch.split, Tensor.expand_as]
-    + [torch.meshgrid, torch.broadcast_tensors]
+    + [Tensor.__iter__, Tensor.unbind, torch.unbind, Tensor.split, torch.split, Tensor.expand_as, torch.meshgrid]
 )
 
 
