@@ -11,6 +11,7 @@ from dpgrad.tracing.scope import current, user_frame, where
 from dpgrad.tracing.storage import SCRAMBLED
 from dpgrad.tracing.tags import Mixed, Pooled, Rows
 
+_WRONG_AXIS = "If that axis is not meant to hold the records, check `dim` and batch_first."
 _PAIRWISE = (
     "That compares each record with the others, as a contrastive (InfoNCE), ranking or Cox loss does. "
     f"{COUPLED} Put a record's negatives or pairs into its own item of the dataset, or take them from public data. "
@@ -20,7 +21,8 @@ _PAIRWISE = (
 _OVER_A_RISK_SET = (
     "That weighs each record against the others, as Cox's partial likelihood or a listwise ranking loss does. "
     f"{COUPLED} For survival times, use a discrete-time or parametric likelihood, which has a term for each record. "
-    "For ranking, put a whole list into one item of the dataset. If the records are not meant to meet, check `dim`."
+    "For ranking, put a whole list into one item of the dataset. "
+    f"{_WRONG_AXIS}"
 )
 _MIXUP = (
     f"That pairs each record with another, as mixup, CutMix or a loss on pairs from the batch does. {COUPLED} "
@@ -69,11 +71,11 @@ _ROOT = (
 )
 _AFTER_THE_MEAN = (
     'Apply that function to each record\'s own term, as from reduction="none", and take the mean last. '
-    f"{ONE_BY_ONE_FOR_TOTALS}"
+    f"{_WRONG_AXIS} {ONE_BY_ONE_FOR_TOTALS}"
 )
 _STATISTIC = (
     "That is a statistic of the whole batch. Take it within each record, or use a constant from public data. "
-    f"{ONE_BY_ONE_FOR_TOTALS}"
+    f"{_WRONG_AXIS} {ONE_BY_ONE_FOR_TOTALS}"
 )
 
 _PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
