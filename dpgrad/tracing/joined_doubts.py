@@ -5,8 +5,9 @@ from dpgrad.tracing.doubts import by_place
 from dpgrad.tracing.joined_rows import are_row_counts
 from dpgrad.tracing.joined_rules import Followed, offsets_of, with_doubt
 from dpgrad.tracing.operation import Input, Operation
+from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.scope import where
-from dpgrad.tracing.tags import Batch, Pooled, Rows, is_even
+from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows, is_even
 
 # These only pick or copy the entries of their first argument.
 _PICKING = frozenset({"clone", TO_COPY, "index", "index_select", "masked_select", "gather", "flip", "repeat", "sort"})
@@ -20,6 +21,9 @@ def as_joined(call: Operation, batch: Batch, ordinary: Followed) -> Followed:
     tag, inputs, constants = ordinary
     if isinstance(tag, Pooled):
         _note_unequal_total(batch, inputs[0])
+    if isinstance(tag, Mixed) and _multiplies_by_adjacency(call, inputs):
+        reason = f"{where()} multiplies by a matrix over all rows of the batch, such as an adjacency matrix"
+        tag = Mixed(reason, remedy=f"Give the layer an edge_index, which dpgrad can follow. {ONE_BY_ONE}")
     # A record's number of rows is its own, however it was found.
     constants = [constant for constant in constants if not are_row_counts(constant.tensor, batch)]
     return Followed(tag, _with_doubts_after(call, inputs), constants)
@@ -48,6 +52,14 @@ def _with_doubts_after(call: Operation, inputs: list[Input]) -> list[Input]:
         is_unchanged = offsets is None or (only_picks and given.name == "self")
         doubted.append(given if is_unchanged else with_doubt(given, doubt))
     return doubted
+
+
+def _multiplies_by_adjacency(call: Operation, inputs: list[Input]) -> bool:
+    """Return whether a call multiplies rows by a square matrix of the records' that has no gradient."""
+    if call.operator.name != "mm" or len(inputs) != 2 or not all(isinstance(given.tag, Rows) for given in inputs):
+        return False
+    matrix = inputs[0].tensor
+    return matrix.shape[0] == matrix.shape[1] and not matrix.requires_grad
 
 
 def _note_unequal_total(batch: Batch, summed: Input) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 
 import dpgrad
 from tests.data.joined import assert_exact_when_collated, private, step, whole_sum
+from tests.oracle import DEVICE
 
 # The numbers of nodes and of edges. Some graphs have no edges, and some batches as many edges as nodes.
 SIZES = ((3, 4), (1, 0), (4, 3), (2, 2), (5, 7), (3, 0), (2, 1), (4, 4))
@@ -119,6 +120,18 @@ def test_an_edge_that_the_collate_function_adds_is_refused():
         return batch
 
     refused(Net(lambda _, h, graph: passed(h, graph)), graphs(), collate, node_loss, "collate function")
+
+
+@pytest.mark.skipif(DEVICE == "sim", reason="The simulated device has no sparse tensors.")
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+def test_a_sparse_adjacency_matrix_is_refused():
+    def collate(records):
+        batch = join(records)
+        size = (len(batch["x"]),) * 2
+        return batch | {"adjacency": torch.sparse_coo_tensor(batch["edge_index"], batch["edge_attr"][:, 0], size)}
+
+    model = Net(lambda _, h, graph: torch.sparse.mm(graph.adjacency, h))
+    refused(model, graphs(), collate, node_loss, "adjacency matrix.*edge_index")
 
 
 def test_the_largest_index_as_a_value_is_refused():

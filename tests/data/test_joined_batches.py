@@ -163,6 +163,8 @@ MIXING = {
     "a row more": (changed(lambda x, y: (torch.cat([x, x[:1]]), torch.cat([y, y[:1]]))), cross_entropy),
     "a mean that is no loss": (end_to_end, lambda model, b: (model(b[0]) - model(b[0]).mean(0)).square().mean()),
     "the root of a mean": (end_to_end, lambda model, b: model(b[0]).square().mean().sqrt()),
+    "class weights": (end_to_end, lambda model, b: F.cross_entropy(model(b[0]), b[1], b[0].new_tensor([1, 2, 3]))),
+    "a count of rows": (end_to_end, lambda model, b: model(b[0]).sum() / (b[1] >= 0).sum()),
     "neighbouring rows": (end_to_end, lambda model, b: model(b[0]).diff(dim=0).square().mean()),
 }
 

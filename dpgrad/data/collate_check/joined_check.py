@@ -236,7 +236,7 @@ class JoinedCheck:
         if all(real.is_constant(path, single) for single in self._singles):
             return True
         value = real.fixed[path]
-        values_alone = [single.fixed.get(path) for single in self._singles]
+        values_alone: list[Any] = [single.fixed.get(path) for single in self._singles]
         if not all(isinstance(each, np.ndarray) and each.shape == () for each in (value, *values_alone)):
             return False
         for counts in all_counts:

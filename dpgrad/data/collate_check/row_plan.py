@@ -4,7 +4,7 @@ A *plan* is learnt from the batches in which every record was collated alone. Fo
 have given every record's number of rows so far. Whatever does not go by the plan is checked in full again.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -172,7 +172,7 @@ class RowPlan:
         if path in real.fixed:
             if all(real.is_constant(path, single.columns) for single in singles.values()):
                 return True
-            values_alone = [single.columns.fixed.get(path) for single in singles.values()]
+            values_alone: list[Any] = [single.columns.fixed.get(path) for single in singles.values()]
             fitting = [counts for counts in all_counts if np.array_equal(counts[list(singles)], values_alone)]
             return any(value in (counts.sum(), counts.max()) for counts in fitting)
         if not isinstance(value, list):
