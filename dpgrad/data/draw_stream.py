@@ -22,7 +22,7 @@ from dpgrad.distributed.ranks import ALONE, Ranks
 from dpgrad.errors import InvalidArgumentError
 from dpgrad.mechanisms.randomness import Randomness
 from dpgrad.mechanisms.sampling import PoissonSampler, Pool, Sampler
-from dpgrad.mechanisms.unit_sampling import Units, UnitSampler
+from dpgrad.mechanisms.unit_sampling import DatasetUnits, UnitSampler
 
 # The size of all but about 1 in 10,000 draws is within this many standard deviations of its mean.
 _USUAL_DEVIATIONS = 4
@@ -91,7 +91,7 @@ class DrawStream:
         return cls(original, given_rate, pool, batch_size, sampler, randomness, ranks, privacy_unit=privacy_unit)
 
     @property
-    def units(self) -> Units | None:
+    def units(self) -> DatasetUnits | None:
         """Which rows each privacy unit owns, or None if each row is one."""
         return self.sampler.units if isinstance(self.sampler, UnitSampler) else None
 

@@ -12,7 +12,7 @@ from dpgrad.data.repeats import Indices, as_indices
 from dpgrad.data.unit_ids import numbered
 from dpgrad.errors import InvalidArgumentError
 from dpgrad.mechanisms.sampling import Pool
-from dpgrad.mechanisms.unit_sampling import Units
+from dpgrad.mechanisms.unit_sampling import DatasetUnits
 
 _LONGEST_NAME = 60
 
@@ -76,7 +76,7 @@ def check_privacy_unit(privacy_unit: Any) -> None:
         )
 
 
-def units_of(privacy_unit: PrivacyUnit, loader: DataLoader[Any]) -> Units:
+def units_of(privacy_unit: PrivacyUnit, loader: DataLoader[Any]) -> DatasetUnits:
     """Return the units that own the rows which an ordinary loader covers. Raise if the two do not fit."""
     check_privacy_unit(privacy_unit)
     numbers = privacy_unit._numbers
@@ -84,7 +84,7 @@ def units_of(privacy_unit: PrivacyUnit, loader: DataLoader[Any]) -> Units:
     pool, batch_size = records_of(loader)
     _check_length(len(numbers), loader.dataset, pool)
     rows = as_indices(pool) % len(numbers)  # Negative indices count from the end.
-    units = Units.of(privacy_unit.name, numbers, rows, privacy_unit.max_rows)
+    units = DatasetUnits.of(privacy_unit.name, numbers, rows, privacy_unit.max_rows)
     if batch_size > len(units):
         raise InvalidArgumentError(
             f"batch_size is {batch_size}, and with a privacy_unit it counts units, but the loader's rows belong to "
@@ -108,7 +108,7 @@ def _check_length(length: int, dataset: Any, pool: Pool) -> None:
     )
 
 
-def loader_over_units(loader: DataLoader[Any], units: Units) -> DataLoader[Any]:
+def loader_over_units(loader: DataLoader[Any], units: DatasetUnits) -> DataLoader[Any]:
     """Return an ordinary loader of the units' numbers, which forms its batches as `loader` does from rows."""
     batches: Any = loader.batch_sampler
     is_shuffled = isinstance(batches.sampler, (RandomSampler, SubsetRandomSampler))

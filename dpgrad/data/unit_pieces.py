@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dpgrad.errors import InvalidArgumentError
-from dpgrad.mechanisms.unit_sampling import Units
+from dpgrad.mechanisms.unit_sampling import DatasetUnits
 
 
 class UnitRows(NamedTuple):
@@ -21,7 +21,7 @@ class UnitRows(NamedTuple):
     order: list[int] | None = None
 
 
-def unit_rows(units: Units, indices: list[int], places: Sequence[int] | None, records: int) -> UnitRows:
+def unit_rows(units: DatasetUnits, indices: list[int], places: Sequence[int] | None, records: int) -> UnitRows:
     """Return the units of a piece whose rows are the dataset's at `indices`.
 
     The collated batch has so many `records`. Its i-th is the one at `indices[places[i]]`, or with no `places`, the one
@@ -36,12 +36,12 @@ def unit_rows(units: Units, indices: list[int], places: Sequence[int] | None, re
     return UnitRows(units.name, sizes, None if order == list(range(records)) else order)
 
 
-def _unit_sizes(units: Units, indices: list[int]) -> list[int]:
+def _unit_sizes(units: DatasetUnits, indices: list[int]) -> list[int]:
     """Return how many of the rows `indices` each unit has. A unit's rows must be adjacent."""
     return list(Counter(units.owners[indices].tolist()).values())
 
 
-def check_unit_fits(units: Units, max_physical_batch_size: int, piece_size: int) -> None:
+def check_unit_fits(units: DatasetUnits, max_physical_batch_size: int, piece_size: int) -> None:
     """Raise unless every unit fits in a piece. `piece_size` is what padding leaves of `max_physical_batch_size`."""
     if units.most_taken <= piece_size:
         return
@@ -57,12 +57,14 @@ def check_unit_fits(units: Units, max_physical_batch_size: int, piece_size: int)
     )
 
 
-def count_pieces(units: Units, indices: list[int], limit: int) -> int:
+def count_pieces(units: DatasetUnits, indices: list[int], limit: int) -> int:
     """Return how many pieces of at most `limit` rows a draw needs. An empty draw is one piece."""
     return len(_piece_sizes(_unit_sizes(units, indices), limit))
 
 
-def pieces_of_units(units: Units, indices: list[int], count: int, limit: int, block_size: int) -> list[list[int]]:
+def pieces_of_units(
+    units: DatasetUnits, indices: list[int], count: int, limit: int, block_size: int
+) -> list[list[int]]:
     """Return a draw's `indices` in `count` pieces of whole units, each with at most `limit` rows.
 
     The largest piece is made as small as it can be, in blocks of `block_size`, so that the pieces are about even.

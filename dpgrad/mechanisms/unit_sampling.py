@@ -16,7 +16,7 @@ _ROWS_PER_CALL = 1 << 13
 
 
 @dataclass(frozen=True, eq=False)
-class Units:
+class DatasetUnits:
     """Which rows of a dataset each privacy unit owns. The units are numbered from 0."""
 
     name: str
@@ -30,7 +30,7 @@ class Units:
     taken: NDArray[np.int64]
 
     @classmethod
-    def of(cls, name: str, ids: NDArray[np.int64], pool: NDArray[np.int64], max_rows: int | None) -> "Units":
+    def of(cls, name: str, ids: NDArray[np.int64], pool: NDArray[np.int64], max_rows: int | None) -> "DatasetUnits":
         """Return the units of the rows in `pool`, given the `ids` of all rows. The order of `pool` does not matter."""
         rows = np.sort(pool)
         _, units, owned = np.unique(ids[rows], return_inverse=True, return_counts=True)
@@ -98,7 +98,7 @@ class UnitSampler:
     It also serves as a torch batch sampler, and then draws from `randomness`.
     """
 
-    def __init__(self, inner: Sampler, units: Units, randomness: Randomness) -> None:
+    def __init__(self, inner: Sampler, units: DatasetUnits, randomness: Randomness) -> None:
         self.inner = inner
         self.units = units
         self.randomness = randomness

@@ -14,7 +14,7 @@ from dpgrad import DpgradError, PrivacyEngine, PrivacyUnit
 from dpgrad.data.unit_ids import numbered
 from dpgrad.data.unit_pieces import count_pieces, pieces_of_units
 from dpgrad.mechanisms.randomness import create_randomness
-from dpgrad.mechanisms.unit_sampling import Units
+from dpgrad.mechanisms.unit_sampling import DatasetUnits
 from tests.unit_runs import IDS, UnitRun
 
 NUMBERS = [70, 5, 70, 9, 5]
@@ -133,7 +133,7 @@ def test_ids_are_read_once_and_not_shown():
 
 def units_of_sizes(sizes, max_rows=None):
     ids = np.repeat(np.arange(len(sizes)), sizes)
-    return Units.of("patient", ids, np.arange(len(ids)), max_rows)
+    return DatasetUnits.of("patient", ids, np.arange(len(ids)), max_rows)
 
 
 def test_rows_of_two_units_are_chosen_uniformly_and_independently():
