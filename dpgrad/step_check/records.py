@@ -42,7 +42,8 @@ class Records:
         pool = _pool_of(loader)
         self._dataset: Any = loader.dataset
         self.collate: Callable[[Any], Any] = loader.collate_fn
-        if getattr(self._dataset, "__getitems__", None) and not fetches_records(self._dataset, int(pool[0])):
+        reads_batches = getattr(self._dataset, "__getitems__", None)
+        if reads_batches and (not fetches_records(self._dataset, int(pool[0])) or self._reads_in_own_order(pool)):
             # The dataset puts the batch together itself, so its indices stand for the records.
             self.collate = partial(fetch_and_collate, self._dataset, self.collate)
             self._dataset = range(len(loader.dataset))  # type: ignore[arg-type]
@@ -69,6 +70,13 @@ class Records:
         #: A dataset with a generator of its own cannot be seeded. For such a one, this keeps each row as first read.
         self._first_reads: dict[int, Any] | None = None if self._reads_repeatably() else {}
         self._joins_records = self._gives_several_rows()
+
+    def _reads_in_own_order(self, pool: Pool) -> bool:
+        """Return whether the dataset sorts the indices that it is given, as a reader of HDF5 files must."""
+        indices = [int(index) for index in pool[:8]]
+        rows = self._read(indices)
+        are_distinct = not are_equal(rows, rows[::-1])
+        return are_distinct and are_equal(rows, self._read(indices[::-1]))
 
     def _gives_several_rows(self) -> bool:
         """Return whether the collate function gives one of the extreme records, or of a few others, several rows."""

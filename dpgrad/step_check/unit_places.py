@@ -29,6 +29,9 @@ def keeps_units_apart(runner: Runner, records: Records, tolerance: float) -> boo
         before, picks_before = _run(runner, picks)
         # A sorted batch stays the same if its rows are rotated, and a reversed one is rotated the other way.
         after, picks_after = _run(runner, (*picks[1:], picks[0]))
+        if picks_after == picks_before:
+            # The loader sorts too, so the loop has seen the same batch twice. Only records alone show whose a row is.
+            after = runner.run_one_at_a_time(picks_before, _CONDITIONS).gradients
     except NoResultError:
         return False
     if Difference.between(before, after).largest_change > tolerance:

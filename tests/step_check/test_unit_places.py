@@ -5,6 +5,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from dpgrad import DpgradError, verify_step
+from tests.data.test_row_order import ReadsInOrder
 from tests.unit_runs import UnitRun, classify
 
 
@@ -42,8 +43,16 @@ def test_loop_that_keeps_units_apart_passes_for_the_unit(step, options):
     assert run.engine.accountant.steps == 0
 
 
+def test_dataset_that_reads_its_rows_in_sorted_order_passes():
+    run = UnitRun(loader=lambda data: DataLoader(ReadsInOrder(data), 2))
+    assert verify_step(run.model.cpu(), run.loader, IN_ORDER).unit == "patient"
+    with pytest.raises(DpgradError, match="rows of more than one patient are clipped together"):
+        verify_step(run.model, run.loader, SORTED)
+
+
+@pytest.mark.parametrize("options", [{}, {"loader": sorting_loader}])
 @pytest.mark.parametrize("step", [SORTED, REVERSED])
-def test_loop_that_moves_rows_outside_torch_fails(step):
-    run = UnitRun()
+def test_loop_that_moves_rows_outside_torch_fails(step, options):
+    run = UnitRun(**options)
     with pytest.raises(DpgradError, match="rows of more than one patient are clipped together"):
         verify_step(run.model.cpu(), run.loader, step)
