@@ -121,7 +121,7 @@ class Checked(NamedTuple):
     value: Any
     findings: Findings
     #: For each of the batch's records, its place among those that the function was given. It is empty if they could
-    #: not be found, and None if they are all there and in order, or if nobody has asked.
+    #: not be found, and None if nobody has asked, or if the function is not known to move or leave out any.
     places: list[int] | None = None
     #: None if each record has one row.
     ownership: Ownership | None = None

@@ -50,7 +50,10 @@ def check_unit_fits(units: DatasetUnits, max_physical_batch_size: int, piece_siz
         limit += f", which pad_to_multiple_of rounds down to {piece_size}"
     remedy = f"Raise that, or give the PrivacyUnit max_rows={piece_size}."
     if piece_size == 1:  # That is how a model without rules trains, so the user may not be able to raise it.
-        remedy += f" Or leave out privacy_unit, and make all rows of a {units.name} one item of the dataset."
+        remedy += (
+            f" Or make all rows of one {units.name} one item of the dataset, which the collate function joins with "
+            "torch.cat, and give the PrivacyUnit an id for each item."
+        )
     raise InvalidArgumentError(
         f"One {units.name} has up to {units.most_taken} rows in a step, which are clipped together and so must be in "
         f"one piece, but {limit}. {remedy}"

@@ -86,7 +86,38 @@ def transformers():
         assert 9 < train(limited(), max_steps=50).engine.get_epsilon(DELTA) <= 10
 
 
-SCENARIOS = {"lightning": lightning, "transformers": transformers}
+def lightning_with_units():
+    unit = dpgrad.PrivacyUnit(list("abcabdeafbac"), max_rows=3)
+    private = {"privacy_unit": unit, "max_physical_batch_size": 3}
+    options = {"data": pl_cases.loader(2), "private": private, "strategy": "ddp", "devices": 2}
+    module, engine, _ = pl_cases.fit(pl_cases.every_step("units"), **options)
+    expected = pl_cases.plain(6, 2, wrap=DistributedDataParallel, privacy_unit=unit)
+    assert_same_weights(module, expected.model.module)
+    assert_poisson_ledger(engine, 0.8, 2 / 6, 6)
+    resumed, _, _ = pl_cases.fit(ckpt_path="units/step=2.ckpt", **options)
+    assert_same_weights(resumed, module, 0)
+
+
+def transformers_with_units():
+    users = ["ann", "bo", "ann", "cy", "di", "ann", "bo", "ed"]
+    dataset = [row | {"author": user} for row, user in zip(hf_cases.texts(), users, strict=True)]
+
+    def train(**options):
+        private = {"privacy_unit": "author", "max_physical_batch_size": 3}
+        sizes = {"per_device_train_batch_size": 1, "max_steps": 8}
+        return hf_cases.train(private, {"train_dataset": dataset}, ddp_backend="gloo", **sizes | options)
+
+    trainer = train(save_strategy="steps", save_steps=4)
+    expected = hf_cases.plain(8, 2, wrap=DistributedDataParallel, privacy_unit=dpgrad.PrivacyUnit(users))
+    assert_same_weights(trainer.model, expected.model.module, hf_cases.TOLERANCE)
+    assert_poisson_ledger(trainer.engine, 0.8, 2 / 5, 8)
+    dist.barrier()
+    assert_same_weights(train(resume="out/checkpoint-4").model, trainer.model, 0)
+
+
+WITH_UNITS = {"lightning_with_units": lightning_with_units, "transformers_with_units": transformers_with_units}
+WITH_RECORDS = {"lightning": lightning, "transformers": transformers}
+SCENARIOS = WITH_RECORDS | WITH_UNITS
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])

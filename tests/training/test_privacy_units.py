@@ -152,6 +152,20 @@ def test_unit_that_cannot_fit_in_a_piece_is_refused_at_set_up():
         dpgrad.BatchMemoryManager(data_loader=run.loader, max_physical_batch_size=1, optimizer=run.optimizer)
 
 
+def test_unit_that_is_one_item_of_the_dataset_trains_with_one_item_in_each_piece():
+    def one_item_each(data):
+        rows_by_patient = [[row for row, own in enumerate(IDS) if own == patient] for patient in sorted(set(IDS))]
+        items = [data[rows] for rows in rows_by_patient]
+        return DataLoader(items, 2, collate_fn=lambda items: [torch.cat(column) for column in zip(*items, strict=True)])
+
+    unit = dpgrad.PrivacyUnit(range(PATIENTS), name="patient")
+    with charging(16, 2 / PATIENTS) as engine:
+        run = UnitRun(engine=engine, loader=one_item_each, privacy_unit=unit, max_physical_batch_size=1)
+        for pieces in run.draws(epochs=4):
+            run.assert_exact(pieces)
+    assert engine.ledger.unit == "patient"
+
+
 def test_repeated_row_is_reported_only_if_two_units_hold_it():
     def twice(data):
         return DataLoader(ConcatDataset([data, data]), 2)
