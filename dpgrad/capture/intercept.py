@@ -219,11 +219,14 @@ def _handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _note_size(tensor: Tensor, sizes: Any, is_count: bool) -> None:
     """Note that the user's code has asked for `sizes` of `tensor`, which may be its count of elements."""
-    batch = drawn_batch(tag_of(tensor)) if current.scope is None else current.drawn
+    tag = tag_of(tensor) if current.scope is None else None
+    batch = drawn_batch(tag) if current.scope is None else current.drawn
     # A size that is read while gradients are computed, as in a compiled backward pass, is too late to scale the loss.
     if batch is None or (not torch.is_grad_enabled() and in_backward()):
         return
     batch.size_read = True
+    if isinstance(tag, Rows) and tag.owners is not None and len(tag.owners) % max(batch.size, 1):
+        batch.selection_sizes |= {len(tag.owners)}
     if batch.parts:
         note_sizes(tensor, sizes)
     if not is_count:

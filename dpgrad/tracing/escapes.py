@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpgrad._base.torch_private import disable_torch_dispatch
+from dpgrad._base.torch_private import disable_torch_dispatch, disable_torch_function
 from dpgrad.tracing.joined_rows import is_size
 from dpgrad.tracing.loader_memory import LoaderMemory
 from dpgrad.tracing.origins import Origin, is_imported, is_public, note_public, origin_of
@@ -52,8 +52,24 @@ def _remember_exit(how: str, in_bulk: bool, as_reals: bool) -> None:
     memory = _loader_memory()
     if memory is None or (memory.left_as_reals if as_reals else memory.left):
         return
-    if in_bulk or current.scope is not None or not _has_model_run(current.drawn):
+    # Beside other records, one record's integer is no total. It may be an id that comes back as an index.
+    is_id = not as_reals and current.drawn is not None and current.drawn.size > 1
+    if in_bulk or is_id or current.scope is not None or not _has_model_run(current.drawn):
         memory.note_exit(f"{where()} {how}", as_reals)
+
+
+def _remember_row_size(tensor: Tensor, tag: Tag | None) -> None:
+    """Remember for later steps how many values each row of `tensor` has, which has just left torch."""
+    memory = _loader_memory()
+    if memory is None or tensor.is_nested:
+        return
+    with disable_torch_function():
+        shape = tensor.shape
+    has_many_records = isinstance(tag, Rows) and tag.axis is not None
+    sizes = [shape[1:].numel()] if has_many_records else [shape[1:].numel(), shape.numel()]
+    for size in sizes:
+        if size > 1 and size not in memory.left_rows:
+            memory.note_rows(size, f"{where()} takes values of the records out of torch")
 
 
 def _has_model_run(batch: Batch | None) -> bool:
@@ -90,6 +106,8 @@ def note_escape(tensor: Tensor, number: Any = None) -> None:
     is_one_flag = is_one_number and tensor.dtype is torch.bool
     if is_one_flag and number is not None:
         note_flag(tensor, number)
+        if is_private(tag) and current.drawn is not None:
+            current.drawn.has_read_flags = True
     if not is_private(tag) or is_one_flag or is_size(tensor, tag):
         return
 
@@ -105,6 +123,7 @@ def note_escape(tensor: Tensor, number: Any = None) -> None:
         note_out_of_sight(
             tag, "takes values of the records out of torch", in_bulk=number is None, as_reals=tensor.is_floating_point()
         )
+        _remember_row_size(tensor, tag)
 
     if isinstance(number, (int, float)) and isfinite(number) and not isinstance(tag, Rows):
         _remember_read(number, tag)

@@ -82,6 +82,10 @@ class Batch:
     size_read: bool = False
     #: The element counts that the user's code has read from tensors, as with `.numel()`.
     counts_read: set[int] = field(default_factory=set)
+    #: The lengths that the training loop has read from selections of its rows, as with `len(x[mask])`.
+    selection_sizes: frozenset[int] = frozenset()
+    #: Whether the user's code has read a condition from the records, as in `if y[0] == 1`.
+    has_read_flags: bool = False
     #: The state that torch's generators are in for as long as the training loop draws nothing from them.
     random_state: dict[torch.device, Tensor] | None = None
     #: Whether a model has taken a mean cross-entropy of its own on them.
