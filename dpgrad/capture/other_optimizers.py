@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dpgrad.capture.outside_gradients import is_any_holding, is_any_watched, report_if_holding
 from dpgrad.capture.parameters import TrackedParameter, find_tracked, is_any_tracked
 from dpgrad.capture.pending import PendingGrad
 from dpgrad.errors import PrivacyWarning
@@ -27,6 +28,11 @@ _TRAINED_OPENLY = (
     "A parameter outside the private model was trained on the private loader's records, without clipping or noise. "
     "ε covers neither it nor any weight whose gradient depends on it. Make it part of the module that is passed to "
     "make_private, or freeze it."
+)
+_NOT_DETACHED = (
+    "A parameter outside the private model was trained on a gradient that came through the private loader's records, "
+    "without clipping or noise. ε covers neither it nor any weight whose gradient depends on it. Detach what it "
+    "computes before that meets the records, as with fake.detach() in a gradient penalty's interpolates."
 )
 
 #: Each parameter of no private model that has met drawn records, with the function that reports to their ledger.
@@ -49,7 +55,7 @@ def stop_watching_if_none_is_private() -> None:
     if _hook is None or is_any_tracked():
         return
     # A gradient without noise that is still waiting for its step must be reported when that comes.
-    if any(parameter.grad is not None for parameter in _outsiders):
+    if is_any_holding() or any(parameter.grad is not None for parameter in _outsiders):
         return
     for parameter in _outsiders:
         _watch_again_on_gradient(parameter)
@@ -88,7 +94,7 @@ def _watch_again_on_gradient(parameter: Tensor) -> None:
 
 def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Warn if the step that `optimizer` is about to take misses a private gradient or uses one without noise."""
-    has_outsiders = len(_outsiders) > 0
+    has_outsiders = len(_outsiders) > 0 or is_any_watched()
     for p in _parameters(optimizer):
         if type(p.grad) is Tensor and not has_outsiders:
             continue  # Nearly every parameter: it has a gradient to apply, and that cannot be one without noise.
@@ -108,10 +114,12 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _report_outsider(parameter: Tensor) -> None:
-    """Report a parameter of no private model that is about to be updated, if it has met drawn records."""
+    """Report a parameter of no private model that is about to be updated on a gradient from drawn records."""
     if parameter.grad is not None and parameter in _outsiders:
         report = _outsiders.pop(parameter)
         report(_TRAINED_OPENLY)
+    elif (report := report_if_holding(parameter)) is not None:
+        report(_NOT_DETACHED)
 
 
 def _is_left_out(tracked: TrackedParameter, grad: Tensor | None) -> bool:

@@ -24,6 +24,7 @@ from dpgrad.capture.guesses import (
     without_guesses,
 )
 from dpgrad.capture.other_optimizers import note_outsider
+from dpgrad.capture.outside_gradients import note_outside_result
 from dpgrad.capture.part_layers import capture_on_part
 from dpgrad.capture.recomputation import refuse_offloaded_input
 from dpgrad.capture.rules.broadcasts import capture_broadcast, is_broadcasting, is_expanding, spread_for_one_record
@@ -58,6 +59,7 @@ _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch
 _RAW_KERNEL_REMEDY = (
     "If a raw kernel has computed it, and keeps records apart, use dpgrad.keeps_records_apart on its "
     "autograd.Function or on a layer without trainable parameters around it, and test that with dpgrad.verify. "
+    "If it is a gradient that a backward hook was given, take it from torch.autograd.grad instead. "
     f"Otherwise, compute it with torch's operators. {ONE_BY_ONE}"
 )
 
@@ -154,6 +156,8 @@ def _note_outsiders(call: CapturedCall, tags: list[Tag]) -> None:
             continue
         if isinstance(tensor, nn.Parameter):
             note_outsider(tensor, batch.piece.draw.note_broken)
+        elif tensor.grad_fn is not None and current.scope is None:
+            note_outside_result(tensor, batch)
         if current.scope is None and batch.outside_learner is None and _is_outside_models(tensor):
             batch.outside_learner = f"{where()} takes a gradient for a tensor that does not come from the records"
 

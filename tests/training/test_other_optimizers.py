@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from dpgrad import PrivacyEngine, PrivacyWarning
+from tests.capture.penalty_cases import slope_of
 from tests.oracle import privatize
 from tests.steps import flat, step
-from tests.toy_models import classify, mlp, table
+from tests.toy_models import classify, mlp, reals, table
 
 
 def test_original_optimizer_finds_nothing_to_apply():
@@ -45,6 +46,30 @@ def test_head_that_is_trained_without_noise_is_reported():
     with pytest.warns(PrivacyWarning, match="outside the private model"):
         torch.optim.SGD(head.parameters(), 0.1).step()
     assert "outside the private model" in str(engine.report(1e-5))
+
+
+@pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")
+@pytest.mark.parametrize("piece_size", [None, 1])
+@pytest.mark.parametrize("precaution", [None, "detach", "inputs", "set to none", "set to zero"])
+def test_generator_that_keeps_the_gradient_of_interpolates_is_reported(precaution, piece_size):
+    engine, generator = PrivacyEngine(), nn.Linear(2, 4).double()
+    ordinary = torch.optim.SGD(generator.parameters(), 0.1)
+    critic, optimizer, loader = privatize(mlp(), [reals(3, 4)], engine=engine, max_physical_batch_size=piece_size)
+    for (real,) in loader:
+        optimizer.zero_grad()
+        ordinary.zero_grad()
+        fake = generator(reals(len(real), 2))
+        between = (real + (fake.detach() if precaution == "detach" else fake)).requires_grad_()
+        inputs = list(critic.parameters()) if precaution == "inputs" else None
+        slope_of(critic(between).sum(), between).square().mean().backward(retain_graph=True, inputs=inputs)
+        optimizer.step()
+
+        if precaution in ("set to none", "set to zero"):
+            ordinary.zero_grad(set_to_none=precaution == "set to none")
+        critic(fake).mean().backward(inputs=list(generator.parameters()))
+        ordinary.step()
+    is_reported = ["fake.detach()" in remark for remark in engine.ledger.broken]
+    assert is_reported == ([] if precaution else [True])
 
 
 HOOK_LIFE = """
