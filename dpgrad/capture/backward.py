@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -16,7 +17,12 @@ from dpgrad._base.torch_private import disable_torch_function, in_backward
 from dpgrad.capture.autograd_graph import history
 from dpgrad.capture.first_order_only import refusing_first
 from dpgrad.capture.guesses import guard_recomputed_guesses
-from dpgrad.capture.input_gradients import gradient_of_no_records, is_on_empty_draw, tag_of_gradient_for
+from dpgrad.capture.input_gradients import (
+    gradient_of_no_records,
+    is_on_empty_draw,
+    refuse_computed_weights,
+    tag_of_gradient_for,
+)
 from dpgrad.capture.lone.gradients import LonePass
 from dpgrad.capture.parameters import discard_gradients, find_tracked
 from dpgrad.capture.passes import UNSEEN, Pass, follow_into_later_passes, run_as, running_pass
@@ -110,7 +116,7 @@ def _judge(roots: list[Tensor], gradients: Sequence[Tensor | None], trains: bool
             own_shares = shares_in(loss, tag)
             if own_shares is None:
                 tag = tag.doubted(some_records(where()))
-            shares += own_shares or ()
+            shares += [share for share in own_shares or () if not share.is_zero]
         doubt = doubt or _doubt_about(root, tag)
     terms: Terms = merged(*terms_by_loss) if terms_by_loss else ()
     if any(term.shared is not None for term in terms):
@@ -142,6 +148,11 @@ def _starting_gradients(kwargs: dict[str, Any], root_count: int) -> Sequence[Ten
     return [None] * root_count
 
 
+def _starts_from_an_edge(outputs: Any) -> bool:
+    """Return whether some of the `outputs` of one of `BACKWARD_CALLS` are places in the graph, and not tensors."""
+    return isinstance(outputs, Sequence) and any(isinstance(output, GradientEdge) for output in outputs)
+
+
 def run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
     """Judge one of `BACKWARD_CALLS`, and then make it with `call`. The results of `autograd.grad` come back tagged."""
     trains = func is not torch.autograd.grad
@@ -159,6 +170,10 @@ def run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call:
         else:
             gradients = _starting_gradients(kwargs, len(roots))
             backward_pass = _lone_pass(roots, gradients) or _judge(roots, gradients, trains)
+            if _starts_from_an_edge(args[0]):
+                backward_pass.doubt = UNSEEN  # An edge has no tag, so its loss may be anything.
+            if not trains and not isinstance(backward_pass, LonePass):
+                refuse_computed_weights(tensors_in(args[1]), roots)
         fills_unused = not trains and not kwargs.get("allow_unused") and is_on_empty_draw(roots)
     if fills_unused:
         kwargs["allow_unused"] = True  # `call` reads this very dict.

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from dpgrad.capture.autograd_graph import history
+from dpgrad.errors import DpgradError
+from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.scope import drawn_batch, where
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Mixed, Rows, Tag, is_private, leading_rows
@@ -58,6 +60,24 @@ def _rows_as_argument(tensor: Tensor, roots: Sequence[Tensor]) -> Rows | None:
         if rows is None:
             return None
     return rows
+
+
+def refuse_computed_weights(inputs: Sequence[Tensor], roots: Sequence[Tensor]) -> None:
+    """Raise if one of `inputs` is computed from parameters, and a tap behind `roots` takes its gradient.
+
+    Autograd would leave out that part of the gradient, in silence under `allow_unused=True`.
+    """
+    wanted = {tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None and tag_of(tensor) is None}
+    if not wanted:
+        return
+    nodes = {node for root in roots if root.grad_fn is not None for node in history(root.grad_fn)}
+    sources = [source for node in nodes if hasattr(node, "tapped_rows") for source in getattr(node, "sources", ())]
+    for source in sources:
+        if source.tensor.grad_fn is not None and not wanted.isdisjoint(history(source.tensor.grad_fn)):
+            raise DpgradError(
+                f"torch.autograd.grad() was asked for a tensor that is computed from {source.name}, as the fast "
+                f"weights of meta-learning are. In a batch, its gradient adds up different records. {ONE_BY_ONE}"
+            )
 
 
 def is_on_empty_draw(roots: Sequence[Tensor]) -> bool:

@@ -15,8 +15,10 @@ from dpgrad.capture.delivery import Rule, deliver, deliver_no_records, leaves_of
 from dpgrad.capture.first_order_only import first_order_only
 from dpgrad.capture.second_order import SecondOrder, zero_terms
 from dpgrad.capture.sources import Source
+from dpgrad.errors import DpgradError
 from dpgrad.grad_samplers.linear import summed_to
 from dpgrad.grad_samplers.sample_grads import ChunkedGrads, SampleGrads
+from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.tags import Rows, by_record, keep_record
 from dpgrad.tracing.tracer import untraced
 
@@ -102,14 +104,19 @@ def tap(
     """
     if not sources:
         return out
+    if in_function_transform():
+        raise DpgradError(
+            f"{sources[0].name} is used on the records inside a transform of torch.func, such as grad or vmap, where "
+            "dpgrad cannot take each record's gradient. Call the layer on the whole batch, and take an input gradient "
+            f"with torch.autograd.grad(out.sum(), x, create_graph=True). {ONE_BY_ONE}"
+        )
     with untraced():
         tensors = leaves_of(sources)
         if second_order is None:
             saved = tuple(map(Tensor.detach, saved))
         else:
             tensors += saved
-        apply = _Tap.apply if in_function_transform() else _apply_tap
-        tapped: Tensor = apply(out, rows, sources, rule, second_order, saved, *tensors)
+        tapped: Tensor = _apply_tap(out, rows, sources, rule, second_order, saved, *tensors)
         return tapped
 
 

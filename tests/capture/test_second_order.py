@@ -291,6 +291,43 @@ def test_penalty_that_mixes_records_is_refused(name):
         _take_steps(lambda model, x: MIXING[name](model(x.requires_grad_()), x))
 
 
+def test_penalty_on_a_loss_that_is_given_as_an_edge_is_unchecked():
+    def loss(model, x):
+        scores = model(x.requires_grad_())
+        edge = torch.autograd.graph.get_gradient_edge(scores.sum().square())
+        return scores.mean() + slope_of([edge], x, grad_outputs=[scores.new_ones(())]).square().mean()
+
+    with pytest.warns(dpgrad.PrivacyWarning, match="had not followed"):
+        _take_steps(loss)
+
+
+@pytest.mark.parametrize("allow_unused", [False, True])
+def test_gradient_for_a_computed_weight_is_refused(allow_unused):
+    def loss(model, x):
+        fast_weight = model[0].weight.clone()
+        scores = model[2](nn.functional.linear(x, 2 * fast_weight))
+        slope_of(scores.sum(), fast_weight, allow_unused=allow_unused)
+        return scores.mean()
+
+    with pytest.raises(DpgradError, match=r"computed from 0\.weight.*max_physical_batch_size=1"):
+        _take_steps(loss)
+
+
+def test_penalty_through_torch_func_is_refused_with_a_remedy():
+    with pytest.raises(DpgradError, match=r"transform of torch\.func.*torch\.autograd\.grad"):
+        _take_steps(lambda model, x: torch.func.grad(lambda x: model(x).sum())(x).square().mean())
+
+
+@pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")
+@pytest.mark.parametrize("weight", [0, 1])
+def test_first_score_that_is_added_to_a_penalty_is_reported_unless_its_weight_is_zero(weight):
+    def loss(model, x):
+        scores = model(x.requires_grad_())[:, :1]
+        return 5 * slope_of(scores.sum(), x).square().sum(1).mean() + weight * scores[0]
+
+    assert len(_take_steps(loss)) == weight
+
+
 class _Gain(nn.Module):
     def __init__(self):
         super().__init__()
