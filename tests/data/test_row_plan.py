@@ -77,3 +77,25 @@ def test_mixing_that_starts_late_is_found():
     checked, batch = trained(collate, users((2, 3, 4) * 8))
     batch[5] = (batch[5][0] + 200, batch[5][1])
     assert (0,) not in checked(batch).ownership.parts
+
+
+def test_a_rare_record_that_the_function_moves_keeps_its_rows():
+    def collate(records):
+        return end_to_end(sorted(records, key=lambda record: record[0].max() < 50))
+
+    for place in (1, 2, 3):  # Few records are moved, so those that are collated alone may all be in their places.
+        checked, batch = trained(collate, users(COUNTS * 4))
+        batch[place] = (torch.rand(7, 4).double() + 100, torch.zeros(7).long())
+        ownership = checked(batch).ownership
+        assert {ownership.places[owner] for owner in ownership.parts[(0,)].owners[:7]} == {place}
+
+
+def test_two_records_that_leave_the_plan_in_opposite_ways_keep_their_rows():
+    def collate(records):
+        counts = [len(x) + int(x[0, 0] / 100) for x, _ in records]
+        return torch.cat([x.repeat(2, 1)[:count] for (x, _), count in zip(records, counts, strict=True)])
+
+    checked, batch = trained(collate, users((2, 3, 4) * 8))
+    batch[0] = (torch.rand(2, 4).double() + 100, torch.zeros(2).long())
+    batch[1] = (torch.rand(2, 4).double() - 150, torch.zeros(2).long())
+    assert checked(batch).ownership.parts[()].owners[:4].tolist() == [0, 0, 0, 1]

@@ -146,7 +146,7 @@ class CheckedCollate:
                 return findings, None
         elif not thorough:
             predicted = self._plan.predict(trials, real, self._choose_spots(trials.records, _SPOTS))
-            if predicted is not None and (not self._finds_order or self._plan.keeps_order(trials)):
+            if predicted is not None:
                 return {}, predicted
 
         joined = JoinedCheck(trials, value)

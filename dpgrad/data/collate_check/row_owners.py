@@ -39,9 +39,14 @@ def blocks_in(owners: np.ndarray, counts: np.ndarray) -> int | None:
     return None
 
 
+def in_record_order(rows: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """Return the first record's rows, then the second's, and so on."""
+    return rows[owners.argsort(kind="stable")]
+
+
 def has_own_rows(rows: np.ndarray, alone: list[np.ndarray], owners: np.ndarray) -> bool:
     """Return whether `owners` give each record the rows that it has alone, up to rounding and padding."""
-    by_record = rows[owners.argsort(kind="stable")]
+    by_record = in_record_order(rows, owners)
     with_rows = [own for own in alone if len(own)]
     if not with_rows:
         return True

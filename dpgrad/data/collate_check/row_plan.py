@@ -11,10 +11,17 @@ import numpy as np
 from dpgrad.data.batch_parts import Ownership, PartRows, Path
 from dpgrad.data.collate_check.columns import Columns, same
 from dpgrad.data.collate_check.joined_check import Explained, Single, collated_alone, indexed_first
-from dpgrad.data.collate_check.row_owners import blocks_in, has_own_rows, owners_in_blocks, shifts_of, targets_of
+from dpgrad.data.collate_check.row_owners import (
+    blocks_in,
+    has_own_rows,
+    in_record_order,
+    owners_in_blocks,
+    shifts_of,
+    targets_of,
+)
 from dpgrad.data.collate_check.trials import Trials
 
-# A plan is used once it has held for this many records. A function that sorts them would have shown that by then.
+# A plan is used once it has held for this many records.
 _LEAST_EVIDENCE = 64
 # A batch of up to this many records is checked in full, which costs little more.
 _SMALL_BATCH = 8
@@ -92,7 +99,7 @@ class RowPlan:
         return np.array(trials.extents, np.int64)
 
     def predict(self, trials: Trials, real: Columns, spots: list[int]) -> Ownership | None:
-        """Return the ownership by the plan, if the records at the places `spots` bear it out. Otherwise return None."""
+        """Return the ownership by the plan, or None unless it holds, also for the records at `spots` alone."""
         size = len(trials.records)
         has_evidence = self._evidence is not None and self._evidence >= _LEAST_EVIDENCE
         if not has_evidence or size <= _SMALL_BATCH or real.size != size or trials.draws_randomly:
@@ -119,17 +126,31 @@ class RowPlan:
         others = [path for path in (*real.growing, *real.fixed) if path not in parts]
         if not all(self._holds(path, real, singles, all_counts) for path in others):
             return None
+        if not self._holds_in_reverse(trials, real, parts):
+            return None
         return Ownership(tuple(range(size)), parts, self._bounds, indexed_first(all_counts, parts))
 
-    def keeps_order(self, trials: Trials) -> bool:
-        """Return whether the last record comes out first if it is given first. `predict` has seen it come out last.
+    def _holds_in_reverse(self, trials: Trials, real: Columns, parts: dict[Path, PartRows]) -> bool:
+        """Return whether the plan gives every record the same rows when the records are collated in reverse.
 
-        A function that sorts can do both only if all its keys are equal, and then it moves no record.
+        That finds a rare record which is moved, or has other rows than planned, even if it is not collated alone.
         """
-        *others, last = trials.records
-        reordered = trials.with_records([last, *others])
-        batch = reordered.columns(reordered.records)
-        return batch is not None and self.predict(reordered, batch, spots=[0]) is not None
+        size = len(trials.records)
+        reverse = trials.columns(trials.records[::-1])
+        if reverse is None:
+            return False
+        for path, rows in parts.items():
+            if rows.targets:
+                continue  # Offsets change with the order. Each entry is checked when it is used as an index.
+            values = real.whole(path)
+            reverse_values = reverse.whole(path)
+            if np.shape(reverse_values) != values.shape:
+                return False
+            counts = np.bincount(rows.owners, minlength=size)
+            reverse_owners = size - 1 - owners_in_blocks(counts[::-1], self._parts[path].blocks)
+            if not same(in_record_order(values, rows.owners), in_record_order(reverse_values, reverse_owners)):
+                return False
+        return True
 
     def _counts(self, trials: Trials, real: Columns) -> dict[Path, np.ndarray] | None:
         """Return each record's number of rows in each array, if all formulas agree with each other and the batch."""
