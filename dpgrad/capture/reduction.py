@@ -30,9 +30,9 @@ _NOT_A_SUM = (
     f'multiplied by the size of the batch. {_CONSEQUENCE} Take the sum, or pass loss_reduction="mean" for a mean.'
 )
 _BY_ALL_ROWS = (
-    "The loss is a sum divided by the number of rows in the whole batch, whose records have different numbers of rows. "
-    "Each record then rescales the others, which ε does not cover. Use .mean(), or the loss's own reduction, which "
-    "dpgrad takes within each record."
+    "The loss, or a term of it, is divided or multiplied by the number of rows in the whole batch, such as its nodes "
+    "or tokens. Each record's number of rows then rescales the others, which ε does not cover. Use .mean(), or the "
+    "loss's own reduction, which dpgrad takes within each record, and weigh the terms with constants."
 )
 # A factor may have been rounded to float32.
 _ROUNDING = 2e-7
@@ -86,6 +86,13 @@ class ReductionCheck:
             place = (len(terms), index, needed)
             on_host = [factor for factor in term.factors if _is_on_host(factor)]
             on_device = [factor for factor in term.factors if not _is_on_host(factor)]
+            # A factor on a device may be the one that divides by the size of the batch.
+            if (
+                batch.row_counts
+                and not (on_device and needed)
+                and self._follows_all_rows(place, on_host, needed, batch)
+            ):
+                return _BY_ALL_ROWS
             if not on_device:
                 is_wrong = self._is_wrong(place, on_host, needed, sizes)
             else:
@@ -150,6 +157,19 @@ class ReductionCheck:
         if any(_is_close(divisor, total) for divisor in divisors for total in batch.unequal_totals):
             return True
         self._not_by_all_rows.add(place)
+        return False
+
+    def _follows_all_rows(self, place: Hashable, factors: list[Factor], needed: int, batch: Batch) -> bool:
+        """Return whether `factors` change from batch to batch with a joined batch's rows, as `1 / num_nodes` does."""
+        left_over = math.prod(_multiplier(factor) for factor in factors) * batch.size**needed
+        if not 0 < left_over < math.inf:
+            return False
+        unequal_counts = [counts for counts in batch.row_counts or () if (counts != counts[0]).any()]
+        for part, counts in enumerate(unequal_counts):
+            trend = self._trend_of((place, "rows", part))
+            trend.add(int(counts.sum()), left_over)
+            if trend.divisions() not in (None, 0):
+                return True
         return False
 
     def _trend_of(self, term: Hashable) -> "_Trend":

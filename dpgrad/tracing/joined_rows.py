@@ -18,7 +18,7 @@ _OFFSETS = (
     "the collate function numbers the records' rows through the whole batch, as in a graph's edge_index, and those "
     "numbers are used as values and not only as indices, so they may depend on the other records"
 )
-#: The tag of `index.max()`, and of what is computed from it. It may be read as a size.
+#: The tag of `index.max()`, and of what is computed from it and from constants. It may be read as a size.
 LARGEST_INDEX = Mixed("the largest index of a joined batch depends on all its records, and is used as a value")
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dpgrad._base.torch_private import grad_metadata_of
 from dpgrad.tracing.doubts import by_place
 from dpgrad.tracing.joined_rows import LARGEST_INDEX, Offsets, offsets_into, owners_of_counts
 from dpgrad.tracing.known_values import values_on_host
@@ -124,7 +125,19 @@ def _lie_along(rows: Rows | None, axis: int) -> bool:
 
 def _has_equal_rows(constant: Tensor, axis: int) -> bool:
     """Return whether an untagged tensor has nothing in it that depends on the index along `axis`."""
-    return not constant.requires_grad and bool((constant == constant.narrow(axis, 0, 1)).all())
+    return not _has_gradient(constant) and bool((constant == constant.narrow(axis, 0, 1)).all())
+
+
+def _has_gradient(constant: Tensor) -> bool:
+    """Return whether a gradient can flow through an untagged tensor.
+
+    None can after `ones[index] = weights` with no weights, which is how GCN treats a batch without self-loops.
+    """
+    node = constant.grad_fn
+    if node is None or node.name() != "IndexPutBackward0":
+        return constant.requires_grad
+    (target_node, _), (values_node, output) = node.next_functions
+    return target_node is not None or 0 not in grad_metadata_of(values_node)[output].shape
 
 
 # --- The rules ---

@@ -13,6 +13,7 @@ from dpgrad.tracing.common_entries import without_common_entries
 from dpgrad.tracing.device_rules import FUSED_RNNS, rnn_rows
 from dpgrad.tracing.grouped_products import GROUPED_PRODUCTS, grouped_rows
 from dpgrad.tracing.index_rules import SELECTION_RULES, moved_whole_rows, sorted_rows
+from dpgrad.tracing.joined_rows import LARGEST_INDEX
 from dpgrad.tracing.joining_rules import records_among_constants
 from dpgrad.tracing.known_values import known_values
 from dpgrad.tracing.operation import Input, Operation
@@ -41,6 +42,9 @@ def _inherited_mixing(call: Operation, inputs: list[Input], where: Where) -> Mix
         if given.tag is SCRAMBLED:
             return Mixed(f"in {where()}, {SCRAMBLED.reason} before `{call.operator.name}`")
         if isinstance(given.tag, Mixed):
+            if given.tag == LARGEST_INDEX and any(other.tag != LARGEST_INDEX for other in inputs):
+                # The result is more than a size, so it must not be read as one.
+                return Mixed(f"`{call.operator.name}` in {where()} computes with the largest index of the whole batch")
             if call.operator.name in _COPIES:
                 return given.tag
             return replace(given.tag, concatenated=False)

@@ -144,6 +144,8 @@ BY_PLACE = {
     "a table by graph": lambda h, g: h * (numbers(g) + 0.5)[g.batch, None],
     "a comparison with a number": lambda h, g: h * (g.batch == 0)[:, None],
     "a target by place": lambda h, g: numbers(g).double()[:, None].repeat(1, 4).index_add(0, g.batch, h)[g.batch],
+    "a count over the largest index": lambda h, g: h * int(g.node_y.sum() // (g.batch.max() + 1)),
+    "a mask for each graph": lambda h, g: torch.stack([h[g.batch == i].mean(0) for i in range(8)])[g.batch],
     "a number that the model reads": lambda h, g: h / g.x.std().item() ** 0.5,
 }
 
@@ -213,6 +215,17 @@ def collater(pyg):
 def test_pygs_layers_are_exact_on_a_loss_for_each_node(pyg, name, sizes):
     body, layer = (LAYERS | MORE_LAYERS)[name]
     assert_exact_when_collated(Net(body, conv=layer(pyg.nn)), as_data(pyg, sizes), collater(pyg), node_loss)
+
+
+def test_learned_edge_weights_are_exact_without_self_loops(pyg):
+    def body(net, h, graph):
+        return net.conv(h, graph.edge_index, net.weigh(graph.edge_attr).sigmoid().squeeze(1))
+
+    records = as_data(pyg)
+    for graph in records:
+        graph.edge_index[1] = (graph.edge_index[0] + 1) % graph.num_nodes
+    model = Net(body, conv=pyg.nn.GCNConv(4, 4), weigh=nn.Linear(2, 1))
+    assert_exact_when_collated(model, records, collater(pyg), node_loss)
 
 
 def test_pygs_pooling_is_exact(pyg):

@@ -72,6 +72,7 @@ def one_hot(y):
 LOSSES = {
     "mean": lambda out, y: out.square().mean(),
     "mean by axes": lambda out, y: 0.5 * torch.mean(out.square(), dim=0).sum() + out.mean(1).abs().mean(0),
+    "mean with NumPy's names": lambda out, y: out.square().mean(axis=0, keepdims=True).sum(),
     "mse": lambda out, y: nn.MSELoss()(out, one_hot(y)),
     "l1": lambda out, y: F.l1_loss(out, one_hot(y)),
     "logistic": lambda out, y: F.binary_cross_entropy_with_logits(out, one_hot(y)),
@@ -86,6 +87,18 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_mean_over_unequal_rows_is_each_records_own(name):
     assert_exact_when_collated(mlp(), users(), end_to_end, lambda model, b: LOSSES[name](model(b[0]), b[1]))
+
+
+def test_a_mean_finds_the_moved_rows_of_the_only_record_that_has_any():
+    def collate(records):
+        return end_to_end(records)[0], torch.ones(len(records))
+
+    def loss(model, batch):
+        return model(batch[0]).T.square().mean(1).sum()
+
+    model, records = mlp(), users((0, 2, 0))
+    expected = {name: grad[0] for name, grad in grads_alone(model, records[1:2], collate, loss).items()}
+    assert_same(whole_sum(model, records, collate, loss, 1e9), expected)
 
 
 def test_a_sum_over_unequal_rows_is_exact():
@@ -182,6 +195,16 @@ def test_a_sum_over_the_number_of_all_rows_is_reported():
     model, optimizer, loader = private(mlp(), users((1, 3, 2, 2)), end_to_end)
     with pytest.warns(dpgrad.PrivacyWarning, match="number of rows in the whole batch"):
         step(model, optimizer, lambda model, b: model(b[0]).sum() / len(b[0]), next(iter(loader)))
+
+
+def test_a_mean_that_is_weighted_by_the_number_of_all_rows_is_reported():
+    def loss(model, batch):
+        return cross_entropy(model, batch) + 0.5 / len(batch[0]) * model(batch[0]).square().mean()
+
+    model, optimizer, loader = private(mlp(), users(COUNTS * 8), end_to_end, batch_size=6)
+    with pytest.warns(dpgrad.PrivacyWarning, match="number of rows in the whole batch"):
+        for batch in loader:
+            step(model, optimizer, loss, batch)
 
 
 def test_several_packed_sequences_for_each_record_are_exact():

@@ -21,6 +21,7 @@ from dpgrad.tracing.tags import Pooled, Rows, is_even
 from dpgrad.tracing.tracer import untraced
 
 _MEANS = frozenset({torch.mean, Tensor.mean})
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 # With a `weight`, these divide by its total.
 _DIVIDED_BY_WEIGHT = frozenset({F.l1_loss, F.mse_loss})
 # The "mean" of each is the plain mean of the terms that "none" gives.
@@ -55,7 +56,7 @@ def mean_within_records(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if not any(tensor.requires_grad and _unequal_rows(tensor) for tensor in tensors):
         return None
     if func in _MEANS:
-        return _mean(*args, **kwargs)
+        return _mean(*args, **{_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()})
 
     reduction = kwargs.get("reduction")
     has_legacy_flags = kwargs.get("size_average") is not None or kwargs.get("reduce") is not None
@@ -78,6 +79,13 @@ def _unequal_rows(tensor: Tensor) -> Rows | None:
     return rows
 
 
+def _axis_of_only_record(tensor: Tensor, rows: Rows) -> int:
+    """Return the axis of the rows if only one record has any, as when only one graph has edges. The tag has no axis."""
+    own_counts = {int(counts.sum()) for counts in rows.batch.row_counts or () if counts[rows.only] == counts.sum()}
+    fitting_axes = [axis for axis, length in enumerate(tensor.shape) if length in own_counts]
+    return fitting_axes[0] if fitting_axes else 0
+
+
 def _mean(input: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor | None:
     """Return the mean of each record's mean, or None unless `torch.mean` would average unequal rows."""
     rows = _unequal_rows(input)
@@ -85,8 +93,9 @@ def _mean(input: Tensor, dim: Any = None, keepdim: bool = False, **options: Any)
         return None
     dims = [dim] if isinstance(dim, int) else dim or range(input.ndim)
     dims = [each % input.ndim for each in dims]
-    # If only one record has rows, nothing says which axis they are on. They are on the first unless it was moved.
-    axis = rows.axis or 0
+    if rows.axis is None and rows.doubt and len(dims) < input.ndim:
+        return None  # As in `h[batch == i].mean(0)`, which pools one record. Its step is unchecked in any case.
+    axis = _axis_of_only_record(input, rows) if rows.axis is None else rows.axis
     if axis not in dims:
         return None
 
