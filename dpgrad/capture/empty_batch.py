@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from dpgrad._base.containers import children, find_tensors, replaced
 from dpgrad._base.torch_private import BATCH_SHAPE, disable_torch_function
 from dpgrad.capture.fill_gaps import filled_arguments
+from dpgrad.capture.recomputation import outside_checkpoint
 from dpgrad.capture.stand_ins import RECORDS
 from dpgrad.capture.traced_tensors import watch
 from dpgrad.errors import DpgradError
@@ -32,6 +33,11 @@ def run_empty(forward: Forward, scope: Scope, arguments: Any, once: bool) -> Any
 
     With `once`, the model may not be called a second time.
     """
+    with outside_checkpoint():
+        return _run_and_cut(forward, scope, arguments, once)
+
+
+def _run_and_cut(forward: Forward, scope: Scope, arguments: Any, once: bool) -> Any:
     assert scope.batch is not None
     attributes_before = {layer: dict(vars(layer)) for layer in scope.root.modules()}
     outcome = _run_on_stand_ins(forward, scope, arguments, once)

@@ -11,11 +11,12 @@ inside a layer with a sampler, whose parameters must be detached again.
 
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from dpgrad._base.containers import find_tensors, tensors_in
 from dpgrad._base.torch_private import (
@@ -53,6 +54,21 @@ def run_in_scope(scope: Scope, function: Callable[..., Any], *args: Any) -> Any:
     with undoing(leave):
         current.scope = scope
         return function(*args)
+
+
+def outside_checkpoint() -> AbstractContextManager[Any]:
+    """Return a context in which autograd keeps its tensors, although a checkpoint around it would recompute them.
+
+    A model runs on stand-ins for an empty draw, which a recomputation of its call would not have.
+    """
+    if saved_tensor_hooks() is None:
+        return nullcontext()
+    return saved_tensors_hooks(_detached, _detached)
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    with disable_torch_function():
+        return tensor.detach()  # A node that held its own result would never be freed.
 
 
 def follow_checkpoint(scope: Scope, pack_hook: Any, intercepted: _Intercepted) -> None:

@@ -31,10 +31,11 @@ from dpgrad.capture.empty_batch import run_empty
 from dpgrad.capture.escape_probe import Probe
 from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
 from dpgrad.capture.intercept import intercepted
-from dpgrad.capture.lone.calls import LoneCall, LoneCalls
+from dpgrad.capture.lone.calls import LoneCalls
+from dpgrad.capture.lone.finding import LoneCall
 from dpgrad.capture.parameters import Conventions, TrackedParameter, find_tracked, set_aside
 from dpgrad.capture.part_calls import call_on_parts
-from dpgrad.capture.recomputation import run_in_scope
+from dpgrad.capture.recomputation import outside_checkpoint, run_in_scope
 from dpgrad.capture.results import hand_out
 from dpgrad.capture.rules.registered import call_with_sampler, has_sampler
 from dpgrad.capture.settings import Settings
@@ -244,7 +245,7 @@ class _Call:
                 arguments, public_doubt = with_public_sources(arguments)
             known = known_batch(arguments)
         if in_backward():  # A checkpoint is recomputing.
-            return self._in_scope(Scope(self.module, known or self.model.last_batch, traced=True), arguments)
+            return self._recompute(known or self.model.last_batch, arguments)
 
         with disable_torch_function():
             buffers_before: list[_SavedBuffers] = []
@@ -281,6 +282,14 @@ class _Call:
             write_back(arguments, tagged_arguments)
         with disable_torch_function():
             return hand_out(result, scope, self.label)
+
+    def _recompute(self, batch: Batch | None, arguments: Any) -> Any:
+        """Make a call on `batch` again, for a checkpoint around it."""
+        scope = Scope(self.module, batch, traced=True)
+        if batch is None or batch.size:
+            return self._in_scope(scope, arguments)
+        with outside_checkpoint():  # As in the first call: see `run_empty`.
+            return self._in_scope(scope, arguments)
 
     def _call_on_lone_record(self, call: LoneCall, given: Any, buffers_before: list[_SavedBuffers]) -> Any:
         """Do the rest of `_outermost` for a lone record, whose gradient is the ordinary one. `given` is as it came."""

@@ -41,6 +41,8 @@ def carried_over(place: str) -> Mixed:
 
 def tag_with(record: Rows, tags: Sequence[Tag], where: Callable[[], str]) -> Tag:
     """Return the tag of a value that is computed from the lone `record` and from values with the private `tags`."""
+    if not record.batch.size:
+        return record  # An empty draw has no gradient. What a hook has kept of its stand-ins may meet it.
     for tag in tags:
         if isinstance(tag, Rows) and record.batch.join(tag.batch) is not None:
             continue

@@ -103,6 +103,12 @@ def with_public_term(model, x, y):
     return cross_entropy(model, x, y) + model(public).square().mean()
 
 
+def with_public_term_after_a_log(model, x, y):
+    loss = cross_entropy(model, x, y)
+    loss.item()
+    return loss + model(torch.linspace(-1, 1, 20, dtype=x.dtype, device=x.device).view(5, 4)).square().mean()
+
+
 def router(m, x):
     """A mixture of experts with the load-balancing loss of Switch, which multiplies two means over all tokens."""
     tokens = x.view(-1, 2)
@@ -127,10 +133,6 @@ def weighted_tokens(model, x, y):
     return F.cross_entropy(logits, torch.stack([y, (y + 1) % 3], 1), weight)
 
 
-def own_weighted_loss(m, x, y):
-    return weighted_tokens(m.net, x, y)
-
-
 def counting(m, h):
     m.calls += 1
     return h * (1 + h.abs().max().item())
@@ -146,8 +148,7 @@ def table(m, x):
 
 
 def on_inputs_from_numpy(model, x, y):
-    views = torch.from_numpy(np.repeat(x.cpu().numpy(), 3, 0)).to(x.device)
-    return model(views).square().mean()
+    return model(torch.from_numpy(np.sort(x.cpu().numpy(), 1)).to(x.device)).square().mean()
 
 
 #: By name, a function that builds the model, and its loss.
@@ -179,11 +180,15 @@ CASES = {
     "batch dice": (mlp, batch_dice),
     "root of a mean": (mlp, lambda model, x, y: model(x).square().mean().sqrt()),
     "class weights": (mlp, weighted_tokens),
-    "class weights in the model": (lambda: Lambda(own_weighted_loss, net=mlp()), lambda model, x, y: model(x, y)),
+    "checkpoint around the model and the loss": (
+        mlp,
+        lambda model, x, y: checkpoint(cross_entropy, model, x, y, use_reentrant=False),
+    ),
     "weight penalty": (mlp, lambda model, x, y: cross_entropy(model, x, y) + weight_penalty(model)),
     "weight penalty in an earlier pass": (mlp, penalty_first),
     "weight penalty in a later pass": (mlp, penalty_last),
     "public term": (mlp, with_public_term),
+    "public term after a log": (mlp, with_public_term_after_a_log),
     "gradient penalty": (lambda: around(lambda m, h: Scale.apply(h.tanh(), m.w), w=(6,)), with_input_penalty),
     "gradient penalty through TorchScript": (lambda: scripted(mlp()), with_input_penalty),
     "gradient penalty through an LSTM": (

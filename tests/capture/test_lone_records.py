@@ -8,7 +8,17 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import dpgrad
-from tests.capture.lone_cases import CASES, RawExp, Scale, around, cross_entropy, scripted, through_numpy, with_buffer
+from tests.capture.lone_cases import (
+    CASES,
+    RawExp,
+    Scale,
+    around,
+    cross_entropy,
+    scripted,
+    through_numpy,
+    weighted_tokens,
+    with_buffer,
+)
 from tests.oracle import DEVICE, assert_same, charging, clipped_mean, privatize, record_norms
 from tests.toy_models import Lambda, mlp
 
@@ -36,7 +46,7 @@ def own_gradients(model, loss_of_record, records=RECORDS):
     return {name: torch.stack(each).cpu() for name, each in grads.items()}
 
 
-def assert_exact_epoch(model, rows, loss_of_piece, collate=None, device="cpu", in_manager=False):
+def assert_exact_epoch(model, rows, loss_of_piece, collate=None, device="cpu", in_manager=False, **options):
     """Train for an epoch on `rows`, one at a time, and compare each step with the records' own clipped gradients."""
     collate = collate or torch.utils.data.default_collate
     grads = own_gradients(model, lambda record: loss_of_piece(collate([rows[record]])), len(rows))
@@ -54,7 +64,7 @@ def assert_exact_epoch(model, rows, loss_of_piece, collate=None, device="cpu", i
             noise_multiplier=0.0,
             max_grad_norm=bound,
             noise_generator=torch.Generator().manual_seed(SEED),
-            **({} if in_manager else ONE),
+            **({} if in_manager else ONE | options),
         )
         if in_manager:
             loader = dpgrad.BatchMemoryManager(data_loader=loader, optimizer=optimizer, **ONE).__enter__()
@@ -94,6 +104,10 @@ def test_any_model_and_loss_are_exact_on_draws(name, monkeypatch):
 @pytest.mark.parametrize("name", ["scripted layer", "function with a parameter", "auxiliary loss"])
 def test_the_memory_manager_gives_the_same(name):
     assert_case_is_exact(name, in_manager=True)
+
+
+def test_a_checkpoint_around_the_model_takes_an_empty_draw_in_batches_too():
+    assert_case_is_exact("checkpoint around the model and the loss", max_physical_batch_size=None)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +154,7 @@ def test_a_penalty_before_the_forward_pass_finds_its_record_among_fetched_ones()
 
 def test_a_tokenizer_in_the_loop_is_exact():
     model = text_model()
-    assert_exact_epoch(model, TEXTS, lambda texts: model(tokenize(texts)).square().mean())
+    assert_exact_epoch(model, [text[:2] for text in TEXTS], lambda texts: model(tokenize(texts)).square().mean())
 
 
 def test_a_tokenizer_in_the_loop_is_exact_beside_labels():
@@ -152,6 +166,20 @@ def test_a_tokenizer_in_the_loop_is_exact_beside_labels():
 def test_a_tokenizer_in_the_model_need_not_take_an_empty_list():
     model = Lambda(lambda m, texts: m.net(tokenize([texts[0], *texts[1:]])), net=text_model())
     assert_exact_epoch(model, TEXTS, lambda texts: model(list(texts)).square().mean())
+
+
+@pytest.mark.parametrize("piece_size", [1, 2])
+def test_class_weights_in_a_model_count_as_they_do_in_a_batch(piece_size):
+    model, (x, y) = Lambda(lambda m, x, y: weighted_tokens(m.net, x, y), net=mlp()).double(), dataset()
+    steps = []
+    for size in (None, piece_size):
+        _, optimizer, loader = privatize(model, [x, y], 1e3, max_physical_batch_size=size)
+        for piece in loader:
+            optimizer.zero_grad()
+            model(*piece).backward()
+            optimizer.step()
+        steps.append({name: p.grad.clone() for name, p in model.named_parameters()})
+    assert_same(*steps)
 
 
 def two_stages(m, images, targets):
@@ -261,6 +289,31 @@ def test_a_write_of_the_record_into_saved_state_is_refused_and_undone(name):
     assert all(torch.equal(model.state_dict()[key], value) for key, value in before.items())
 
 
+@pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")  # The draw is left unfinished.
+def test_a_write_cannot_hide_behind_a_counter_in_the_same_tensor():
+    def count_and_note(m, h):
+        m.kept[0] += 1
+        if m.kept[0] % 3 == 0:
+            m.kept[1] = h.mean().item()
+
+    with pytest.raises(dpgrad.DpgradError, match="would be saved without noise"):
+        train(writing(count_and_note))
+
+
+def test_the_runs_that_test_a_change_leave_the_features_that_hooks_and_lists_keep():
+    def counting_and_logging(m, h):
+        m.calls += 1
+        m.log.append(h.sum().item())
+        return h
+
+    model, features = with_buffer(around(counting_and_logging), "calls", torch.tensor(0)).double(), {}
+    model.log = []
+    model.a.register_forward_hook(lambda layer, inputs, out: features.update(a=out))
+    rows = list(zip(*dataset(), strict=True))
+    assert_exact_epoch(model, rows, lambda piece: cross_entropy(model, *piece) + features["a"].square().mean())
+    assert len(model.log) == model.calls
+
+
 @pytest.mark.parametrize("wrap", [lambda layer: layer, lambda layer: around(lambda m, h: m.s(h), s=scripted(layer))])
 def test_running_statistics_are_refused(wrap):
     layer = nn.Sequential(nn.Unflatten(1, (2, -1)), nn.BatchNorm1d(2), nn.Flatten())
@@ -336,6 +389,68 @@ def test_a_value_of_an_earlier_record_is_refused(name):
     assert "max_physical_batch_size" not in str(caught.value)
 
 
+def running_scale(m, h):
+    m.scale = 0.9 * getattr(m, "scale", 1.0) + 0.1 * h.abs().sum().item()
+    return h / m.scale
+
+
+def queue_of_arrays(m, h):
+    vars(m).setdefault("queue", []).append(h.detach().numpy())
+    return h - float(np.mean(m.queue))
+
+
+@pytest.mark.parametrize(("middle", "name"), [(running_scale, "scale"), (queue_of_arrays, "queue")])
+def test_a_value_that_the_model_keeps_in_python_for_the_next_record_is_reported(middle, name):
+    with pytest.warns(dpgrad.PrivacyWarning, match=f"keeps them for its next call, probably in '{name}'"):
+        train(around(middle))
+
+
+def replaying(beside_record):
+    seen = []
+
+    def loss(model, x, y):
+        own = cross_entropy(model, x, y) if beside_record else 0
+        seen.extend(x.numpy())
+        return own + model(torch.tensor(np.array(seen))).square().mean()
+
+    return loss
+
+
+UNDRAWN = torch.linspace(-1, 2, 20, dtype=torch.float64).view(5, 4).sin()
+#: By name, a function that builds a loss, and words of its remark.
+OTHER_RECORDS = {
+    "replayed arrays": (lambda: replaying(False), "several rows"),
+    "replayed arrays beside the record": (lambda: replaying(True), "several rows"),
+    "undrawn rows after a log": (lambda: lambda model, x, y: (y.tolist(), model(UNDRAWN).sum())[1], "several rows"),
+    "undrawn rows after a call": (lambda: lambda model, x, y: (model(x), model(UNDRAWN).sum())[1], "size alone"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_RECORDS)
+def test_rows_that_may_be_other_records_do_not_pass_for_the_drawn_one(name):
+    build, words = OTHER_RECORDS[name]
+    with pytest.warns(dpgrad.PrivacyWarning, match=words):
+        train(mlp(), build())
+
+
+def test_the_datasets_own_rows_do_not_pass_for_public_ones():
+    x, y = dataset()
+
+    def train_beside(rows):
+        model, optimizer, loader = privatize(mlp(), [x, y], **ONE)
+        for piece in loader:
+            model(x)  # An evaluation is harmless.
+            optimizer.zero_grad()
+            (cross_entropy(model, *piece) + model(rows).sum()).backward()
+            optimizer.step()
+
+    train_beside(UNDRAWN)
+    with pytest.warns(dpgrad.PrivacyWarning, match="rows of the private dataset"):
+        train_beside(x[:1])
+    with pytest.raises(dpgrad.DpgradError, match="another record or batch"):
+        train_beside(x)
+
+
 def test_a_hidden_state_is_refused_behind_a_tokenizer():
     model = nn.Sequential(text_model(), nn.Linear(3, 4), remembering(lambda h: h)).double()
     _, optimizer, loader = dpgrad.PrivacyEngine().make_private(
@@ -367,15 +482,16 @@ def test_gradients_of_two_pieces_in_one_step_are_refused(way, loss):
             torch.autograd.backward(sum(losses) if way == "one sum" else losses)
 
 
-def test_training_on_other_rows_than_the_drawn_record_earns_no_amplification():
+@pytest.mark.parametrize(("shift", "charged_noise"), [(0, 1.0), (1, 0.5)], ids=["clipped each", "clipped together"])
+def test_training_on_other_rows_than_the_drawn_record_earns_no_amplification(shift, charged_noise):
     engine, (x, y) = dpgrad.PrivacyEngine(accountant="rdp"), dataset()
     model, optimizer, loader = privatize(mlp(), [x, y], noise=1.0, batch_size=3, engine=engine, **ONE)
     with pytest.warns(dpgrad.PrivacyWarning):
         for _ in loader:
-            cross_entropy(model, x, y).backward()
+            cross_entropy(model, x + shift, y).backward()  # Only the dataset's very rows are recognised.
             optimizer.step()
             break
-    assert [row[:2] for row in engine.accountant.history] == [(0.5, 1.0)]
+    assert [row[:2] for row in engine.accountant.history] == [(charged_noise, 1.0)]
 
 
 @pytest.mark.filterwarnings("error::dpgrad.PrivacyWarning")

@@ -1,43 +1,29 @@
-"""A model's call on a lone record: finding that record, and tying the results to it."""
+"""A model's call on a lone record: running it, and tying the results to that record."""
 
 import weakref
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
-from dpgrad._base.containers import find_tensors, map_tensors
+from dpgrad._base.containers import find_tensors
 from dpgrad._base.torch_private import base_of, disable_torch_function, next_sequence_number
 from dpgrad.capture.backward import mixing_error
 from dpgrad.capture.empty_batch import run_empty
-from dpgrad.capture.gaps import find_gaps
 from dpgrad.capture.lone.empty import run_on_stand_ins
+from dpgrad.capture.lone.finding import LoneCall, find_call
 from dpgrad.capture.lone.gradients import LonePass, owner_of_running_pass
-from dpgrad.capture.lone.link import LoneLink, link_of
+from dpgrad.capture.lone.link import link_of
 from dpgrad.capture.lone.state import StateWatch
-from dpgrad.capture.parameters import Conventions, find_tracked
+from dpgrad.capture.parameters import Conventions
 from dpgrad.capture.passes import running_pass
 from dpgrad.capture.settings import Settings
-from dpgrad.capture.traced_tensors import follow
-from dpgrad.tracing.lone import carried_over, is_lone
+from dpgrad.tracing.lone import carried_over
 from dpgrad.tracing.remarks import unchecked
 from dpgrad.tracing.scope import Forward, Scope
 from dpgrad.tracing.storage import is_tagged, set_tag
 from dpgrad.tracing.tags import Batch, leading_rows
-
-_FETCHED_AHEAD = "the loop fetches ahead, and the model's input was matched to a drawn record by its order alone"
-
-
-class LoneCall(NamedTuple):
-    """A call of a model while the loop works on a lone record."""
-
-    record: Batch
-    #: The call's (args, kwargs), with tagged copies of the tensors that may have been made from the record.
-    arguments: Any
-    #: Whether the model is given the record. If not, the call is a term of that record's loss on other data.
-    is_given: bool
 
 
 class LoneCalls:
@@ -46,12 +32,13 @@ class LoneCalls:
     def __init__(self, conventions: Conventions, settings: Settings) -> None:
         self._conventions = conventions
         self._settings = settings
+        self._batch_axis = 0 if conventions.batch_first else 1
         self.link = link_of(conventions)
         self._state_watch = StateWatch()
 
     def find(self, arguments: Any, known: Batch | None) -> LoneCall | None:
         """Return the call on (args, kwargs), or None if it is no lone record's. `known` is the batch in their tags."""
-        call = _find_call(self.link, arguments, known)
+        call = find_call(self.link, arguments, known, self._batch_axis)
         if call is None:
             self.link.last_given = None
         elif call.is_given:
@@ -64,14 +51,16 @@ class LoneCalls:
         sharded = self._conventions.sharded
         watched = partial(self._state_watch.run, forward, sharded)
         if call.is_given and call.record.size == 0:
-            axis = 0 if self._conventions.batch_first else 1
-            result = run_empty(partial(run_on_stand_ins, watched, axis, sharded), scope, call.arguments, once=sharded)
+            on_stand_ins = partial(run_on_stand_ins, watched, self._batch_axis, sharded)
+            result = run_empty(on_stand_ins, scope, call.arguments, once=sharded)
         else:
             result = watched(scope, call.arguments)
             scope.last_node = next_sequence_number() - 1
-        if call.is_given:
-            with disable_torch_function():
+        with disable_torch_function():
+            if call.is_given:
                 self._tie_to_record(result, scope, call.record, label)
+            if call.doubt is not None:
+                _report_when_trained(result, call.record, call.doubt)
         return result
 
     def _report_rewritten_state(self, root: nn.Module, record: Batch) -> None:
@@ -91,9 +80,7 @@ class LoneCalls:
         """
         # The model is held weakly. It may keep a result, and Python cannot collect a cycle through autograd's graph.
         hook = unserializable_hook(partial(self._on_gradient, weakref.ref(scope.root), record, label))
-        for out in find_tensors(result):
-            if out.grad_fn is None or _is_view_of_leaf(out):
-                continue
+        for out in _differentiable(result):
             # A single number may be a penalty on the weights, which `add_penalty` takes only without a tag.
             if scope.escapes and out.ndim and not is_tagged(out):
                 set_tag(out, leading_rows(record))
@@ -101,6 +88,7 @@ class LoneCalls:
 
     def _on_gradient(self, root: "weakref.ref[nn.Module]", record: Batch, label: str, grad: Tensor) -> None:
         """Check a backward pass as it reaches a result on `record`. Raise if it is another record's."""
+        self.link.last_differentiated = record
         owner = owner_of_running_pass(self.link)
         if owner is not None and owner is not record:
             raise mixing_error(carried_over(f"the loss on the results of {label}"))
@@ -109,44 +97,21 @@ class LoneCalls:
             backward_pass.checks[self._conventions] = self._state_watch.begin_backward(model)
 
 
-def _find_call(link: LoneLink, arguments: Any, known: Batch | None) -> LoneCall | None:
-    """Go by the tags if there are any, and otherwise by the piece that is waiting for its step."""
-    if known is not None:
-        if not is_lone(known):
-            return None
-        return LoneCall(known, _with_record_tags(arguments, known), is_given=True)
-    if link.waiting() is None:
-        return None
-    has_gaps = bool(find_gaps(arguments, stand_ins=[], offset_paths=[]))
-    record = link.waiting(is_empty=has_gaps)
-    assert record is not None
-    is_given = _is_out_of_sight(record) if record.size else has_gaps
-    if is_given and record.size and torch.is_grad_enabled() and not link.is_latest(record):
-        record.piece.draw.note_broken(unchecked(_FETCHED_AHEAD))
-    return LoneCall(record, _with_record_tags(arguments, record), is_given)
+def _report_when_trained(result: Any, record: Batch, doubt: str) -> None:
+    """Report the `doubt` once a backward pass reaches a model's `result`. An evaluation may be on any rows."""
+    note_broken = record.piece.draw.note_broken
+
+    @unserializable_hook
+    def report(grad: Tensor) -> None:
+        note_broken(unchecked(doubt))
+
+    for out in _differentiable(result):
+        out.register_hook(report)
 
 
-def _is_out_of_sight(record: Batch) -> bool:
-    """Return whether the loop has values of the record that no tag follows, such as text or arrays."""
-    return bool(record.piece.opaque or record.has_text or record.left)
-
-
-def _with_record_tags(arguments: Any, record: Batch) -> Any:
-    """Return `arguments` with tagged copies of their untagged tensors, if those may have been made from `record`."""
-    if not record.size or not _is_out_of_sight(record):
-        return arguments
-    copies: dict[int, Tensor] = {}  # Arguments that were one object stay one.
-
-    def tagged(tensor: Tensor) -> Tensor:
-        is_weight = isinstance(tensor, nn.Parameter) or find_tracked(tensor) is not None
-        if is_weight or is_tagged(tensor):
-            return tensor
-        if id(tensor) not in copies:
-            copies[id(tensor)] = tensor.clone()  # A tag covers a whole storage, which may be a whole dataset.
-            set_tag(copies[id(tensor)], leading_rows(record))
-        return follow(copies[id(tensor)])
-
-    return map_tensors(tagged, arguments)
+def _differentiable(result: Any) -> list[Tensor]:
+    """Return the tensors in a model's `result` that the call has computed, and that a backward pass can reach."""
+    return [out for out in find_tensors(result) if out.grad_fn is not None and not _is_view_of_leaf(out)]
 
 
 def _is_view_of_leaf(tensor: Tensor) -> bool:

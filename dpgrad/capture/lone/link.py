@@ -26,6 +26,8 @@ class LoneLink:
         self.is_expected = False
         #: The lone record that the model was last given. It is None after a call on any other batch.
         self.last_given: Batch | None = None
+        #: The lone record whose results a backward pass has last reached.
+        self.last_differentiated: Batch | None = None
 
     def attach(self, progress: LoaderProgress, one_by_one: bool) -> None:
         """Look for lone records in the loader that has `progress`."""
@@ -44,14 +46,19 @@ class LoneLink:
 
     def owner_of_untagged_loss(self) -> Batch | None:
         """Return the batch whose gradient a loss without a tag gives, or None unless that is a lone record."""
-        last_given = self.last_given
+        given = self.last_given
         waiting = self.waiting()
-        if waiting is None or (last_given is not None and last_given is self.waiting(is_empty=last_given.size == 0)):
-            return last_given
-        # The model has not seen the waiting record, so this is a term on other data, or on the weights alone. It joins
+        if given is not None and (given.size == 0 or given is self.last_differentiated):
+            is_due = waiting is None or given is self.waiting(is_empty=given.size == 0)
+            if is_due:
+                return given
+        beside = waiting or given
+        if beside is None:
+            return None
+        # No loss is known to come from the record, so this is a term on other data, or on the weights alone. It joins
         # the record's own gradient if that follows. Otherwise it may be of any rows, so its step must be unchecked,
         # or be charged as one in which a record can move the sum by 2C.
-        return Batch(waiting.size, merged=True)
+        return Batch(beside.size, merged=True)
 
 
 _links: weakref.WeakKeyDictionary[Conventions, LoneLink] = weakref.WeakKeyDictionary()

@@ -53,9 +53,6 @@ def class_loss(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tens
         _note_cancelled_weights(input_rows.batch, arguments)
         return func(*args, **kwargs)
 
-    if is_lone(input_rows.batch) and arguments["weight"] is not None and arguments["target"].numel() > 1:
-        return func(*args, **kwargs)  # The divisor is the record's own, and with several labels it cancels nothing.
-
     losses = func(**arguments)
     rows = tag_of(losses)
     if not isinstance(rows, Rows):
