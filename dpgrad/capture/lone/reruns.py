@@ -83,8 +83,9 @@ class Rerun:
         """Give the model copies of its state inside the block, since the real backward pass needs its own."""
         layers = list(self.scope.root.modules())
         own_tensors = {name: slot.tensor for name, slot in self.slots.items()}
-        # Each dict that the block changes, and what it holds now.
-        registries = [(each, dict(each)) for layer in layers for each in (vars(layer), forward_hooks_of(layer))]
+        # The block changes these.
+        dicts: list[dict[Any, Any]] = [*map(vars, layers), *map(forward_hooks_of, layers)]
+        registries = [(each, dict(each)) for each in dicts]
 
         def put_back() -> None:
             for name, slot in self.slots.items():
