@@ -79,7 +79,8 @@ def _finish(scope: Scope, batch: Batch, treatment: Treatment, arguments: Any, re
         elif not ((isinstance(tag, Pooled) or out.ndim == 0) and _settle(out, tag, scope)):
             continue
         if batch.part_of is not None and _takes_lists(arguments):
-            set_terms(out, _as_mean_or_sum(terms_of(out), batch.size))
+            batch.readings.loss_scales |= _scales_of_all(terms_of(out), scope, batch.size)
+            set_terms(out, _as_mean_or_sum(terms_of(out), batch, find_other_values(arguments)))
         if batch.part_of is not None and isinstance(tag_of(out), Pooled):
             set_shares(out, (Share(batch, numbered(number), terms_of(out)),))
 
@@ -116,17 +117,33 @@ def _takes_lists(arguments: Any) -> bool:
     return any(isinstance(value, (list, tuple)) and find_tensors(value) for value in (*args, *kwargs.values()))
 
 
-def _as_mean_or_sum(terms: Terms, size: int) -> Terms:
-    """Return the `terms` of a model's loss on a list of `size` records, as a plain mean or sum of those.
+def _divides_by(factor: Factor, number: int) -> bool:
+    return not isinstance(factor.value, Tensor) and is_same_weight(multiplier(factor), 1 / number)
 
-    The other factors may be the records' own, such as their numbers of boxes. They must not set two chunks apart.
+
+def _scales_of_all(terms: Terms, scope: Scope, size: int) -> set[float]:
+    """Return the numbers in `terms` that were applied to all `size` records at once, but for a mean's division."""
+    factors = [factor for term in terms for factor in term.factors if not isinstance(factor.value, Tensor)]
+    if size == 1:
+        return {abs(multiplier(factor)) for factor in factors}
+    applied = [1 / scale.divisor for scale in scope.scales if scale.position is None]
+    multipliers = {abs(multiplier(factor)) for factor in factors if not _divides_by(factor, size)}
+    return {each for each in multipliers if any(is_same_weight(each, other) for other in applied)}
+
+
+def _as_mean_or_sum(terms: Terms, chunk: Batch, given: list[Any]) -> Terms:
+    """Return the `terms` of a model's loss on a `chunk` in a list, as a plain mean or sum of its records.
+
+    The other factors may be the records' own, such as their numbers of boxes. They must not set two chunks apart, so
+    the step compares only their `loss_scales`. A division by the whole batch's size stays if that was `given`.
     """
-
-    def divides_by_size(factor: Factor) -> bool:
-        return not isinstance(factor.value, Tensor) and is_same_weight(multiplier(factor), 1 / size)
+    whole_size = chunk.whole.size
+    knows_whole_size = any(type(value) is int and value == whole_size for value in given)
 
     def simplified(term: Term) -> Term:
-        is_mean = term.means > 0 or any(map(divides_by_size, term.factors))
+        if knows_whole_size and any(_divides_by(factor, whole_size) for factor in term.factors):
+            return term._replace(factors=(Factor(whole_size, -1),))
+        is_mean = term.means > 0 or any(_divides_by(factor, chunk.size) for factor in term.factors)
         return term._replace(means=int(is_mean), factors=())
 
     return tuple(map(simplified, terms))

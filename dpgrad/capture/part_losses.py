@@ -5,6 +5,7 @@ sum that `loss_reduction` declares.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import combinations, product
 from typing import NamedTuple
 
 from dpgrad.capture.parameters import TrackedParameter
@@ -28,6 +29,10 @@ _REMARKS = {
         "chunk's mean by len(chunk) / len(batch), or add up sums)"
     ),
 }
+_SCALED_BY_CHUNK = unchecked(
+    "the model scales its loss by a number that follows the size of the chunk (have it return the plain mean or sum "
+    "over the records)"
+)
 
 
 class Verdict(NamedTuple):
@@ -48,6 +53,8 @@ def judge_parts(pending: Mapping[TrackedParameter, PendingGrad], batch: Batch | 
     shares = [share for each in passes for share in each.shares if share.part is not None]
     if not shares:
         return Verdict()
+    if _scales_follow_chunk_size(batch):
+        return Verdict(_SCALED_BY_CHUNK)
     conventions = next(iter(passes.values()))
     terms_of_whole = [term for each in passes for share in each.shares if share.part is None for term in share.terms]
 
@@ -65,8 +72,30 @@ def judge_parts(pending: Mapping[TrackedParameter, PendingGrad], batch: Batch | 
         return Verdict(_REMARKS[found])
     if batch.piece is None:
         return Verdict(None, corrections)
-    remark = conventions.reduction_check.complaint((*terms, *terms_of_whole), batch, conventions.loss_reduction)
+    check = conventions.reduction_check
+    remark = check.complaint((*terms, *terms_of_whole), batch, conventions.loss_reduction)
+    chunk_count = len(by_record(shares, batch))
+    # If records are also handled one at a time, a single record's divisor may be a size of its own.
+    has_only_chunks = 1 < chunk_count == len(batch.parts) < batch.size
+    if conventions.loss_reduction == "mean" and has_only_chunks:
+        remark = remark or check.chunk_count.complaint_about_chunks(terms, batch.size, chunk_count)
     return Verdict(remark, corrections)
+
+
+def _scales_follow_chunk_size(batch: Batch) -> bool:
+    """Return whether a model that takes lists has scaled its loss by other numbers for chunks of other sizes."""
+    by_size: dict[int, set[float]] = {}
+    for part in batch.parts:
+        by_size.setdefault(part.size, set()).update(part.readings.loss_scales)
+    for smaller, larger in combinations(sorted(by_size), 2):
+        only_smaller, only_larger = by_size[smaller] - by_size[larger], by_size[larger] - by_size[smaller]
+        if smaller > 1 and only_smaller and only_larger:
+            return True
+        # A single record's scales may be its own, so they count only if the size explains the difference.
+        for first, second in product(only_smaller, only_larger):
+            if is_same_weight(first, second * larger) or is_same_weight(first, second / larger):
+                return True
+    return False
 
 
 def _as_mean_over_records(shares: list[Share], batch: Batch) -> tuple[list[float], tuple[Term, ...]] | None:

@@ -9,14 +9,16 @@ sum, and -1 for a sum that is multiplied by the size.
 
 import math
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from dpgrad.capture.chunk_count import ChunkCountCheck
 from dpgrad.tracing.factors import Factor, Term, Terms
 from dpgrad.tracing.late_checks import UnreadCheck
+from dpgrad.tracing.readings import unequal_size_totals
 from dpgrad.tracing.tags import Batch
 
 _CONSEQUENCE = "Each record's gradient is then scaled by the number of records drawn, which ε does not cover."
@@ -33,6 +35,10 @@ _BY_ALL_ROWS = (
     "The loss, or a term of it, is divided or multiplied by the number of rows in the whole batch, such as its nodes "
     "or tokens. Each record's number of rows then rescales the others, which ε does not cover. Use .mean(), or the "
     "loss's own reduction, which dpgrad takes within each record, and weigh the terms with constants."
+)
+_BY_ALL_SIZES = (
+    "The loss is divided by a total of the records' sizes, such as the number of tokens or boxes in the whole batch. "
+    "Each record then rescales the others, which ε does not cover. Divide each record's loss by its own size."
 )
 # A factor may have been rounded to float32.
 _ROUNDING = 2e-7
@@ -62,6 +68,7 @@ class ReductionCheck:
     """Follows the terms of one model's losses from batch to batch."""
 
     def __init__(self) -> None:
+        self.chunk_count = ChunkCountCheck()
         self._trends: dict[Hashable, _Trend] = {}
         #: The terms that have not been divided by a batch's number of rows. A later match would be by chance.
         self._not_by_all_rows: set[Hashable] = set()
@@ -71,15 +78,18 @@ class ReductionCheck:
 
         `wording` replaces the usual remark, also in a check that is read late.
         """
+        if batch.size == 1 and wording is None:
+            return self.chunk_count.complaint_about_one_record(terms)
         if batch.size < 2:
             return None
         declared_divisions, remark = (1, _NOT_A_MEAN) if loss_reduction == "mean" else (0, _NOT_A_SUM)
         remark = wording or remark
         counts_read = frozenset(batch.counts_read)
         sizes = _Sizes(batch.size, batch.records, counts_read, batch.size_read, bool(batch.piece.draw.sizes_vary))
+        totals = batch.unequal_totals or (unequal_size_totals(batch) if batch.parts else ())
         for index, term in enumerate(terms):
-            if batch.unequal_totals and self._divides_by_all_rows((len(terms), index), term, batch):
-                return _BY_ALL_ROWS
+            if totals and self._divides_by_all_rows((len(terms), index), term, batch, totals):
+                return _BY_ALL_ROWS if batch.unequal_totals else _BY_ALL_SIZES
             # The divisions that the term's means have not made are left to its factors.
             needed = declared_divisions - term.means
             # A term is recognised in later batches by its place in the loss and by its form.
@@ -147,14 +157,14 @@ class ReductionCheck:
             is_first_size = is_first_size and by_records.has_one_size
         return is_wrong_across_batches or _is_wrong_in_one_batch(factors, needed, batch, is_first_size)
 
-    def _divides_by_all_rows(self, place: Hashable, term: Term, batch: Batch) -> bool:
-        """Return whether `term` is a sum over a joined batch's unequal rows, divided by their number."""
+    def _divides_by_all_rows(self, place: Hashable, term: Term, batch: Batch, totals: Collection[int]) -> bool:
+        """Return whether `term` is a sum over records of unequal sizes, divided by one of the `totals` of those."""
         if term.means or place in self._not_by_all_rows:
             return False
         divisors = [1 / _multiplier(factor) for factor in term.factors if _is_on_host(factor) and _multiplier(factor)]
         if any(_is_close(divisor, batch.size) for divisor in divisors):
             return False
-        if any(_is_close(divisor, total) for divisor in divisors for total in batch.unequal_totals):
+        if any(_is_close(divisor, total) for divisor in divisors for total in totals):
             return True
         self._not_by_all_rows.add(place)
         return False

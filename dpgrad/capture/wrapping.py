@@ -31,6 +31,7 @@ from dpgrad.capture.empty_batch import run_empty
 from dpgrad.capture.escape_probe import Probe
 from dpgrad.capture.inputs import Path, declare_batch, doubt_about_arguments, known_batch, write_back
 from dpgrad.capture.intercept import intercepted
+from dpgrad.capture.kept_numbers import KeptNumbers
 from dpgrad.capture.lone.calls import LoneCalls
 from dpgrad.capture.lone.finding import LoneCall
 from dpgrad.capture.parameters import Conventions, TrackedParameter, find_tracked, set_aside
@@ -68,6 +69,7 @@ class _Model:
     #: The batch of the latest call, for a checkpoint that recomputes a layer on untagged arguments.
     last_batch: Batch | None = None
     probe: Probe = field(default_factory=Probe)
+    kept_numbers: KeptNumbers = field(default_factory=KeptNumbers)
     late_checks: LateChecks = field(default_factory=LateChecks)
     #: The reasons that have been logged for running its layers eagerly.
     logged: set[str] = field(default_factory=set)
@@ -312,6 +314,9 @@ class _Call:
         scope.last_node = next_sequence_number() - 1
         if scope.escapes or scope.records_differ:
             doubt = self.model.probe.check(self._in_scope, scope, arguments, may_rerun=not sharded)
+            scope.doubt = scope.doubt or doubt
+        if scope.batch is not None and scope.batch.part_of is not None:
+            doubt = self.model.kept_numbers.check(self._in_scope, scope, arguments, may_rerun=not sharded)
             scope.doubt = scope.doubt or doubt
         return result
 

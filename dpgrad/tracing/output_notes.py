@@ -17,6 +17,7 @@ from dpgrad.tracing.picked_parts import picked_part
 from dpgrad.tracing.places import varies_by_record
 from dpgrad.tracing.readings import note_empty_selection
 from dpgrad.tracing.recipes import forget_recipe, note_total
+from dpgrad.tracing.scales import note_scales_of
 from dpgrad.tracing.scope import current, drawn_batch, in_custom_function, where
 from dpgrad.tracing.shares import has_shares, part_of, set_shares, shares_after
 from dpgrad.tracing.state_writes import refuse_write_to_state
@@ -159,6 +160,7 @@ def store_tag(
         if doubt is not tag.doubt:
             tag = tag._replace(doubt=doubt) if isinstance(tag, Rows) else replace(tag, doubt=doubt)
         terms = terms_after(call, inputs, constants, tag)
+        note_scales_of(call, inputs, constants)
         if isinstance(tag, Pooled) or tag.batch.part_of is not None:
             tag = _store_shares(call, inputs, constants, out, tag, terms, is_written)
     if isinstance(tag, Pooled):

@@ -14,6 +14,9 @@ from dpgrad.tracing.shares import part_of
 from dpgrad.tracing.storage import tag_of
 from dpgrad.tracing.tags import Batch, Readings
 
+# So many of a record's sizes are kept in the order in which they were read.
+_MOST_IN_ORDER = 256
+
 
 def _readings_of(part: Batch | None) -> list[Readings]:
     """Return where to note a reading of `part`: with the part itself, and with the running call of a model."""
@@ -38,6 +41,16 @@ def note_sizes(tensor: Tensor, sizes: int | Iterable[int]) -> None:
     for readings in _readings_of(_single_record_of(tensor)):
         readings.sizes.update(values)
         readings.digest = hash((readings.digest, values))
+        if len(readings.first_sizes) < _MOST_IN_ORDER:
+            readings.first_sizes += values
+
+
+def unequal_size_totals(batch: Batch) -> set[int]:
+    """Return what Python gets if it adds up a size that it has read of each record, and in which they differ."""
+    read = [part.readings.first_sizes for part in batch.parts if part.size == 1]
+    if len(read) != batch.size:
+        return set()
+    return {sum(sizes) for sizes in zip(*read, strict=False) if len(set(sizes)) > 1}
 
 
 def note_flag(tensor: Tensor, value: object) -> None:

@@ -18,6 +18,18 @@ from dpgrad.tracing.lone import needs_no_rules
 from dpgrad.tracing.tags import Batch, Readings, Rows, Tag
 
 
+class Scale(NamedTuple):
+    """A plain number by which a model has multiplied or divided values of its records: see `scales.py`."""
+
+    #: The position of the one record that it was applied to, or None if it was applied to several at once.
+    position: int | None
+    #: Its magnitude, as a divisor.
+    divisor: float
+    #: Whether it was written as a division of a total over records.
+    divides_total: bool
+    has_gradient: bool
+
+
 @dataclass
 class Scope:
     """One outermost call of a wrapped module."""
@@ -46,6 +58,8 @@ class Scope:
     records_differ: bool = False
     #: Whether it has treated its records in different ways, for which only the probe can vouch.
     relies_on_probe: bool = False
+    #: The numbers that it has scaled them by, since it has read values or sizes of theirs.
+    scales: list[Scale] = field(default_factory=list)
     #: By the `id` of the `notes_on` each buffer, the digest of the first write of a record into it.
     first_writes: dict[int, int] = field(default_factory=dict)
     #: The `Filling` of each buffer with the axes of a batch of images that the call has filled record by record.

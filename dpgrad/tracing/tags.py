@@ -43,12 +43,16 @@ class Readings:
 
     #: The sizes that it has read from the part's tensors.
     sizes: set[int] = field(default_factory=set)
-    #: A digest of those sizes, in order.
+    #: The first few of those, in order.
+    first_sizes: list[int] = field(default_factory=list)
+    #: A digest of all of them, in order.
     digest: int = 0
     #: A digest of the conditions that it has read, in order.
     flags: int = 0
     #: Whether a selection from the part has been empty.
     selected_nothing: bool = False
+    #: What a model that took the part as a list has multiplied its loss by, for all of the part's records at once.
+    loss_scales: set[float] = field(default_factory=set)
 
 
 @dataclass(eq=False)

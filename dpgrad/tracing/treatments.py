@@ -121,7 +121,9 @@ def treatment_by(call: Operation, inputs: list[Input], constants: list[Constant]
     details = (name, *call.numbers, *integer_lists, *fingerprints)
 
     # In a call that is not elementwise, an integer may be the size of the part.
-    numbers = [number for number in call.numbers if call.operator.pointwise or type(number) is float]
+    numbers: list[Hashable] = [number for number in call.numbers if call.operator.pointwise or type(number) is float]
+    # Which row of a table is used does not follow from a size, though the values of a constant may.
+    numbers += [("offset", tensor.storage_offset()) for _, tensor in constants if _is_row_of_table(tensor)]
     step = Step(name, tuple(numbers), any(given.tensor.requires_grad for given in inputs))
     if name in ("mul", "div") and step.has_gradient and [given.name for given in inputs] == ["self"]:
         scaled = _after(earlier, details, None, keeps_factors=True)
@@ -154,6 +156,11 @@ def write_treatment(call: Operation, inputs: list[Input], constants: list[Consta
     first_digest = scope.first_writes.setdefault(id(notes_on(target)), digest)
     scope.relies_on_probe |= digest != first_digest
     return first_digest
+
+
+def _is_row_of_table(constant: Tensor) -> bool:
+    """Return whether a constant that is not random is a view which begins inside a larger tensor, as `table[i]` is."""
+    return origin_of(constant) is None and constant.layout is torch.strided and constant.storage_offset() > 0
 
 
 def _fingerprint(constant: Tensor) -> Any:

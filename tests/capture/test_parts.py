@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 
 import dpgrad
 from dpgrad.grad_samplers.linear import OuterGrads
-from tests.capture.part_steps import assert_exact_on_parts, own_grads
+from tests.capture.part_steps import SEED, assert_exact_on_parts, assert_neighbours_are_close, own_grads, step_on_all
 from tests.loops import assert_stopped, train
 from tests.oracle import assert_same, privatize, record_norms
 from tests.toy_models import Lambda, mlp, reals, table
@@ -131,6 +131,12 @@ def test_chunks_work_with_other_options(options):
             means_over_count(model, list(zip(x.split(3), y.split(3), strict=True)), len(x))
 
     assert_exact_on_parts(mlp(), step, rows(), **options)
+
+
+@pytest.mark.parametrize("split", ["chunk", "strided", "records"])
+@pytest.mark.parametrize("accumulate", [weighted_means, means_over_count])
+def test_one_record_less_moves_the_sum_of_chunks_by_at_most_the_bound(accumulate, split):
+    assert_neighbours_are_close(mlp(), lambda m, x, y: accumulate(m, SPLITS[split](x, y), len(x)), rows(7))
 
 
 def test_chunks_of_one_forward_pass_are_exact():
@@ -323,6 +329,74 @@ def test_parts_that_do_not_count_alike_are_reported(name):
         optimizer.step()
     (remark,) = engine.ledger.broken
     assert (match or "only a slice") in remark
+
+
+def test_fixed_number_of_chunks_is_reported_once_a_batch_has_a_single_record():
+    def step(model, x, y):
+        for chunk in zip(x.chunk(2), y.chunk(2), strict=True):
+            (mean_loss(model, *chunk) / 2).backward()
+
+    seeded = torch.Generator().manual_seed(SEED)
+    model, optimizer, loader = privatize(mlp(), table(12), batch_size=3, noise_generator=seeded)
+    with pytest.warns(dpgrad.PrivacyWarning, match=r"divide by len\(chunks\)"):
+        for x, y in loader:
+            optimizer.zero_grad()
+            step(model, x, y)
+            optimizer.step()
+
+
+def in_slices(model, x, y):
+    weighted_means(model, SPLITS["slices"](x, y), len(x))
+
+
+def keeping(update, use):
+    """Return a model that computes `use(x, kept)`, and then keeps `update(x, kept)` for its next call."""
+
+    def forward(m, x):
+        kept = getattr(m, "kept", 1)
+        m.kept = update(x, kept)
+        return m.a(use(x, kept))
+
+    return Lambda(forward, a=mlp())
+
+
+KEPT = {"running mean": lambda x, kept: 0.9 * kept + 0.1 * x.mean().item(), "calls": lambda x, kept: kept + 1}
+
+
+@pytest.mark.parametrize("split", ["slices", "records"])
+@pytest.mark.parametrize("name", KEPT)
+def test_number_that_a_model_carries_from_part_to_part_is_reported(name, split):
+    model = keeping(KEPT[name], torch.sub)
+    _, (remark,) = step_on_all(model, lambda m, x, y: means_over_count(m, SPLITS[split](x, y), len(x)), rows(7))
+    assert "keeps a number (kept)" in remark
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_number_that_a_model_keeps_for_a_log_gets_no_remark(name):
+    assert step_on_all(keeping(KEPT[name], lambda x, kept: x), in_slices, rows(7))[1] == []
+
+
+def test_output_that_the_loop_carries_to_the_next_record_is_refused():
+    def step(model, x, y):
+        carried = 0
+        for record, label in SPLITS["records"](x, y):
+            out = model(record)
+            (F.cross_entropy(out + carried, label) / len(x)).backward()
+            carried = out.detach()
+
+    assert_stopped(mlp(), step, table(3), "cannot be split by record")
+
+
+def test_step_after_each_chunk_is_charged_without_amplification():
+    engine = dpgrad.PrivacyEngine(accountant="rdp")
+    model, optimizer, loader = privatize(mlp(), table(12), engine=engine, batch_size=10)
+    chunks = SPLITS["chunk"](*next(iter(loader)))
+    with pytest.warns(dpgrad.PrivacyWarning, match="only a slice"):
+        for chunk in chunks:
+            optimizer.zero_grad()
+            whole_mean(model, *chunk)
+            optimizer.step()
+    assert [(rate, steps) for _, rate, steps in engine.accountant.history] == [(1.0, len(chunks))]
 
 
 def test_record_in_two_chunks_is_clipped_once():

@@ -1,5 +1,10 @@
 """Records that come in lists, as a detector's images do, and models that loop over them."""
 
+import random
+import warnings
+from functools import partial
+from itertools import combinations
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +13,8 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 import dpgrad
-from tests.capture.part_steps import as_lists, assert_exact_on_parts
+from tests.capture.part_steps import as_lists, assert_exact_on_parts, assert_neighbours_are_close, step_on_all
+from tests.oracle import DEVICE
 from tests.toy_models import Lambda
 
 
@@ -88,6 +94,70 @@ def test_model_may_return_a_list():
     assert_exact_on_parts(model, step, sequences(), as_lists)
 
 
+def each_loss(model, texts, labels):
+    return [F.cross_entropy(model(ids), label) for ids, label in zip(texts, labels, strict=True)]
+
+
+def test_one_sequence_less_moves_the_sum_by_at_most_the_bound():
+    def step(model, texts, labels):
+        torch.stack(each_loss(model, texts, labels)).mean().backward()
+
+    assert_neighbours_are_close(text_model(encode), step, sequences()[:4], as_lists)
+
+
+@pytest.mark.parametrize("loss_reduction", ["mean", "sum"])
+def test_loop_that_divides_by_all_tokens_is_reported(loss_reduction):
+    def step(model, texts, labels):
+        (sum(each_loss(model, texts, labels)) / sum(map(len, texts))).backward()
+
+    # They have nine tokens, so the divisor could also be three for each record.
+    _, (remark,) = step_on_all(text_model(encode), step, sequences()[:3], as_lists, loss_reduction=loss_reduction)
+    assert "total of the records' sizes" in remark
+
+
+def test_table_by_place_is_reported_though_all_sequences_differ_in_length():
+    table = torch.eye(3, dtype=torch.float64, device=DEVICE)
+
+    def step(model, texts, labels):
+        for place, (ids, label) in enumerate(zip(texts, labels, strict=True)):
+            (F.cross_entropy(model(ids) + table[place], label) / len(texts)).backward()
+
+    _, (remark,) = step_on_all(text_model(encode), step, sequences()[:3], as_lists)
+    assert "place" in remark
+
+
+def reducing(reduce):
+    """Return a model that takes lists, and returns `reduce(losses, *options)`."""
+    return text_model(lambda m, texts, y, *options: reduce(each_loss(partial(encode, m), texts, y), *options))
+
+
+SCALED_BY_CHUNK = {
+    "over twice its size": lambda losses: sum(losses) / (2 * len(losses)),
+    "by a weight over its size": lambda losses: sum(losses) * (0.4 / len(losses)),
+    "times its size": lambda losses: sum(losses) * len(losses),
+}
+
+
+@pytest.mark.parametrize("count", [4, 5])
+@pytest.mark.parametrize("name", SCALED_BY_CHUNK)
+def test_model_that_scales_its_loss_by_the_size_of_a_chunk_is_reported(name, count):
+    def step(model, texts, labels):
+        (model(texts[:3], labels[:3]) + model(texts[3:], labels[3:])).backward()
+
+    model = reducing(SCALED_BY_CHUNK[name])
+    _, (remark,) = step_on_all(model, step, sequences()[:count], as_lists, loss_reduction="sum")
+    assert "size of the chunk" in remark
+
+
+@pytest.mark.exhaustive
+def test_model_may_divide_a_chunks_loss_by_the_size_of_the_batch():
+    def step(model, texts, labels):
+        for start in range(0, len(texts), 3):
+            model(texts[start : start + 3], labels[start : start + 3], len(texts)).backward()
+
+    assert_exact_on_parts(reducing(lambda losses, size: 0.5 * sum(losses) / size), step, sequences(), as_lists)
+
+
 # --- Detection ---
 
 
@@ -165,6 +235,74 @@ def test_detector_that_divides_by_all_objects_is_refused():
         first_step(detector(lambda losses, counts: sum(losses) / max(1, sum(counts))), scenes()[:7])
 
 
+def test_one_image_less_moves_a_detectors_sum_by_at_most_the_bound():
+    assert_neighbours_are_close(detector(each_by_its_count), detect, scenes()[:5], as_lists)
+
+
+def by_objects(normalise):
+    """Return a model whose objects all have the same loss, as in an untrained detector. Their mean hides any count."""
+
+    def forward(m, images, targets):
+        counts = [len(target["cells"]) for target in targets]
+        scores = m.conv(torch.stack(images) * 0).mean((1, 2, 3))
+        weights = torch.stack([(target["cells"] >= 0).sum() for target in targets])
+        return {"loss": normalise(scores * weights, weights, counts)}
+
+    return Lambda(forward, conv=nn.Conv2d(2, 1, 1)).double()
+
+
+POOLED_COUNTS = {
+    "sizes": lambda losses, weights, counts: losses.sum() / sum(counts),
+    "item": lambda losses, weights, counts: losses.sum() / weights.sum().item(),
+    "before the sum": lambda losses, weights, counts: (losses / sum(counts)).sum(),
+    "each record": lambda losses, weights, counts: sum(loss / sum(counts) for loss in losses),
+    "reciprocal": lambda losses, weights, counts: losses.sum() * (1 / (sum(counts) + 1e-6)),
+    "tensor": lambda losses, weights, counts: losses.sum() / torch.tensor(sum(counts)),
+}
+
+
+@pytest.mark.parametrize("name", POOLED_COUNTS)
+def test_count_over_the_batch_is_refused_even_if_the_loss_does_not_show_it(name):
+    with pytest.raises(dpgrad.DpgradError, match="count over the whole batch"):
+        first_step(by_objects(POOLED_COUNTS[name]), scenes()[1:4])
+
+
+@pytest.mark.parametrize("name", ["sizes", "item"])
+def test_count_over_the_batch_is_refused_the_first_time_that_the_records_differ_in_it(name):
+    def count_cells(m, images, targets):
+        kept = [target["cells"][target["cells"] < 8] for target in targets]
+        weights = torch.stack([(target["cells"] < 8).sum() for target in targets])
+        scores = m.conv(torch.stack(images)).mean((1, 2, 3))
+        return {"loss": POOLED_COUNTS[name](scores, weights, [len(cells) for cells in kept])}
+
+    # The third batch is not due for a test by its number alone.
+    cells = [[0, 1], [0, 1, 9], [0, 1], [0, 1, 9], [0, 9], [0, 1, 2, 3]]
+    records = [(image, {"cells": torch.tensor(own)}) for (image, _), own in zip(scenes(), cells, strict=False)]
+    model = Lambda(count_cells, conv=nn.Conv2d(2, 1, 1)).double()
+    with warnings.catch_warnings(action="ignore", category=dpgrad.PrivacyWarning):
+        model, optimizer, loader = dpgrad.PrivacyEngine().make_private(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters(), lr=0.0),
+            data_loader=DataLoader(records, batch_size=2, collate_fn=as_lists),
+            noise_multiplier=1.0,
+            max_grad_norm=1.0,
+            poisson_sampling=False,
+        )
+        batches = iter(loader)
+        for _ in range(2):
+            optimizer.zero_grad()
+            detect(model, *next(batches))
+            optimizer.step()
+        with pytest.raises(dpgrad.DpgradError, match="count over the whole batch"):
+            model(*next(batches))
+
+
+def test_count_over_the_batch_is_reported_if_the_model_cannot_be_repeated():
+    model = by_objects(lambda losses, weights, counts: losses.sum() / sum(counts) + random.random())
+    _, (remark,) = step_on_all(model, detect, scenes()[1:4], as_lists)
+    assert "cannot be compared" in remark
+
+
 def test_detector_that_pads_to_the_largest_image_is_refused():
     with pytest.raises(dpgrad.DpgradError, match="pad to a fixed size"):
         first_step(detector(each_by_its_count), scenes(sides=(4, 4, 6, 5))[:5])
@@ -239,3 +377,18 @@ def test_torchvisions_retinanet_is_reported_on_images_of_different_sizes():
 def test_torchvisions_detectors_with_a_pooled_count_are_refused(name):
     with pytest.raises(dpgrad.DpgradError, match=r"count over the whole batch.*max_physical_batch_size=1"):
         first_step(torchvision_detector(name), photographs()[:7])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["FCOS", "SSD"])
+def test_two_images_pass_a_pooled_count_only_if_they_add_the_same_to_it(name):
+    model, records, outcomes = torchvision_detector(name), photographs(), set()
+    for pair in combinations([record for record in records[:8] if len(record[1]["boxes"])], 2):
+        try:
+            both, _ = step_on_all(model, detect, pair, as_lists)
+        except dpgrad.DpgradError:
+            outcomes.add("refused")
+        else:
+            outcomes.add("exact")
+            torch.testing.assert_close(both, sum(step_on_all(model, detect, [each], as_lists)[0] for each in pair))
+    assert "refused" in outcomes

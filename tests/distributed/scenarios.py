@@ -151,6 +151,20 @@ def sum_equals_one_record_autograd(wrap, folder):
         assert run.engine.accountant.history == [(0.0, 1.0, 2)]
 
 
+@scenario(wrappers={"ddp": DistributedDataParallel})
+def chunks_of_each_ranks_records_give_the_same_sum(wrap, folder):
+    model, batch = problem()
+    bound, expected = reference(model, batch)
+    run = Run(wrap(model), batch, max_grad_norm=bound)
+    ids, labels = next(iter(run.loader))
+    chunks = list(zip(ids.split(2), labels.split(2), strict=True))
+    for chunk in chunks:
+        (classify(run.model, *chunk) / len(chunks)).backward()
+    run.optimizer.step()
+    assert_same(run.grads(), expected)
+    assert not run.engine.ledger.broken
+
+
 @scenario(wrappers={"fsdp": lambda model: sharded(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16))})
 def narrow_gathered_parameters_give_the_sum_to_their_precision(wrap, folder):
     model, batch = problem()

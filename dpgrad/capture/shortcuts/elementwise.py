@@ -24,6 +24,7 @@ from dpgrad.capture.shortcuts.operands import (
 )
 from dpgrad.capture.taps import spread
 from dpgrad.tracing.factors import UNSCALED, Terms, merged, multiplied, scaled
+from dpgrad.tracing.scales import note_scale
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.tags import Batch
 
@@ -109,6 +110,7 @@ def _with_number(func: Any, x: Tensor, rows: PlainRows, number: float) -> Tensor
     terms = terms_in(x)
     if func not in _SUMS:
         terms = scaled(terms, number, power=-1 if func in _QUOTIENTS else 1)
+        note_scale(x, None, number, divides=func in _QUOTIENTS)
     return _finish(func, x, number, rows, terms)
 
 
@@ -149,6 +151,7 @@ def _with_shared(func: Any, x: Tensor, rows: PlainRows, shared: Tensor, is_x_fir
     terms = UNSCALED if is_quotient and not is_x_first else terms_in(x)
     if func not in _SUMS and shared.numel() == 1:
         terms = scaled(terms, shared.detach(), power=-1 if is_quotient and is_x_first else 1)
+        note_scale(x, None, shared, divides=is_quotient and is_x_first)
     if shared.ndim > x.ndim:
         rows = rows.on(shared.ndim - from_end)
     first, second = (x, shared) if is_x_first else (shared, x)
