@@ -77,11 +77,24 @@ _STATISTIC = (
     "That is a statistic of the whole batch. Take it within each record, or use a constant from public data. "
     f"{_WRONG_AXIS} {ONE_BY_ONE_FOR_TOTALS}"
 )
+_NORM = (
+    "That is a norm over the whole batch, as in RMSE or a correlation across the records. Give it a `dim` within each "
+    f"record, and then take the mean. A correlation has no such form. {ONE_BY_ONE_FOR_TOTALS}"
+)
+_SELECTION = (
+    "That picks among the values of all records, as hard-example mining does. Pick within each record, or keep the "
+    f"terms that are above a fixed threshold. {_WRONG_AXIS} {ONE_BY_ONE_FOR_TOTALS}"
+)
+_COVARIANCE = (
+    f"That is a function of a covariance across the records, as in VICReg, Barlow Twins or CORAL. {COUPLED} "
+    "If each record has several rows, such as tokens or views, take the covariance over those."
+)
 
 _PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
 _DISTANCES = ("cdist", "pdist", "euclidean_dist")
 _SCANS = ("cumsum", "logsumexp", "logcumsumexp", "softmax")
 _STATISTICS = frozenset({"max", "min", "amax", "amin", "std", "var", "std_mean", "var_mean", "median"})
+_KEEPS_FROM_ZERO = frozenset({"clamp", "clamp_min", "maximum"})
 _DETECTION_OPERATORS = frozenset(
     f"torchvision::{name}" for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
 )
@@ -144,8 +157,11 @@ def _by_totals(call: Operation, inputs: list[Input]) -> str | None:
     totals = [given for given in inputs if isinstance(given.tag, Pooled)]
     if not totals:
         return None
-    if name == "div" and totals[-1].name == "other" and totals[-1].tag.terms is not None:  # type: ignore[union-attr]
-        return _RATIO  # It divides by a count.
+    if any(map(_is_covariance, totals)):
+        return _COVARIANCE
+    is_divisor = (name == "div" and totals[-1].name == "other") or name in _KEEPS_FROM_ZERO
+    if is_divisor and _is_count(totals[-1]):
+        return _RATIO
     if len(totals) < len(inputs):
         return _STATISTIC
     if name in ("div", "reciprocal"):
@@ -154,6 +170,16 @@ def _by_totals(call: Operation, inputs: list[Input]) -> str | None:
         return _PRODUCT
     is_root = name == "sqrt" or (name == "pow" and call.numbers == [0.5])
     return _ROOT if is_root else _AFTER_THE_MEAN
+
+
+def _is_count(total: Input) -> bool:
+    return isinstance(total.tag, Pooled) and total.tag.terms is not None
+
+
+def _is_covariance(total: Input) -> bool:
+    """Return whether `total` is a matrix product that has added up over the records, as in `z.T @ z`."""
+    is_matrix = total.tensor.ndim == 2 and min(total.tensor.shape) > 1
+    return is_matrix and isinstance(total.tag, Pooled) and total.tag.reason.startswith(("`mm`", "`bmm`"))
 
 
 def _by_rows(call: Operation, inputs: list[Input]) -> str | None:
@@ -174,6 +200,10 @@ def _by_rows(call: Operation, inputs: list[Input]) -> str | None:
         return _CONVOLUTION
     if name in _STATISTICS:
         return _STATISTIC
+    if name == "linalg_vector_norm":
+        return _NORM
+    if name == "topk":
+        return _SELECTION
     if name == "mean":  # The records have different numbers of rows.
         return _RATIO
     if name in ("roll", "flip"):

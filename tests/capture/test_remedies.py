@@ -47,6 +47,7 @@ COUPLED = [
     ("ranking", lambda model, x, y: F.softplus(model(x)[:, :1] - model(x)[:, 0]).mean()),
     ("ranking", lambda model, x, y: (model(x)[:, 0].log_softmax(0) * y).mean()),
     ("mixup", lambda model, x, y: cross_entropy(model, 0.3 * x + 0.7 * x[torch.tensor([1, 2, 3, 4, 0])], y)),
+    ("VICReg", lambda model, x, y: (model(x).T @ model(x) / len(x) - torch.eye(3)).square().sum()),
     ("mixup", lambda model, x, y: cross_entropy(model, 0.3 * x + 0.7 * x.flip(0), y)),
 ]
 
@@ -64,6 +65,9 @@ SPECIFIC = {
     "rmse as a power": (mlp, lambda model, x, y: model(x).square().mean() ** 0.5, "RMSE"),
     "batch dice": (*CASES["batch dice"], "batch Dice"),
     "masked mean": (mlp, lambda model, x, y: (model(x) * (x[:, :3] > 0)).sum() / (x[:, :3] > 0).sum(), "over a mask"),
+    "clamped count": (mlp, lambda model, x, y: model(x).sum() / (x > 0).sum().clamp(min=1), "over a mask"),
+    "norm": (mlp, lambda model, x, y: model(x).norm(), "Give it a `dim`"),
+    "hard examples": (mlp, lambda model, x, y: model(x)[:, 0].topk(2).values.mean(), "hard-example mining"),
     "router": (*CASES["auxiliary loss"], "load-balancing"),
     "logarithm of a mean": (mlp, lambda model, x, y: cross_entropy(model, x, y).log(), "take the mean last"),
     "centring": (mlp, lambda model, x, y: cross_entropy(model, x - x.mean(0), y), "statistic of the whole batch"),
@@ -83,6 +87,21 @@ def test_a_known_cause_gets_its_own_remedy_and_the_way_through(name):
     message = refusal(build(), loss)
     assert words in message and WAY_THROUGH in message and "several times as long" in message
     assert not any(wrong in message for wrong in ("TorchScript", "graphs", "convolution", "couples"))
+
+
+REMEDIES = {
+    "root or norm within each record": lambda model, x, y: model(x).norm(dim=1).mean(),
+    "ratio within each record": lambda model, x, y: (model(x).sum(1) / (x > 0).sum(1).clamp(min=1)).mean(),
+    "choice within each record": lambda model, x, y: model(x).topk(2, dim=1).values.mean(),
+    "fixed threshold": lambda model, x, y: (model(x) * (model(x) > 0.1)).mean(),
+    "covariance of a record's rows": lambda model, x, y: (model(x)[:, :, None] @ model(x)[:, None]).square().mean(),
+}
+
+
+@pytest.mark.parametrize("name", REMEDIES)
+def test_the_remedies_for_totals_are_exact(name):
+    batch = [torch.randn(5, 4, dtype=torch.float64), torch.tensor([0, 1, 2, 2, 1])]
+    assert_exact(mlp().double(), batch, REMEDIES[name])
 
 
 @pytest.mark.filterwarnings("ignore:Using a target size")
