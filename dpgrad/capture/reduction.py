@@ -96,12 +96,8 @@ class ReductionCheck:
             place = (len(terms), index, needed)
             on_host = [factor for factor in term.factors if _is_on_host(factor)]
             on_device = [factor for factor in term.factors if not _is_on_host(factor)]
-            # A factor on a device may be the one that divides by the size of the batch.
-            if (
-                batch.row_counts
-                and not (on_device and needed)
-                and self._follows_all_rows(place, on_host, needed, batch)
-            ):
+            may_divide_on_device = bool(on_device) and needed != 0
+            if batch.row_counts and not may_divide_on_device and self._follows_all_rows(place, on_host, needed, batch):
                 return _BY_ALL_ROWS
             if not on_device:
                 is_wrong = self._is_wrong(place, on_host, needed, sizes)
