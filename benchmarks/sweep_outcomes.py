@@ -54,10 +54,10 @@ def table(findings: Mapping[str, Finding]) -> str:
 
 
 def listing(findings: Mapping[str, Finding]) -> str:
-    """Return a line for each case that is not exact, grouped by outcome."""
+    """Return a line for each case that is not exact, or only with a caveat, grouped by outcome."""
     lines = []
     for outcome in Outcome:
         for name, finding in findings.items():
-            if finding.outcome is outcome and outcome is not Outcome.EXACT:
+            if finding.outcome is outcome and (outcome is not Outcome.EXACT or finding.detail):
                 lines.append(f"{outcome}: {name}: {finding.detail}")
     return "\n".join(lines)

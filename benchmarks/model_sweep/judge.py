@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,8 @@ class Job:
     #: Each tensor has the records on axis 0.
     records: Tensors
     loss: Callable[[nn.Module, Tensors], Tensor]
+    #: What had to be changed to judge it. An exact finding lists these.
+    caveats: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -56,10 +58,22 @@ def _norm(tensors: Iterable[Tensor]) -> float:
     return float(torch.stack([tensor.norm() for tensor in tensors]).double().norm())
 
 
+def _fixed(job: Job) -> nn.Module:
+    """Return the model as `ModuleValidator.fix` makes it. If it then fails on one record, freeze its batch norms."""
+    model = dpgrad.ModuleValidator.fix(job.model)
+    try:
+        with torch.no_grad():
+            job.loss(model, job.record(0))
+    except ValueError:  # A GroupNorm has a single value in each group.
+        job.caveats.append("with freeze_batch_norm=True")
+        return dpgrad.ModuleValidator.fix(job.model, freeze_batch_norm=True)
+    return model
+
+
 def _prepare(job: Job) -> None:
     """Make the model one that a user could train privately, and whose gradients can be compared."""
     if not dpgrad.ModuleValidator.is_valid(job.model.train()):
-        job.model = dpgrad.ModuleValidator.fix(job.model)
+        job.model = _fixed(job)
     with torch.no_grad():
         # A gain that starts at zero would hide the gradients of its whole branch.
         for p in _trainable(job.model).values():
@@ -135,7 +149,7 @@ def _compare(job: Job, expected: Expected) -> Finding:
         return Finding(Outcome.CRASH, describe_error(error))
     largest, name = _largest_error(found, expected.grads)
     if largest <= TOLERANCE:
-        return Finding(Outcome.REMARKED, remarks[0]) if remarks else Finding(Outcome.EXACT)
+        return Finding(Outcome.REMARKED, remarks[0]) if remarks else Finding(Outcome.EXACT, ", ".join(job.caveats))
     outcome = Outcome.REPORTED if remarks else Outcome.SILENTLY_WRONG
     return Finding(outcome, " ".join([f"{name} is off by {largest:.1e}.", *remarks]))
 
@@ -151,6 +165,7 @@ def judge(builders: Iterable[Callable[[], Job]], before_private_step: Callable[[
                 _prepare(job)
                 if _draws_random_numbers(job):
                     job.model.eval()
+                    job.caveats.append("in eval mode")
                     if _draws_random_numbers(job):
                         raise ValueError("it draws random numbers even in eval mode")
                 expected = _expected(job)
@@ -175,4 +190,7 @@ def _judge_in_float64(job: Job, in_float32: Finding) -> Finding:
         expected = _expected(job)
     except Exception:  # The model does not run in float64.
         return in_float32
-    return _compare(job, expected)
+    job.caveats.append(f"only in float64 (in float32, {in_float32.detail})")
+    in_float64 = _compare(job, expected)
+    # A refusal in float64 does not show that the error in float32 was rounding.
+    return in_float32 if in_float64.outcome is Outcome.REFUSED else in_float64

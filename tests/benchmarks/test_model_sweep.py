@@ -47,6 +47,21 @@ def test_each_outcome_is_recognised(outcome):
     assert judge([builder(KNOWN[outcome])]).outcome is outcome
 
 
+def test_a_model_that_fix_breaks_is_judged_with_frozen_batch_norms():
+    def build():
+        model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4))
+        return Job(model, {"x": torch.randn(3, 2, 1, 1)}, lambda model, batch: model(batch["x"]).square().mean())
+
+    assert judge([build]) == (Outcome.EXACT, "with freeze_batch_norm=True")
+
+
+def test_a_refusal_in_float64_does_not_hide_a_wrong_result():
+    def wrong_or_refused(h):
+        return h + (len(h) if h.dtype is torch.float32 else h.mean(0))
+
+    assert judge([builder(wrong_or_refused)]).outcome is Outcome.SILENTLY_WRONG
+
+
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v32", "swin"])
 def test_a_tiny_configuration_builds_and_is_exact(model_type):
     pytest.importorskip("transformers")
