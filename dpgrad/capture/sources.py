@@ -354,6 +354,8 @@ def find_source(tensor: Tensor) -> Source | None:
         source = _computed_source(tensor, through_empty=True)
         if source is not None and not source.tapped:
             return source
+    if not tensor.numel():
+        return None  # If it is one piece of a `split`, its history would lead through the other pieces.
     # The sum of an empty selection is a constant, whatever lies behind it. Looking for those takes longer, so it is
     # done only if the quick search met a tap or found no source.
     return _computed_source(tensor, through_empty=False)

@@ -33,6 +33,16 @@ def _is_common(given: Input, batch: Batch) -> bool:
     return bool((entries == entries[0]).all())
 
 
+def _lines_up_with_rows(tensor: Tensor, inputs: list[Input]) -> bool:
+    """Return whether broadcasting gives different entries of `tensor` to different rows, like a table by place."""
+    for given in inputs:
+        if isinstance(given.tag, Rows) and given.tag.axis is not None:
+            axis = given.tag.axis + tensor.ndim - given.tensor.ndim
+            if axis >= 0 and tensor.shape[axis] > 1:
+                return True
+    return False
+
+
 def without_common_entries(inputs: list[Input]) -> list[Input]:
     """Return the inputs of an elementwise call, less those that only seem to bring the first record to the others."""
     all_rows = [given.tag for given in inputs if isinstance(given.tag, Rows)]
@@ -41,4 +51,4 @@ def without_common_entries(inputs: list[Input]) -> list[Input]:
     batch = next((rows.batch for rows in all_rows if rows.batch.part_of is None and not rows.guess), None)
     if batch is None:
         return inputs
-    return [given for given in inputs if not _is_common(given, batch)]
+    return [given for given in inputs if _lines_up_with_rows(given.tensor, inputs) or not _is_common(given, batch)]

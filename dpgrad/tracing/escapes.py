@@ -143,7 +143,7 @@ def note_coming_back(tensors: Iterable[Tensor]) -> None:
     scope = current.scope
     if scope is None or not scope.left_in_bulk or scope.came_back is not None:
         return
-    if any(map(is_imported, tensors)):
+    if any(tensor.numel() and is_imported(tensor) for tensor in tensors):
         scope.came_back = where()
 
 

@@ -42,6 +42,27 @@ class Location(NamedTuple):
     held: range | None
 
 
+class Pieces(NamedTuple):
+    """The pieces into which a storage's sorted rows have been split, one for each key: see `sorted_splits.py`."""
+
+    #: The storage's tag when it was split. Once that is replaced, as by a write, the pieces no longer count.
+    stored: Periodic
+    row_bytes: int
+    row_count: int
+    #: The rows of each piece, by its places among all rows.
+    rows: dict[range, Rows]
+
+    def rows_of(self, view: Tensor) -> Rows | None:
+        """Return the rows of a view of the storage, if it holds one whole piece."""
+        location = locate(*view_of(view), self.row_bytes, self.row_count)
+        if location is None or location.held is None or location.inner != 1:
+            return None
+        rows = self.rows.get(location.held)
+        if rows is None or rows.axis is None or location.axis is None:
+            return rows
+        return rows.on(location.axis)
+
+
 def view_of(tensor: Tensor) -> View:
     """Return the sizes, strides, offset and element size of `tensor`."""
     return View(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.element_size())

@@ -50,6 +50,11 @@ def note_sort(rows: Rows, sorted_keys: Tensor, order: Tensor, owners: Tensor) ->
     _sorts.setdefault(rows.batch, deque(maxlen=_REMEMBERED)).appendleft(sort)
 
 
+def has_sorts(batch: Batch) -> bool:
+    """Return whether any keys from `batch` have been sorted."""
+    return batch in _sorts
+
+
 def sorts_of(batch: Batch, length: int) -> Iterator[Sort]:
     """Yield the remembered sorts of `length` keys from `batch`, the latest first."""
     return (sort for sort in _sorts.get(batch, ()) if len(sort.order) == length)

@@ -16,6 +16,7 @@ from dpgrad.tracing.tags import Batch, Mixed, Pooled, Rows, Tag, leading_rows
 
 TAG_KEY = "_dpgrad_tag"
 LOST_GUESS_KEY = "_dpgrad_lost_guess"
+PIECES_KEY = "_dpgrad_pieces"
 
 #: The tag of a view in which no axis tells the records apart, though its storage has rows. Compare with `is`.
 SCRAMBLED = Mixed("a view, reshape or slice cuts across the records' rows")
@@ -57,6 +58,10 @@ def _view_tag(tensor: Tensor, stored: Periodic) -> Tag | None:
     location = locate(
         tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.element_size(), stored.step, rows.slots
     )
+    if location is None or location.held is not None:
+        pieces = notes_on(tensor).get(PIECES_KEY)
+        if pieces is not None and pieces.stored is stored and (piece := pieces.rows_of(tensor)) is not None:
+            return piece.doubted(rows.doubt)
     if location is not None:
         axis, inner, held = location
         if held is None:  # The view holds every record.

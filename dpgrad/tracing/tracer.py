@@ -33,6 +33,7 @@ from dpgrad.tracing.origins import Origin, note_imported, set_origin
 from dpgrad.tracing.output_notes import note_unwritten, prepare_writes, store_declared_tag, store_origin, store_tag
 from dpgrad.tracing.propagation import output_tag
 from dpgrad.tracing.scope import current, drawn_batch, in_custom_function, note_work_on, where
+from dpgrad.tracing.sorted_splits import note_split
 from dpgrad.tracing.state_writes import count_write
 from dpgrad.tracing.storage import (
     add_doubt,
@@ -107,6 +108,8 @@ class Tracer(TorchDispatchMode):
                     _tag_import_of_lone_record(result)
                 elif args and isinstance(args[0], Tensor) and args[0].layout is not torch.strided:
                     _tag_sparse_parts(args[0], result)
+                elif operator.name == "split_with_sizes" and current.scope is not None:
+                    note_split(*args, **kwargs)
                 else:
                     note_filled(operator.name, result)
                 written = [args[0]] if operator.written else []

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
 
 import dpgrad
 from tests.loops import train
@@ -101,6 +102,22 @@ def on_some_tokens(model, tokens, keys, gates):
     return out
 
 
+def looping(sizes=lambda keys: torch.bincount(keys, minlength=EXPERTS).tolist(), capacity=None):
+    """Return experts that split the sorted rows into pieces of `sizes`, and take one piece at a time."""
+
+    def experts(model, tokens, keys, gates):
+        order = keys.flatten().argsort(stable=True)
+        pieces = tokens[order // model.top].split(sizes(keys.flatten()))
+        results = []
+        for expert, piece in enumerate(pieces):
+            served = (piece[:capacity] @ model.weight[expert]).tanh()
+            results.append(F.pad(served, (0, 0, 0, len(piece) - len(served))))
+        rows = torch.cat(results)
+        return torch.zeros_like(tokens).index_add(0, order // model.top, rows * gates.flatten()[order, None])
+
+    return experts
+
+
 def twice(model, tokens, keys, gates):
     return sorting()(model, sorting()(model, tokens, keys, gates), (keys + 1) % EXPERTS, gates)
 
@@ -124,6 +141,7 @@ STYLES = {
     "assignment": assigned_back,
     "some tokens": on_some_tokens,
     "used twice": twice,
+    "split by counts": looping(),
     "one expert gets all": lambda model, tokens, keys, gates: sorting()(model, tokens, keys * 0 + 1, gates),
     "checkpoint": checkpointed(reentrant=False),
     "reentrant checkpoint": checkpointed(reentrant=True),
@@ -157,6 +175,20 @@ def test_poisson_draws_match_one_record_autograd(style):
 @pytest.mark.parametrize("count", [1, 2, EXPERTS, TOKENS])
 def test_any_number_of_records_and_of_choices_is_exact(count, top):
     assert_exact(mixture(sorting(), top=top), records(count))
+
+
+@pytest.mark.parametrize("keys", [[0, 1, 2], [0, 0, 3], [2, 2, 2], [3, 0, 3]], ids=str)
+@pytest.mark.parametrize("last_tokens", [0, 1], ids=["whole records", "cut inside records"])
+def test_a_split_by_counts_is_exact_even_if_the_records_are_sorted_already(keys, last_tokens):
+    def take_keys_from_input(model, args):
+        model.keys = args[0][:, :, 0].reshape(-1, 1).long()
+
+    (x,) = records(3)
+    x[:, :, 0] = torch.tensor(keys)[:, None]
+    x[-1, TOKENS - last_tokens :, 0] = EXPERTS - 1
+    model = mixture(lambda model, tokens, keys, gates: looping()(model, tokens, model.keys, gates), top=1)
+    model.register_forward_pre_hook(take_keys_from_input)
+    assert_exact(model, [x])
 
 
 @pytest.mark.parametrize("options", [{"max_physical_batch_size": 2}, {"pad_to_multiple_of": 4}], ids=str)
@@ -268,6 +300,11 @@ MIXING = {
     "counts cut to a capacity": sorting(offsets=cut_to_capacity),
     "equal shares of the sorted rows": sorting(offsets=equal_shares),
     "offsets that are constant": sorting(offsets=lambda keys: torch.arange(1, EXPERTS + 1) * len(keys) // EXPERTS),
+    "a split into equal shares": looping(lambda keys: [len(keys) // EXPERTS] * EXPERTS),
+    "a split that skips idle experts": lambda model, tokens, keys, gates: looping(
+        lambda keys: keys.unique(return_counts=True)[1].tolist()
+    )(model, tokens, keys.clamp(min=1), gates),
+    "pieces cut to a capacity": looping(capacity=4),
     "keys from the batch's mean": balanced,
     "an auxiliary loss": with_auxiliary_loss,
     "rows that were not sorted": not_sorted,
@@ -281,10 +318,10 @@ def test_experts_that_mix_records_are_refused_with_the_way_through(name):
         private_grads(mixture(MIXING[name]), squared_error, records(4), 1.0)
 
 
-def test_keys_that_depend_on_a_records_place_are_reported():
+@pytest.mark.parametrize("experts", [sorting(), looping()], ids=["grouped", "split"])
+def test_keys_that_depend_on_a_records_place_are_reported(experts):
     def by_place(model, tokens, keys, gates):
-        sorted_keys, order = ((keys[:, 0] + torch.arange(len(keys)) // TOKENS) % EXPERTS).sort()
-        return grouped(model, tokens[order], sorted_keys)[order.argsort()]
+        return experts(model, tokens, (keys + torch.arange(len(keys))[:, None] // TOKENS) % EXPERTS, gates)
 
     with pytest.warns(dpgrad.PrivacyWarning, match="place or rank"):
         private_grads(mixture(by_place), squared_error, records(4), 1.0)
@@ -304,6 +341,28 @@ def test_an_integer_of_the_first_record_may_serve_for_all_only_if_all_have_it():
     model.entry = TOKENS
     with pytest.raises(dpgrad.DpgradError, match="cannot be split by record"):
         private_grads(model, squared_error, records(8), 1.0)
+
+
+def test_integers_of_the_first_record_cannot_serve_as_a_table_by_place():
+    def by_place(model, tokens, keys, gates):
+        by_record = tokens.view(-1, TOKENS, WIDTH)
+        positions = by_record[:, :, 0].isfinite().cumsum(1)
+        return by_record * positions[0, : len(by_record), None, None]
+
+    with pytest.raises(dpgrad.DpgradError, match="cannot be split by record"):
+        private_grads(mixture(by_place), squared_error, records(4), 1.0)
+
+
+def test_verify_step_finds_an_order_from_the_whole_batch_that_changes_what_a_records_rows_meet():
+    def reordered_within_records(model, tokens, keys, gates):
+        order = (tokens[:, 0] - tokens[:, 0].mean()).abs().argsort()
+        return tokens + tokens[order[(order // TOKENS).argsort(stable=True)]]
+
+    loader = DataLoader(TensorDataset(*records(8)), batch_size=4)
+    with pytest.raises(dpgrad.DpgradError, match="other records' gradients"):
+        dpgrad.verify_step(
+            mixture(reordered_within_records), loader, lambda model, batch: squared_error(model, *batch).backward()
+        )
 
 
 # --- transformers ---
@@ -334,6 +393,14 @@ def test_transformers_experts_are_exact(name, implementation, monkeypatch):
     if implementation == "fallback":
         monkeypatch.setattr("transformers.integrations.moe._can_use_grouped_mm", lambda *operands: False)
     assert_exact_on_draws(model, texts(8), own_loss)
+
+
+def test_jetmoe_is_exact():
+    """It splits its sorted tokens by their counts, for its experts of attention too."""
+    hf = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = hf.JetMoeConfig(initializer_range=0.3, num_key_value_heads=1, kv_channels=8, **SMALL)
+    assert_exact_on_draws(hf.JetMoeForCausalLM(config), texts(8), own_loss)
 
 
 def test_lora_on_the_experts_is_exact():

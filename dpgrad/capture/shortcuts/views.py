@@ -19,6 +19,7 @@ from dpgrad.capture.traced_tensors import Traced
 from dpgrad.tracing.known_values import may_give_known_result
 from dpgrad.tracing.origins import origin_of
 from dpgrad.tracing.periodic_rows import Periodic
+from dpgrad.tracing.sorts import has_sorts
 from dpgrad.tracing.storage import TAG_KEY
 from dpgrad.tracing.tags import Batch
 
@@ -55,6 +56,12 @@ def _view(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def _index(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _view(batch, func, args, kwargs) if _is_basic_index(args[1]) else None
+
+
+def _split(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """After a sort, the tracer must see whether the sizes are the counts of its keys."""
+    has_one_size = len(args) > 1 and type(args[1]) is int
+    return _view(batch, func, args, kwargs) if has_one_size or not has_sorts(batch) else None
 
 
 def _view_or_copy(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -115,7 +122,7 @@ def _convert_like(batch: Batch, func: Any, args: tuple[Any, ...], kwargs: dict[s
 
 
 _VIEW_NAMES = ("transpose", "t", "permute", "movedim", "unsqueeze", "squeeze", "unflatten", "narrow", "select")
-_SPLIT_NAMES = ("split", "chunk", "unbind")
+_SPLIT_NAMES = ("chunk", "unbind")
 _COPY_NAMES = ("reshape", "flatten", "clone")
 _CONVERSION_NAMES = ("float", "double", "half", "bfloat16", "long", "bool")
 
@@ -124,6 +131,7 @@ VIEW_SHORTCUTS: dict[Any, Shortcut] = {
     **dict.fromkeys((Tensor.view, Tensor.expand), _view),
     **dict.fromkeys((Tensor.T.__get__, Tensor.mT.__get__), _view),  # type: ignore[attr-defined]
     Tensor.__getitem__: _index,
+    **dict.fromkeys((torch.split, Tensor.split), _split),
     **{getattr(owner, name): _view_or_copy for owner in (torch, Tensor) for name in _COPY_NAMES},
     **{getattr(Tensor, name): _view_or_copy for name in _CONVERSION_NAMES},
     Tensor.to: _to,
