@@ -15,7 +15,7 @@ from torch import Tensor
 from dpgrad.tracing.escapes import may_have_come_back, reader_of
 from dpgrad.tracing.factors import terms_of
 from dpgrad.tracing.grouped_products import GROUPED_PRODUCTS
-from dpgrad.tracing.hit_places import computes_with_places
+from dpgrad.tracing.hit_places import follow_places
 from dpgrad.tracing.likeness import difference
 from dpgrad.tracing.operation import Constant, Input, Operation
 from dpgrad.tracing.origins import has_drawn_numbers, reads_values
@@ -98,7 +98,7 @@ def doubt_about(
     scope = current.scope
     if scope is not None and scope.doubt:
         return scope.doubt
-    if computes_with_places(inputs, out):
+    if follow_places(call, inputs, out):
         return _ByPlace(f"`{call.operator.name}` in {where()} computes with places in the batch that `nonzero` gave")
 
     parts = [given.tag.batch for given in inputs if isinstance(given.tag, Rows) and given.tag.batch.part_of]

@@ -84,6 +84,7 @@ SEPARABLE = COPIES | {
     "a segment for each record, by offsets": by_summed_counts,
     "segments of a record's own": lambda h: torch.segment_reduce(h.flatten(0, 1), "sum", lengths=own_cuts(h).flatten()),
     "segments along a later axis": lambda h: torch.segment_reduce(h, "sum", lengths=own_cuts(h), axis=1),
+    "the hits, converted whole": lambda h: ((h > 0).nonzero().double() / 4)[:, 1] + h[h > 0],
     "the hits' places within a record": lambda h: (h > 0).nonzero()[:, 1].double() + h[h > 0],
 }
 MIXING = {
@@ -107,6 +108,7 @@ MIXING = {
 }
 BY_PLACE = {
     "a table under the records": lambda h: torch.select_scatter(TABLE, h[:, 0], 1, 1),
+    "the hits' places, converted with the rest": lambda h: ((h > 0).nonzero().double() / 4)[:, 0] + h[h > 0],
     "the hits' places in the batch": lambda h: (h > 0).nonzero()[:, 0].double() + h[h > 0],
     "all the hits' coordinates": lambda h: torch.argwhere(h > 0) * h[h > 0][:, None],
 }
