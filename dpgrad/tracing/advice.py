@@ -33,6 +33,10 @@ _KEPT = (
     "The values come from different batches, as with a queue of negatives or a hidden state that is carried over. "
     "Compute each step's loss from its own records alone, and take shared negatives from public data."
 )
+_WITH_OTHER_ROWS = (
+    "That puts rows of no record, such as a GAN's fakes, among the records' own. Call the model on the records and on "
+    "those rows separately, and add the two mean losses."
+)
 _BROADCAST = (
     "The predictions and the targets have different shapes, such as [B, 1] and [B], so each prediction is compared "
     "with every record's target. Give them the same shape."
@@ -196,6 +200,8 @@ def _by_rows(call: Operation, inputs: list[Input]) -> str | None:
         return _ATTENTION
     if name in _PRODUCTS and len(with_rows) > 1 and _are_rows_of_matrices(inputs):
         return _PAIRWISE
+    if name == "cat" and current.scope is None and len(inputs) < len(call.get("tensors")):
+        return _WITH_OTHER_ROWS
     if name == "convolution":
         return _CONVOLUTION
     if name in _STATISTICS:

@@ -1,34 +1,63 @@
-"""Calls in which the results of a public pass meet drawn records, as in `users @ negatives.T`.
+"""Calls in which the results of a public pass meet drawn records, as in `users @ negatives.T`, or each other.
 
 Those results have the rows of another batch, so the call would seem to mix records. They depend on parameters and
 public data alone, so they are made sources instead. Each record's gradient is pulled back through the pass's taps.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from dpgrad._base.containers import find_tensors, map_tensors, substitute, tensors_in
+from dpgrad._base.torch_private import version_of
 from dpgrad.capture.call import is_in_place
 from dpgrad.capture.guesses import refuse_ordinary_gradient
 from dpgrad.capture.shared.public_passes import PublicPass, is_drawn
 from dpgrad.capture.shared.row_prints import PRIVATE_ROWS, USE_PUBLIC_ROWS
 from dpgrad.capture.sources import UntraceableError, find_source
-from dpgrad.tracing.storage import add_doubt, set_tag, tag_of
-from dpgrad.tracing.tags import Mixed, Rows, is_private
+from dpgrad.tracing.scope import current
+from dpgrad.tracing.storage import add_doubt, notes_on, set_tag, tag_of
+from dpgrad.tracing.tags import Mixed, Pooled, Rows, is_private
 from dpgrad.tracing.tracer import untraced
 
+_TOTAL_KEY = "_dpgrad_public_total"
 
-def _shared_passes(tensors: list[Tensor]) -> dict[int, PublicPass]:
-    """Return the shared pass whose rows each of `tensors` has, by `id`. It is empty unless another has drawn rows."""
-    passes = {}
-    for tensor in tensors:
-        rows = tag_of(tensor)
-        public = rows.batch.public if isinstance(rows, Rows) and not rows.guess else None
-        if public is not None and public.can_be_shared():
-            passes[id(tensor)] = public
+
+class _PublicTotal(NamedTuple):
+    """The note on a total that was computed from one public pass alone. It holds until the total is written to."""
+
+    public: PublicPass
+    tag: Pooled
+    version: int
+
+
+def _pass_of(tensor: Tensor) -> PublicPass | None:
+    """Return the public pass whose rows `tensor` has or adds up, if that may be shared."""
+    tag = tag_of(tensor)
+    public = None
+    if isinstance(tag, Rows) and not tag.guess:
+        public = tag.batch.public
+    elif isinstance(tag, Pooled):
+        note = notes_on(tensor).get(_TOTAL_KEY)
+        if note is not None and note.tag is tag and note.version == version_of(tensor):
+            public = note.public
+    return public if public is not None and public.can_be_shared() else None
+
+
+def _passes_of(tensors: list[Tensor]) -> dict[int, PublicPass]:
+    """Return `_pass_of` each of `tensors` that has one, by `id`."""
+    return {id(tensor): public for tensor in tensors if (public := _pass_of(tensor)) is not None}
+
+
+def _rows_beside_records(tensors: list[Tensor]) -> dict[int, PublicPass]:
+    """Do `_passes_of` for those of `tensors` that have rows. It is empty unless another has drawn rows."""
+    passes = _passes_of([tensor for tensor in tensors if isinstance(tag_of(tensor), Rows)])
     return passes if passes and any(map(is_drawn, tensors)) else {}
+
+
+def _mixes(result: Any) -> bool:
+    return any(isinstance(tag_of(out), Mixed) for out in tensors_in(result))
 
 
 class _Sharing:
@@ -53,9 +82,9 @@ class _Sharing:
             if not _is_source(untagged):
                 return tensor
             refuse_ordinary_gradient(untagged)  # The pass's taps would take a record's gradient for a public one.
-        rows = tag_of(tensor)
-        assert isinstance(rows, Rows)
-        self.doubt = self.doubt or rows.doubt or public.take_for_public()
+        tag = tag_of(tensor)
+        assert isinstance(tag, (Rows, Pooled))
+        self.doubt = self.doubt or tag.doubt or public.take_for_public()
         return untagged
 
 
@@ -69,10 +98,13 @@ def _is_source(tensor: Tensor) -> bool:
 def call_with_public_rows(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], make: Callable[..., Any]) -> Any:
     """Return `make(args, kwargs)`, with sources in place of the results of shared passes.
 
-    Return NotImplemented, without making the call, unless such results meet drawn records in it.
+    Return NotImplemented, without making the call, if there can be no need for that.
     """
-    passes = _shared_passes(tensors_in((*args, *kwargs.values())))
+    tensors = tensors_in((*args, *kwargs.values()))
+    passes = _rows_beside_records(tensors)
     writes = is_in_place(func)
+    if not passes and not writes and current.scope is None:
+        return _call_on_public_values(tensors, args, kwargs, make)
     if not passes or (writes and id(args[0]) in passes):
         return NotImplemented
 
@@ -81,7 +113,7 @@ def call_with_public_rows(func: Any, args: tuple[Any, ...], kwargs: dict[str, An
         # There is a row for each record, so the call may line them up, as `D(x) - D(fakes)` does.
         paired_before = drawn.paired_counts
         result = make(args, kwargs)
-        if writes or not any(isinstance(tag_of(out), Mixed) for out in tensors_in(result)):
+        if writes or not _mixes(result):
             return result
         drawn.paired_counts = paired_before
 
@@ -95,8 +127,47 @@ def call_with_public_rows(func: Any, args: tuple[Any, ...], kwargs: dict[str, An
     return result
 
 
+def _call_on_public_values(
+    tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], make: Callable[..., Any]
+) -> Any:
+    """Do `call_with_public_rows` for a call in the training loop in which no public rows meet drawn ones.
+
+    Public rows keep their tags for as long as they can, so that their loss may have a backward pass of its own. They
+    become sources only where they would seem to mix records, as in `scores.mean(0).square()`.
+    """
+    passes = _passes_of(tensors)
+    if not passes:
+        return NotImplemented
+    result = make(args, kwargs)
+    if not _mixes(result):
+        _note_public_totals(tensors_in(result), tensors, passes)
+        return result
+    if _mixes(tensors) or not any(tensor.requires_grad for tensor in tensors):
+        return result
+
+    sharing = _Sharing(passes)
+    result = make(substitute(sharing, args), substitute(sharing, kwargs))
+    for out in tensors_in(result) if sharing.doubt else ():
+        if is_private(tag_of(out)):
+            add_doubt(out, sharing.doubt)
+        else:  # It has no tag that could carry the doubt.
+            set_tag(out, Mixed(f"rows meet that may not be public, since {sharing.doubt}"))
+    return result
+
+
+def _note_public_totals(outputs: list[Tensor], inputs: list[Tensor], passes: dict[int, PublicPass]) -> None:
+    """Note the totals among a call's `outputs`, if all its `inputs` with a tag come from one of the `passes`."""
+    public = next(iter(passes.values()))
+    if any(is_private(tag_of(tensor)) and passes.get(id(tensor)) is not public for tensor in inputs):
+        return
+    for out in outputs:
+        tag = tag_of(out)
+        if isinstance(tag, Pooled) and not out.is_inference():
+            notes_on(out)[_TOTAL_KEY] = _PublicTotal(public, tag, version_of(out))
+
+
 def with_public_sources(arguments: Any) -> tuple[Any, str | None]:
     """Do the same for a model's (args, kwargs). Return them, and any doubt about the model's results."""
-    passes = _shared_passes(find_tensors(arguments))
+    passes = _rows_beside_records(find_tensors(arguments))
     sharing = _Sharing({key: public for key, public in passes.items() if public.count != public.drawn.size})
     return (map_tensors(sharing, arguments) if passes else arguments), sharing.doubt
