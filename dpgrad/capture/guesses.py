@@ -92,6 +92,11 @@ def refuse_ordinary_gradient(shared: Tensor) -> None:
     _on_ordinary_gradient(shared, _refuse_shared)
 
 
+def refuse_ordinary_public_gradient(result: Tensor) -> None:
+    """Do `refuse_ordinary_gradient` for a model's `result` on public rows that has become a source."""
+    _on_ordinary_gradient(result, _refuse_public)
+
+
 def guard_lost_guesses(untagged: list[Tensor]) -> None:
     """Report an ordinary gradient of each of a call's `untagged` tensors that lost its guess to a view or a write."""
     for tensor in untagged:
@@ -142,6 +147,14 @@ def _refuse_shared(tracked: TrackedParameter, place: str) -> None:
     tracked.refuse(
         f"{place} gives all records a tensor that is computed both from {tracked.name} and from a "
         "trainable tensor outside the private model. Make that one a parameter of the model, or detach it."
+    )
+
+
+def _refuse_public(tracked: TrackedParameter, place: str) -> None:
+    tracked.refuse(
+        f"{place} makes a term of the model's results on public rows, whose gradient for {tracked.name} does not come "
+        "from the records' loss. Add the term to that loss before backward(), and detach any trainable tensor in it "
+        "that is outside the private model."
     )
 
 

@@ -5,6 +5,7 @@ public data alone, so they are made sources instead. Each record's gradient is p
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,10 +13,12 @@ from torch import Tensor
 from dpgrad._base.containers import find_tensors, map_tensors, substitute, tensors_in
 from dpgrad._base.torch_private import version_of
 from dpgrad.capture.call import is_in_place
-from dpgrad.capture.guesses import refuse_ordinary_gradient
+from dpgrad.capture.guesses import refuse_ordinary_public_gradient
 from dpgrad.capture.shared.public_passes import PublicPass, is_drawn
 from dpgrad.capture.shared.row_prints import PRIVATE_ROWS, USE_PUBLIC_ROWS
+from dpgrad.capture.shared.term_graph import mark_public_result
 from dpgrad.capture.sources import UntraceableError, find_source
+from dpgrad.tracing.factors import terms_of
 from dpgrad.tracing.scope import current
 from dpgrad.tracing.storage import add_doubt, notes_on, set_tag, tag_of
 from dpgrad.tracing.tags import Mixed, Pooled, Rows, is_private
@@ -63,8 +66,10 @@ def _mixes(result: Any) -> bool:
 class _Sharing:
     """Replaces the results of shared `passes` by sources."""
 
-    def __init__(self, passes: dict[int, PublicPass]) -> None:
+    def __init__(self, passes: dict[int, PublicPass], is_without_records: bool = False) -> None:
         self._passes = passes
+        #: Whether the call has no drawn rows among its arguments.
+        self._is_without_records = is_without_records
         #: The first doubt about a tensor that has been replaced.
         self.doubt: str | None = None
 
@@ -81,7 +86,10 @@ class _Sharing:
         if untagged.requires_grad:
             if not _is_source(untagged):
                 return tensor
-            refuse_ordinary_gradient(untagged)  # The pass's taps would take a record's gradient for a public one.
+            mark_public_result(untagged, terms_of(tensor))
+            # The pass's taps would take a record's gradient for a public one. An empty draw's loss has none.
+            if public.drawn.size or not self._is_without_records:
+                refuse_ordinary_public_gradient(untagged)
         tag = tag_of(tensor)
         assert isinstance(tag, (Rows, Pooled))
         self.doubt = self.doubt or tag.doubt or public.take_for_public()
@@ -138,6 +146,8 @@ def _call_on_public_values(
     passes = _passes_of(tensors)
     if not passes:
         return NotImplemented
+    for first, second in pairwise(passes.values()):
+        first.meet(second)
     result = make(args, kwargs)
     if not _mixes(result):
         _note_public_totals(tensors_in(result), tensors, passes)
@@ -145,7 +155,7 @@ def _call_on_public_values(
     if _mixes(tensors) or not any(tensor.requires_grad for tensor in tensors):
         return result
 
-    sharing = _Sharing(passes)
+    sharing = _Sharing(passes, is_without_records=not any(map(is_drawn, tensors)))
     result = make(substitute(sharing, args), substitute(sharing, kwargs))
     for out in tensors_in(result) if sharing.doubt else ():
         if is_private(tag_of(out)):

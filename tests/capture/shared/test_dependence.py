@@ -120,7 +120,12 @@ REPORTED = {
 }
 
 
-@pytest.mark.parametrize("name", REPORTED)
+SLOW = {"fakes over a selection", "size inside", "count of conditions", "size in a learned factor", "earlier ids"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] if name in SLOW else []) for name in REPORTED]
+)
 def test_term_that_python_computes_from_the_draw_is_reported(name):
     body, message = REPORTED[name]
     assert any(message in remark for remark in remarks_of(Net(), dataset(), body, epochs=4))
@@ -154,6 +159,15 @@ HARMLESS = {
 @pytest.mark.parametrize("name", HARMLESS)
 def test_chance_casts_no_doubt_on_a_term(name):
     assert remarks_of(Net(), dataset(), HARMLESS[name]) == []
+
+
+def test_schedule_that_changes_between_draws_as_the_pieces_do_is_no_fault():
+    def body(m, x, y, c):
+        m.weight = vars(m).get("weight", 0.001) * (1.5 if (vars(m).get("size"), len(x)) == (2, 3) else 1)
+        m.size = len(x)
+        (mse(m, x, y) + m.weight * m.log_sigma).backward()
+
+    assert remarks_of(Net(), dataset(), body, max_physical_batch_size=3) == []
 
 
 def test_learned_factor_may_hold_the_division_of_the_mean():
