@@ -163,11 +163,13 @@ def test_chance_casts_no_doubt_on_a_term(name):
 
 def test_schedule_that_changes_between_draws_as_the_pieces_do_is_no_fault():
     def body(m, x, y, c):
-        m.weight = vars(m).get("weight", 0.001) * (1.5 if (vars(m).get("size"), len(x)) == (2, 3) else 1)
-        m.size = len(x)
-        (mse(m, x, y) + m.weight * m.log_sigma).backward()
+        sizes.append(len(x))
+        has_grown = (3, 2, 3) in zip(sizes, sizes[1:], sizes[2:], strict=False)
+        (mse(m, x, y) + (0.003 if has_grown else 0.002) * m.log_sigma).backward()
 
+    sizes = []
     assert remarks_of(Net(), dataset(), body, max_physical_batch_size=3) == []
+    assert (3, 2, 3) in zip(sizes, sizes[1:], sizes[2:], strict=False), sizes
 
 
 def test_learned_factor_may_hold_the_division_of_the_mean():
