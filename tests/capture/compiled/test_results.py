@@ -91,8 +91,6 @@ def test_result_with_guessed_rows_may_be_used_across_them(compiler):
     assert_exact(Lambda(with_positions, a=nn.Linear(4, 4), table=nn.Embedding(2, 4)).double(), [reals(5, 4)], loss)
 
 
-def test_total_of_guessed_rows_is_refused_as_in_eager_mode(compiler):
+def test_mean_of_guessed_rows_is_a_shared_term_as_in_eager_mode(compiler):
     model = Lambda(lambda m, x: m.a(x).mean() + m.token.expand(x.size(0), -1).mean(), a=nn.Linear(4, 4), token=(1, 4))
-    model, _, loader = privatize(model.double(), [reals(5, 4)])
-    with pytest.raises(DpgradError, match="cannot be split by record"):
-        model(*next(iter(loader))).backward()
+    assert_exact(model.double(), [reals(5, 4)], lambda model, x: model(x))
