@@ -81,8 +81,14 @@ def _view_tag(tensor: Tensor, stored: Periodic) -> Tag | None:
 
 
 def _record_that_starts(rows: Rows, held: range) -> int | None:
-    """Return the record whose first rows are the slots `held` of a joined batch, as after `x.split(lengths)`."""
-    if rows.owners is None or rows.guess or rows.batch.row_counts is None or held.step != 1:
+    """Return the record whose first rows are the slots `held`, as after `x.split(lengths)`.
+
+    The rows must be those of a joined batch, or of a list of records that has been concatenated.
+    """
+    if rows.owners is None or rows.guess or held.step != 1:
+        return None
+    whole = rows.batch.whole
+    if rows.batch.row_counts is None and len(whole.parts) < whole.size:
         return None
     owners = rows.owners.numpy()  # Unlike torch's operators, NumPy's are never traced.
     record = owners[held.start]

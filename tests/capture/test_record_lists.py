@@ -50,7 +50,13 @@ def padded(m, texts, labels):
     return F.cross_entropy(m.head(states.sum(1)), torch.stack(labels))
 
 
+def joined_and_split(m, texts, labels):
+    states = m.words(torch.cat(list(texts))).tanh().split([len(ids) for ids in texts])
+    return F.cross_entropy(torch.stack([own.mean(0) for own in states]), torch.stack(labels))
+
+
 LISTS_INSIDE = {
+    "joined and split": joined_and_split,
     "stacked": lambda m, texts, y: F.cross_entropy(torch.stack([encode(m, ids) for ids in texts]), torch.stack(y)),
     "own losses": own_losses,
     "padded": padded,
@@ -68,6 +74,15 @@ def test_model_that_loops_over_a_ragged_list_is_exact(name, in_chunks):
             (model(chunk, labels[start : start + 3]) * len(chunk) / len(texts)).backward()
 
     assert_exact_on_parts(text_model(LISTS_INSIDE[name]), step, sequences(), as_lists)
+
+
+def test_list_that_is_joined_and_split_at_other_places_is_refused():
+    def forward(m, texts, labels):
+        states = m.words(torch.cat(list(texts))).split([len(ids) for ids in reversed(texts)])
+        return {"loss": torch.stack([own.mean(0).square().sum() for own in states]).mean()}
+
+    with pytest.raises(dpgrad.DpgradError, match="cuts across"):
+        step_on_all(text_model(forward), detect, sequences()[:3], as_lists)
 
 
 def test_model_that_needs_its_list_sorted_gets_no_remark():
