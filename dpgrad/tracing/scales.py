@@ -40,7 +40,8 @@ def note_scales_of(call: Operation, inputs: list[Input], constants: list[Constan
     if name not in ("mul", "div") or len(inputs) != 1 or not is_private(inputs[0].tag):
         return
     given = inputs[0]
-    for number in (*call.numbers, *(constant.tensor for constant in constants)):
+    numbers: list[float | Tensor] = [*call.numbers, *(constant.tensor for constant in constants)]
+    for number in numbers:
         note_scale(given.tensor, given.tag, number, divides=name == "div" and given.name == "self")
 
 
