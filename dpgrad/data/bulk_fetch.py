@@ -108,6 +108,17 @@ class _CheckedFetch:
         self._fetches_records: bool | None = None
 
     def __call__(self, indices: list[int]) -> Checked:
+        if not self._finds_order:
+            return self._fetch_in_order(indices)
+        # Many readers sort their indices. If they also augment, only sorted indices let each row be followed.
+        order = sorted(range(len(indices)), key=lambda place: _innermost_index(self._dataset, indices[place]))
+        batch = self._fetch_in_order([indices[place] for place in order])
+        if order == list(range(len(indices))):
+            return batch
+        return batch._replace(places=order if batch.places is None else [order[place] for place in batch.places])
+
+    def _fetch_in_order(self, indices: list[int]) -> Checked:
+        """Return the batch that the dataset and the collate function make of `indices`, given in this order."""
         if self._fetches_records is None:
             self._fetches_records = fetches_records(self._dataset, indices[0])
         if not self._fetches_records:
@@ -126,6 +137,14 @@ class _CheckedFetch:
             first_finding = next(iter(fetched.findings.values()))
             batch.findings[EVERY_PART] = Finding(first_finding.reason)
         return batch
+
+
+def _innermost_index(dataset: Any, index: int) -> int:
+    """Return the index that `index` stands for in the dataset inside any number of `Subset`s."""
+    while type(dataset) is Subset:
+        index = int(dataset.indices[index])
+        dataset = dataset.dataset
+    return index
 
 
 def _look_alike(records: list[Any], indices: list[int]) -> bool:

@@ -4,9 +4,10 @@ import random
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Subset, default_collate
 
 from dpgrad import DpgradError
+from dpgrad.data.bulk_fetch import in_bulk
 from dpgrad.data.collate_check.check import CheckedCollate
 from dpgrad.data.collate_check.replays import groups_of
 from tests.oracle import charging
@@ -39,8 +40,14 @@ def without_some(rows):
 class ReadsInOrder(list):
     """Sorts the indices of a batch, as a reader of HDF5 files must."""
 
+    descending = False
+
     def __getitems__(self, indices):
-        return [self[index] for index in sorted(indices)]
+        return [self[index] for index in sorted(indices, reverse=self.descending)]
+
+
+class ReadsBackwards(ReadsInOrder):
+    descending = True
 
 
 @pytest.mark.parametrize(
@@ -54,6 +61,7 @@ class ReadsInOrder(list):
         (list, without_some, {}),
         (ReadsInOrder, default_collate, {}),
         (ReadsInOrder, by_value, {}),
+        (ReadsBackwards, default_collate, {}),
     ],
 )
 def test_units_are_exact_wherever_their_rows_land(dataset, collate, options):
@@ -83,13 +91,30 @@ def test_unit_is_the_mean_of_its_records_if_each_has_several_rows(order):
 def test_moved_records_that_cannot_be_compared_are_found_after_collation(label):
     def loader(data):
         # A function stands for an object that only the collate function can turn into a tensor, as an image is.
-        rows = ReadsInOrder((lambda row=row: row, label(row)) for row in data)
+        rows = ReadsBackwards((lambda row=row: row, label(row)) for row in data)
         return DataLoader(rows, 4, collate_fn=lambda rows: default_collate([load() for load, _ in rows]))
 
     with charging(4, 4 / 8) as engine:
         run = UnitRun(batch_size=4, engine=engine, loader=loader)
         for pieces in run.draws(epochs=2):
             run.assert_exact(pieces)
+
+
+@pytest.mark.parametrize("as_subset", [False, True])
+def test_reader_that_sorts_its_indices_and_augments_is_followed(as_subset):
+    class Augments(ReadsInOrder):
+        def __getitems__(self, indices):
+            return [(x + 0.1 * torch.rand(2), label) for x, label in super().__getitems__(indices)]
+
+    dataset = Augments((torch.full((2,), float(index)), index % 2) for index in range(40))
+    inner_indices = list(range(39, -1, -1) if as_subset else range(40))
+    fetcher, _ = in_bulk(Subset(dataset, inner_indices) if as_subset else dataset, default_collate, finds_order=True)
+    for size in (3, 12, 2, 12, 5, 12):
+        indices = random.sample(range(40), size)
+        batch = fetcher.__getitems__(indices)
+        assert not batch.findings
+        places = range(size) if batch.places is None else batch.places
+        assert batch.value[0][:, 0].long().tolist() == [inner_indices[indices[place]] for place in places]
 
 
 def pad(rows):
@@ -151,6 +176,18 @@ def test_first_move_is_found_in_a_joined_batch_whose_rows_are_predicted():
     assert all(checked(rows).places is None for _ in range(4))
     rows[-3], rows[-1] = (rows[-3][0], 1), (rows[-1][0], 1)
     assert checked(rows).places == [*range(37), 38, 37, 39]
+
+
+def test_sorted_bags_are_told_apart_by_their_offsets_and_labels():
+    def bags_by_label(rows):
+        bags, labels = zip(*sorted(rows, key=lambda row: row[1]), strict=True)
+        return *with_offsets(bags), torch.tensor(labels)
+
+    bags = [([7, 2, 1], 1), ([7], 1), ([7], 0), ([2, 5], 1), ([7, 2], 0), ([1], 0)]
+    rows = [(torch.tensor(tokens), label) for tokens, label in bags]
+    batch = CheckedCollate(bags_by_label, "it", finds_order=True)(rows)
+    assert not batch.findings
+    assert batch.places == [2, 4, 5, 0, 1, 3]
 
 
 def swap_that_replays_miss(size):

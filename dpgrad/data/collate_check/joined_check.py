@@ -3,8 +3,10 @@
 Every record is collated alone. That gives its number of rows in each part, and the values to look for in the batch.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,7 +92,7 @@ class JoinedCheck:
             return explained
         # The function may have sorted the records, or their rows.
         attempts = [self._explained_in_order(given_order, by_value=True)]
-        order = self._order_of_records(unexplained)
+        order = self._order_by_offsets() or self._order_of_records(unexplained)
         if order is not None and order != given_order:
             attempts.insert(0, self._explained_in_order(order, by_value=True))
         return min(attempts, key=lambda attempt: len(attempt.others))
@@ -107,6 +109,46 @@ class JoinedCheck:
         shares = [self._alone[place].get(path) for place in order]
         kind = type(self._real.whole(path))
         return shares if all(isinstance(share, kind) for share in shares) else None
+
+    def _order_by_offsets(self) -> list[int] | None:
+        """Return the records' places in the order of the segments that a vector of offsets marks, if one fits.
+
+        Without the offsets, a short bag of tokens can be mistaken for the start of another.
+        """
+        real = self._real
+        joined_arrays = [path for path in self._arrays if path in real.joined]
+        for offsets_path, path in product(real.offsets, joined_arrays):
+            order = self._order_of_segments(offsets_path, path)
+            if order is not None:
+                return order
+        return None
+
+    def _order_of_segments(self, offsets_path: Path, path: Path) -> list[int] | None:
+        """Return the place of the record that each segment of the part at `path` is, or None if some is no record."""
+        real = self._real
+        rows = real.joined[path]
+        places = list(self._alone)
+        shares = self._shares(path, places)
+        if shares is None:
+            return None
+        places_by_values: dict[bytes, list[int]] = defaultdict(list)
+        for place, share in zip(places, shares, strict=True):
+            places_by_values[share.astype(rows.dtype).tobytes()].append(place)
+
+        def fitting_parts(row: int, place: int) -> int:
+            """Return how many of the other parts, such as the labels, have that record's value in `row`."""
+            alone = self._alone[place]
+            others = [other for other in real.rows if other != offsets_path and len(alone.get(other, ()))]
+            return sum(same(real.rows[other][row], alone[other][0], padded=True) for other in others)
+
+        order = []
+        for row, (start, end) in enumerate(pairwise(real.offsets[offsets_path])):
+            candidates = places_by_values[rows[start:end].tobytes()]
+            if not candidates:
+                return None
+            order.append(max(candidates, key=partial(fitting_parts, row)))
+            candidates.remove(order[-1])
+        return order if len(order) == len(places) else None
 
     def _order_of_records(self, paths: list[Path]) -> list[int] | None:
         """Return the records' places in the order in which they first appear in one of the parts at `paths`."""

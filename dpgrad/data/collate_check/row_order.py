@@ -36,8 +36,8 @@ class RowOrder:
     def places(self, thorough: bool, has_moved: bool) -> list[int] | None:
         """Return the place of each row's record, as `Checked.places` has it.
 
-        The result is None only if nothing says that the function ever moves rows. `has_moved` is whether an earlier
-        batch has. Without that or `thorough`, this misses a function that rotates every batch.
+        The result is None if no row has moved, as far as can be seen. `has_moved` is whether some in an earlier batch
+        have. Without that or `thorough`, this misses a function that rotates every batch.
         """
         size = len(self._trials.records)
         if self._real.size != size:
@@ -45,7 +45,10 @@ class RowOrder:
         if self._trials.draws_randomly:
             # A record gets other values alone, so a search may fail. It is made only if there is a reason.
             may_have_moved = has_moved or self._trials.moves_rows or self._sorts_a_part_without_chance()
-            return self._search(may_keep_order=False) if may_have_moved else None
+            if not may_have_moved:
+                return None
+            places = self._search(may_keep_order=False)
+            return None if not places and self._is_reproduced_in_order() else places
         if self._ignoring_rotation(self.paths):
             return self._search(may_keep_order=False)
         if not thorough and not has_moved:
@@ -80,6 +83,15 @@ class RowOrder:
             self._random_parts.update(changed)
             suspects -= changed
         return bool(suspects)
+
+    def _is_reproduced_in_order(self) -> bool:
+        """Return whether each record gets its row when they are collated one after the other, so none has moved."""
+        for place, record in enumerate(self._trials.records):
+            # Each record goes on from the random state that the previous one left.
+            single = self._trials.columns([record], rewind=place == 0)
+            if single is None or not all(self._fits(path, place, single) for path in self._real.rows):
+                return False
+        return True
 
     def _search(self, may_keep_order: bool) -> list[int]:
         """Find each record's row by the values that it gets alone. The result is empty if that fails.
