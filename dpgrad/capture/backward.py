@@ -136,7 +136,8 @@ def _lone_pass(roots: list[Tensor], gradients: Sequence[Tensor | None]) -> LoneP
     tag = tag_with(record, [tag for tag in tags if tag is not None and is_private(tag)], where)
     if isinstance(tag, Mixed):
         raise mixing_error(tag)
-    return LonePass(terms=(), record=record.batch)
+    nodes = [root.grad_fn for root in roots if root.grad_fn is not None]
+    return LonePass(terms=(), roots=nodes, record=record.batch)
 
 
 def _starting_gradients(kwargs: dict[str, Any], root_count: int) -> Sequence[Tensor | None]:

@@ -29,6 +29,7 @@ from dpgrad.capture.backward import BACKWARD_CALLS, follow_leaves, run_backward,
 from dpgrad.capture.constructors import is_making_a_parameter, wanted_class
 from dpgrad.capture.exits import ELEMENT_CALLS, PLAIN_CALLS, call_on_elements, call_on_plain_alias, copy_of
 from dpgrad.capture.handling import make_call
+from dpgrad.capture.outside_meetings import note_meeting
 from dpgrad.capture.recomputation import follow_checkpoint
 from dpgrad.capture.shortcuts.table import SHORTCUTS, can_take_shortcuts, loss_in_loop
 from dpgrad.capture.traced_tensors import (
@@ -129,6 +130,7 @@ def _call_from_loop(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         follow_leaves(given)
         # A call without a result, such as `x[i] = y`, writes to its first argument.
         outputs = given[:1] if result is None else tensors_in(result)
+        note_meeting(given, outputs)
         doubt = doubt_about_numbers(func, args, kwargs)
         if doubt:
             for out in outputs:

@@ -32,7 +32,8 @@ _TRAINED_OPENLY = (
 _NOT_DETACHED = (
     "A parameter outside the private model was trained on a gradient that came through the private loader's records, "
     "without clipping or noise. ε covers neither it nor any weight whose gradient depends on it. Detach what it "
-    "computes before that meets the records, as with fake.detach() in a gradient penalty's interpolates."
+    "computes before that meets the records, as with fake.detach() in a gradient penalty's interpolates. A loss "
+    "that compares the two must train a model that is passed to make_private."
 )
 
 #: Each parameter of no private model that has met drawn records, with the function that reports to their ledger.

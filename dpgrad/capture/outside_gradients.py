@@ -1,8 +1,8 @@
 """Keeping track of which ordinary parameters have values of the records in their `.grad`.
 
-A generator's fakes may be mixed with the records without being detached, as WGAN-GP's interpolates often are. The
-critic's backward pass then gives the generator a gradient without noise. Most loops clear that before the generator's
-own pass, so it is reported only if an optimizer finds it still there: see `other_optimizers.py`.
+A backward pass through a call that `outside_meetings.py` has noted gives them a gradient without noise. Most GAN loops
+clear that before the generator's own pass, so it is reported only if an optimizer finds it still there: see
+`other_optimizers.py`.
 """
 
 import weakref
@@ -10,14 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dpgrad.capture.autograd_graph import history
-from dpgrad.capture.parameters import find_tracked
 from dpgrad.capture.passes import Pass, running_pass
-from dpgrad.tracing.tags import Batch
 
 _Report = Callable[[str], None]
 
@@ -38,26 +35,7 @@ class _Watch:
 _watches = WeakIdKeyDictionary()
 
 
-def note_outside_result(tensor: Tensor, batch: Batch) -> None:
-    """Note that `tensor`, which is no leaf and may come from ordinary parameters, meets the drawn `batch`."""
-    leaves = [getattr(node, "variable", None) for node in history(tensor.grad_fn)]
-    parameters = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and find_tracked(leaf) is None]
-    if not parameters:
-        return
-
-    @unserializable_hook
-    def on_gradient(grad: Tensor | None) -> None:
-        backward_pass = running_pass()
-        if grad is None or backward_pass is None or batch.draw is None or not backward_pass.is_on(batch):
-            return
-        for parameter in parameters:
-            if parameter.requires_grad:  # One that has been frozen since the forward pass gets no gradient.
-                _expect(parameter, backward_pass, batch.draw.note_broken)
-
-    tensor.register_hook(on_gradient)
-
-
-def _expect(parameter: Tensor, sender: Pass, report: _Report) -> None:
+def expect_gradient(parameter: Tensor, sender: Pass, report: _Report) -> None:
     """Note that the gradient which `sender` may add to `parameter.grad` comes through the records."""
     if parameter not in _watches:
         parameter.register_hook(unserializable_hook(partial(_before_adding, weakref.ref(parameter))))

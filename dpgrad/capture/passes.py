@@ -60,10 +60,6 @@ class Pass:
         """The models that it has sent gradients to."""
         return {conventions for conventions, _ in self._remarks}
 
-    def is_on(self, batch: Batch) -> bool:
-        """Return whether it has sent gradients to a model for the records of `batch`."""
-        return any(each is batch for _, each in self._remarks)
-
     def remark(self, conventions: Conventions, batch: Batch) -> str | None:
         """Return what the report must say of a step on this pass's gradients for `batch`."""
         batch = batch.whole

@@ -24,7 +24,6 @@ from dpgrad.capture.guesses import (
     without_guesses,
 )
 from dpgrad.capture.other_optimizers import note_outsider
-from dpgrad.capture.outside_gradients import note_outside_result
 from dpgrad.capture.part_layers import capture_on_part
 from dpgrad.capture.recomputation import refuse_offloaded_input
 from dpgrad.capture.rules.broadcasts import capture_broadcast, is_broadcasting, is_expanding, spread_for_one_record
@@ -156,8 +155,6 @@ def _note_outsiders(call: CapturedCall, tags: list[Tag]) -> None:
             continue
         if isinstance(tensor, nn.Parameter):
             note_outsider(tensor, batch.piece.draw.note_broken)
-        elif tensor.grad_fn is not None and current.scope is None:
-            note_outside_result(tensor, batch)
         if current.scope is None and batch.outside_learner is None and _is_outside_models(tensor):
             batch.outside_learner = f"{where()} takes a gradient for a tensor that does not come from the records"
 

@@ -34,6 +34,7 @@ from dpgrad.capture.intercept import intercepted
 from dpgrad.capture.kept_numbers import KeptNumbers
 from dpgrad.capture.lone.calls import LoneCalls
 from dpgrad.capture.lone.finding import LoneCall
+from dpgrad.capture.outside_meetings import note_meeting_in_model
 from dpgrad.capture.parameters import Conventions, TrackedParameter, find_tracked, set_aside
 from dpgrad.capture.part_calls import call_on_parts
 from dpgrad.capture.recomputation import outside_checkpoint, run_in_scope
@@ -283,6 +284,7 @@ class _Call:
         if known is not None:
             write_back(arguments, tagged_arguments)
         with disable_torch_function():
+            note_meeting_in_model(arguments, result)
             return hand_out(result, scope, self.label)
 
     def _recompute(self, batch: Batch | None, arguments: Any) -> Any:
@@ -303,6 +305,7 @@ class _Call:
             _refuse_private_buffers(buffers_before)
         write_back(given, call.arguments)
         with disable_torch_function():
+            note_meeting_in_model(given, result)
             return hand_out(result, scope, self.label)
 
     def _forward(self, scope: Scope, arguments: Any) -> Any:

@@ -72,6 +72,49 @@ def test_generator_that_keeps_the_gradient_of_interpolates_is_reported(precautio
     assert is_reported == ([] if precaution else [True])
 
 
+class _Critic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+
+    def forward(self, x, other=None):
+        return self.layers(x if other is None else x + other)
+
+
+#: A generator's losses, each with whether its gradient depends on the records.
+GENERATOR_LOSSES = {
+    "in the model": (True, lambda critic, real, fake: critic(real, fake).mean()),
+    "before the model": (True, lambda critic, real, fake: critic(real + fake).mean()),
+    "relativistic": (True, lambda critic, real, fake: (critic(real).detach() - critic(fake)).sigmoid().mean()),
+    "reconstruction": (True, lambda critic, real, fake: nn.functional.mse_loss(fake, real)),
+    "moments": (True, lambda critic, real, fake: (fake.mean(0) - real.mean(0)).square().sum()),
+    "ordinary": (False, lambda critic, real, fake: -critic(fake.type_as(real)).mean()),
+    "separate terms": (False, lambda critic, real, fake: (critic(real).mean() - critic(fake).mean()) / 2),
+    "logged": (False, lambda critic, real, fake: [(fake - real).norm().item(), critic(fake).mean()][1]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::dpgrad.PrivacyWarning")
+@pytest.mark.parametrize("piece_size", [None, 1])
+@pytest.mark.parametrize("name", GENERATOR_LOSSES)
+def test_generator_beside_a_frozen_critic_is_reported_if_its_gradient_depends_on_the_records(name, piece_size):
+    depends_on_records, loss = GENERATOR_LOSSES[name]
+    engine, generator = PrivacyEngine(), nn.Linear(2, 4).double()
+    ordinary = torch.optim.SGD(generator.parameters(), 0.1)
+    critic, optimizer, loader = privatize(_Critic(), [reals(3, 4)], engine=engine, max_physical_batch_size=piece_size)
+    for (real,) in loader:
+        optimizer.zero_grad()
+        critic(real).mean().backward()
+        optimizer.step()
+
+        critic.requires_grad_(False)
+        ordinary.zero_grad()
+        loss(critic, real, generator(reals(len(real), 2))).backward()
+        ordinary.step()
+        critic.requires_grad_(True)
+    assert ["fake.detach()" in remark for remark in engine.ledger.broken] == [True] * depends_on_records
+
+
 HOOK_LIFE = """
 import torch
 from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks

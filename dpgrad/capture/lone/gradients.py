@@ -31,9 +31,6 @@ class LonePass(Pass):
     def reached(self) -> set[Conventions]:
         return super().reached | self.trained
 
-    def is_on(self, batch: Batch) -> bool:
-        return self.record is batch
-
     def finish(self) -> None:
         """Run the checks, now that the pass has ended."""
         for check in self.checks.values():

@@ -6,7 +6,6 @@ from torch import nn
 
 from dpgrad._base.containers import tensors_in
 from dpgrad.capture.other_optimizers import note_outsider
-from dpgrad.capture.outside_gradients import note_outside_result
 from dpgrad.capture.parameters import find_tracked
 from dpgrad.tracing.lone import needs_no_rules
 from dpgrad.tracing.scope import current
@@ -33,5 +32,3 @@ def note_outside_parameters(args: tuple[Any, ...], kwargs: dict[str, Any], batch
         is_outsider = isinstance(tensor, nn.Parameter) and tensor.requires_grad and find_tracked(tensor) is None
         if is_outsider and batch.draw is not None and any(is_private(tag_of(other)) for other in tensors):
             note_outsider(tensor, batch.draw.note_broken)
-        elif current.scope is None and tensor.grad_fn is not None and tag_of(tensor) is None:
-            note_outside_result(tensor, batch)
