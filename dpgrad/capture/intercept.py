@@ -29,7 +29,7 @@ from dpgrad.capture.backward import BACKWARD_CALLS, follow_leaves, run_backward,
 from dpgrad.capture.constructors import is_making_a_parameter, wanted_class
 from dpgrad.capture.exits import ELEMENT_CALLS, PLAIN_CALLS, call_on_elements, call_on_plain_alias, copy_of
 from dpgrad.capture.handling import make_call
-from dpgrad.capture.outside_meetings import note_meeting
+from dpgrad.capture.outside_meetings import find_meeting
 from dpgrad.capture.recomputation import follow_checkpoint
 from dpgrad.capture.shortcuts.table import SHORTCUTS, can_take_shortcuts, loss_in_loop
 from dpgrad.capture.traced_tensors import (
@@ -122,15 +122,18 @@ def intercepted(function: Callable[..., Any], *args: Any) -> Any:
 
 def _call_from_loop(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make a call for the training loop, and return results that report later calls, so that their tags go on."""
+    with disable_torch_function():
+        given = tensors_in((*args, *kwargs.values()))
+        meeting = find_meeting(given)
     result = loss_in_loop(func, args, kwargs)
     if result is None:
         result = _traced(make_call, func, args, kwargs, InterceptMode)
     with disable_torch_function():
-        given = tensors_in((*args, *kwargs.values()))
         follow_leaves(given)
         # A call without a result, such as `x[i] = y`, writes to its first argument.
         outputs = given[:1] if result is None else tensors_in(result)
-        note_meeting(given, outputs)
+        if meeting is not None:
+            meeting.watch(outputs)
         doubt = doubt_about_numbers(func, args, kwargs)
         if doubt:
             for out in outputs:

@@ -5,11 +5,10 @@ is so whether or not the pass trains a private model. A model's whole call count
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from dpgrad._base.containers import find_tensors
 from dpgrad._base.torch_private import grad_metadata_of
 from dpgrad.capture.autograd_graph import history
 from dpgrad.capture.outside_gradients import expect_gradient
@@ -25,31 +24,33 @@ _LINEAR = (*_SUMS, "NegBackward", "SumBackward", "MeanBackward", "AliasBackward"
 _SCALINGS = ("MulBackward", "DivBackward")
 
 
-def note_meeting(given: list[Tensor], outputs: list[Tensor], is_model: bool = False) -> None:
-    """Note a call of the training loop if the records and a result of ordinary parameters are among the `given`."""
+class Meeting(NamedTuple):
+    """A call that is given records of `draw`, and a result of the ordinary `parameters`."""
+
+    parameters: list[Tensor]
+    draw: BatchDraw
+
+    def watch(self, outputs: list[Tensor], is_model: bool = False) -> None:
+        """Watch the gradients that go back through the call's `outputs`."""
+        for out in outputs:
+            tag = tag_of(out)
+            # It has not if the records gave only their type or shape, as in `fake.type_as(x)`.
+            has_records = _drawn_batch_of(out) is not None if isinstance(tag, Rows) else tag is not None
+            if has_records and out.grad_fn is not None:
+                is_sum = not is_model and out.grad_fn.name().startswith(_SUMS)
+                _watch(out.grad_fn, self.parameters, self.draw, is_sum)
+
+
+def find_meeting(given: list[Tensor]) -> Meeting | None:
+    """Return the meeting among a call's tensors, if any. Ask before the call, which may write to one of them."""
     if len(given) < 2:
-        return
+        return None
     results = [tensor for tensor in given if tensor.grad_fn is not None and _drawn_batch_of(tensor) is None]
     batch = _batch_that_meets(results, given) if results else None
     if batch is None or batch.draw is None:
-        return
+        return None
     parameters = [parameter for result in results for parameter in _ordinary_parameters_behind(result)]
-    if not parameters:
-        return
-    for out in outputs:
-        tag = tag_of(out)
-        # It has not if the records gave only their type or shape, as in `fake.type_as(x)`.
-        has_records = _drawn_batch_of(out) is not None if isinstance(tag, Rows) else tag is not None
-        if has_records and out.grad_fn is not None:
-            is_sum = not is_model and out.grad_fn.name().startswith(_SUMS)
-            _watch(out.grad_fn, parameters, batch.draw, is_sum)
-
-
-def note_meeting_in_model(arguments: Any, result: Any) -> None:
-    """Do `note_meeting` for a model's call on (args, kwargs)."""
-    given = find_tensors(arguments)
-    if any(tensor.grad_fn is not None for tensor in given):  # Few are, so `result` is seldom searched.
-        note_meeting(given, find_tensors(result), is_model=True)
+    return Meeting(parameters, batch.draw) if parameters else None
 
 
 def _drawn_batch_of(tensor: Tensor) -> Batch | None:

@@ -34,7 +34,7 @@ from dpgrad.capture.intercept import intercepted
 from dpgrad.capture.kept_numbers import KeptNumbers
 from dpgrad.capture.lone.calls import LoneCalls
 from dpgrad.capture.lone.finding import LoneCall
-from dpgrad.capture.outside_meetings import note_meeting_in_model
+from dpgrad.capture.outside_meetings import Meeting, find_meeting
 from dpgrad.capture.parameters import Conventions, TrackedParameter, find_tracked, set_aside
 from dpgrad.capture.part_calls import call_on_parts
 from dpgrad.capture.recomputation import outside_checkpoint, run_in_scope
@@ -253,10 +253,12 @@ class _Call:
         with disable_torch_function():
             buffers_before: list[_SavedBuffers] = []
             self.refresh(buffers_before)
-            follow_leaves(find_tensors(arguments))
+            given = find_tensors(arguments)
+            follow_leaves(given)
+            meeting = find_meeting(given)
             lone_call = self.model.lone_calls.find(arguments, known)
         if lone_call is not None:
-            return self._call_on_lone_record(lone_call, arguments, buffers_before)
+            return _watched(self._call_on_lone_record(lone_call, arguments, buffers_before), meeting)
 
         with disable_torch_function():
             # This comes first, since the next line notes the arguments that it does not doubt as public.
@@ -284,8 +286,7 @@ class _Call:
         if known is not None:
             write_back(arguments, tagged_arguments)
         with disable_torch_function():
-            note_meeting_in_model(arguments, result)
-            return hand_out(result, scope, self.label)
+            return _watched(hand_out(result, scope, self.label), meeting)
 
     def _recompute(self, batch: Batch | None, arguments: Any) -> Any:
         """Make a call on `batch` again, for a checkpoint around it."""
@@ -305,7 +306,6 @@ class _Call:
             _refuse_private_buffers(buffers_before)
         write_back(given, call.arguments)
         with disable_torch_function():
-            note_meeting_in_model(given, result)
             return hand_out(result, scope, self.label)
 
     def _forward(self, scope: Scope, arguments: Any) -> Any:
@@ -322,6 +322,14 @@ class _Call:
             doubt = self.model.kept_numbers.check(self._in_scope, scope, arguments, may_rerun=not sharded)
             scope.doubt = scope.doubt or doubt
         return result
+
+
+def _watched(result: Any, meeting: Meeting | None) -> Any:
+    """Return a model's `result`, with its gradients watched if the model's arguments made a `meeting`."""
+    if meeting is not None:
+        with disable_torch_function():
+            meeting.watch(find_tensors(result), is_model=True)
+    return result
 
 
 class _RootCall:

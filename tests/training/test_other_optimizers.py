@@ -87,6 +87,7 @@ GENERATOR_LOSSES = {
     "before the model": (True, lambda critic, real, fake: critic(real + fake).mean()),
     "relativistic": (True, lambda critic, real, fake: (critic(real).detach() - critic(fake)).sigmoid().mean()),
     "reconstruction": (True, lambda critic, real, fake: nn.functional.mse_loss(fake, real)),
+    "in place": (True, lambda critic, real, fake: fake.sub_(real).square().mean()),
     "moments": (True, lambda critic, real, fake: (fake.mean(0) - real.mean(0)).square().sum()),
     "ordinary": (False, lambda critic, real, fake: -critic(fake.type_as(real)).mean()),
     "separate terms": (False, lambda critic, real, fake: (critic(real).mean() - critic(fake).mean()) / 2),
