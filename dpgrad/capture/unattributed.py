@@ -18,6 +18,10 @@ _IN_FUNCTION = (
     "It is given to the custom autograd.Function {}, which dpgrad cannot see into. Add a rule for its layer with "
     "dpgrad.register_grad_sampler."
 )
+_IN_CHECKPOINT = (
+    "The loss goes through a reentrant checkpoint. If that is given rows of no record, such as a GAN's fakes, pass "
+    "use_reentrant=False."
+)
 _PENALTY = "If it is in a penalty, add that to the records' loss, or pass it to optimizer.add_penalty()."
 _UNFOLLOWED = (
     "If its input comes from a raw kernel, use dpgrad.keeps_records_apart on that kernel's autograd.Function or on a "
@@ -44,7 +48,10 @@ def _cause(tracked: TrackedParameter, leaf: Tensor) -> str:
         for node in history(root):
             if _is_users_function(node) and _is_given(node, leaf):
                 return _IN_FUNCTION.format(node.name().removesuffix("Backward"))
-    return f"It is used where dpgrad did not see the records. {_PENALTY} {_UNFOLLOWED}"
+    unseen = "It is used where dpgrad did not see the records."
+    if any(node.name() == "CheckpointFunctionBackward" for root in backward_pass.roots for node in history(root)):
+        unseen = f"{unseen} {_IN_CHECKPOINT}"
+    return f"{unseen} {_PENALTY} {_UNFOLLOWED}"
 
 
 def _is_users_function(node: Any) -> bool:
