@@ -25,6 +25,7 @@ from dpgrad.capture.reruns import (
 from dpgrad.errors import DpgradError
 from dpgrad.tracing.filling import Filling
 from dpgrad.tracing.joined_rows import Offsets
+from dpgrad.tracing.readings import unequal_size_totals
 from dpgrad.tracing.remedies import ONE_BY_ONE
 from dpgrad.tracing.scales import common_counts, divides_total_by_count, scales_follow_others
 from dpgrad.tracing.scope import Forward, Scope, current
@@ -69,7 +70,7 @@ class Probe:
                 return None
             return f"{layers} {reads}, in a call without gradients, which is not run again"
         padded = [canvas for canvas in scope.canvases if canvas.smallest_record() is not None]
-        if not self._is_due(scope, scope.batch.size, readers, bool(padded)):
+        if not self._is_due(scope, scope.batch, readers, bool(padded)):
             return None
         # Records of different sizes are no reason for doubt by themselves, if the check cannot be made.
         uses_sizes = bool(padded) or scope.relies_on_probe or divides_total_by_count(scope.scales, scope.batch.size)
@@ -104,8 +105,9 @@ class Probe:
             return f"{layers} {reads}, and a record's results change with its place in the batch"
         return None
 
-    def _is_due(self, scope: Scope, size: int, readers: list[str], is_padded: bool) -> bool:
-        """Count a call on `size` records, and return whether it must be checked."""
+    def _is_due(self, scope: Scope, batch: Batch, readers: list[str], is_padded: bool) -> bool:
+        """Count a call on `batch`, and return whether it must be checked."""
+        size = batch.size
         reasons = ["pads images"] if is_padded else []
         if scope.relies_on_probe:
             reasons.append("treats records in different ways")
@@ -117,6 +119,7 @@ class Probe:
         self._reasons.update(reasons)
         times = [self._reads[layer] for layer in readers] + [self._reasons[reason] for reason in reasons]
         divides_by_uneven_total = any(read.number in counts and not read.is_even() for read in current.numbers)
+        divides_by_uneven_total |= not (counts - {size}).isdisjoint(unequal_size_totals(batch))
         return divides_by_uneven_total or any(map(is_power_of_two, times))
 
 

@@ -15,6 +15,7 @@ from dpgrad.capture.record_lists import are_ragged, record_lists
 from dpgrad.tracing.factors import UNSCALED, Factor, Term, Terms, set_terms, terms_of
 from dpgrad.tracing.likeness import difference, is_same_weight, multiplier, terms_for_all
 from dpgrad.tracing.readings import leave_to_probe, tells_records_apart
+from dpgrad.tracing.scales import divisors_of_all
 from dpgrad.tracing.scope import Forward, Scope, where
 from dpgrad.tracing.shares import Share, has_shares, part_of, set_shares, shares_in
 from dpgrad.tracing.storage import is_all_entries, is_tagged, notes_on, set_tag, tag_of
@@ -122,11 +123,11 @@ def _divides_by(factor: Factor, number: int) -> bool:
 
 
 def _scales_of_all(terms: Terms, scope: Scope, size: int) -> set[float]:
-    """Return the numbers in `terms` that were applied to all `size` records at once, but for a mean's division."""
+    """Return the numbers in `terms` that were applied to all `size` records, but for a mean's division."""
     factors = [factor for term in terms for factor in term.factors if not isinstance(factor.value, Tensor)]
     if size == 1:
         return {abs(multiplier(factor)) for factor in factors}
-    applied = [1 / scale.divisor for scale in scope.scales if scale.position is None]
+    applied = [1 / divisor for divisor in divisors_of_all(scope, size)]
     multipliers = {abs(multiplier(factor)) for factor in factors if not _divides_by(factor, size)}
     return {each for each in multipliers if any(is_same_weight(each, other) for other in applied)}
 

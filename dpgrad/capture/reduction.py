@@ -49,6 +49,8 @@ _WINDOW = 16
 _MIN_AGREEING = 3
 # How far an estimated number of divisions may be from a whole number.
 _DIVISIONS_TOLERANCE = 0.1
+# The same for a half, as from the root of the size. It is tight, so that no schedule is taken for one.
+_ROOT_TOLERANCE = 1e-4
 # The most terms that are followed for one model.
 _MAX_TRENDS = 256
 
@@ -221,8 +223,8 @@ class _Trend:
     def __init__(self) -> None:
         #: The latest batch's size, and the product for it.
         self._last: tuple[int, float] | None = None
-        #: For each change of size, how often the factors seemed to divide by it. None if that was no whole number.
-        self._divisions: deque[int | None] = deque(maxlen=_WINDOW)
+        #: For each change of size, how often the factors seemed to divide by it. None if they fit no power.
+        self._divisions: deque[float | None] = deque(maxlen=_WINDOW)
 
     @property
     def has_one_size(self) -> bool:
@@ -236,11 +238,10 @@ class _Trend:
             if size != last_size:
                 # Solve multiplier = constant / size**divisions for the two batches.
                 divisions = -math.log(multiplier / last_multiplier) / math.log(size / last_size)
-                is_whole = abs(divisions - round(divisions)) < _DIVISIONS_TOLERANCE
-                self._divisions.append(round(divisions) if is_whole else None)
+                self._divisions.append(_nearest_power(divisions))
         self._last = size, multiplier
 
-    def divisions(self) -> int | None:
+    def divisions(self) -> float | None:
         """Return how often the factors divide by the size, if most changes of size agree on that.
 
         Not all have to, because a weight that is being annealed distorts some.
@@ -250,6 +251,14 @@ class _Trend:
         divisions, count = Counter(self._divisions).most_common(1)[0]
         is_majority = 2 * count > len(self._divisions)
         return divisions if count >= _MIN_AGREEING and is_majority else None
+
+
+def _nearest_power(divisions: float) -> float | None:
+    """Return the whole or half number that an estimate of `divisions` stands for, if there is one."""
+    if abs(divisions - round(divisions)) < _DIVISIONS_TOLERANCE:
+        return round(divisions)
+    half = round(2 * divisions) / 2
+    return half if abs(divisions - half) < _ROOT_TOLERANCE else None
 
 
 # --- Evidence from one batch ---

@@ -5,8 +5,11 @@ only between parts in which Python has seen the same: see `readings.py`.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import Enum
+from functools import reduce
+from operator import and_, or_
 from typing import NamedTuple
 
 from torch import Tensor
@@ -190,13 +193,28 @@ def terms_for_all(shares: Sequence[Share], batch: Batch) -> tuple[Term, ...]:
     if not records:
         return ()
     are_single = all(part.size == 1 for each in records for part in each.parts)
-    in_common = None
-    if are_single:
-        in_common = set.intersection(*(set(map(multiplier, _factors(each))) for each in records))
+    in_common = reduce(and_, map(_multiplier_counts, records)) if are_single else None
     typical = max(records, key=lambda each: (len(each.shares), each.parts[0].size))
     terms = []
     for share, part in zip(typical.shares, typical.parts, strict=True):
         for term in with_means_as_factors(share.terms, part.size):
-            factors = tuple(each for each in term.factors if in_common is None or multiplier(each) in in_common)
-            terms.append(term._replace(factors=factors))
+            terms.append(term if in_common is None else _with_only(term, in_common))
     return tuple(terms)
+
+
+def _multiplier_counts(records: Alike) -> Counter[float]:
+    """Return the most times that each number multiplies one term of `records`."""
+    counts = (Counter(map(multiplier, term.factors)) for share in records.shares for term in share.terms)
+    return reduce(or_, counts, Counter())
+
+
+def _with_only(term: Term, allowed: Counter[float]) -> Term:
+    """Return `term` with each multiplier at most as often as `allowed`. A record's own size may equal the batch's."""
+    left = allowed.copy()
+    factors = []
+    for factor in term.factors:
+        number = multiplier(factor)
+        if left[number] > 0:
+            left[number] -= 1
+            factors.append(factor)
+    return term._replace(factors=tuple(factors))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from dpgrad.tracing.operation import Constant, Input, Operation
-from dpgrad.tracing.scope import Scale, current
+from dpgrad.tracing.scope import Scale, Scope, current
 from dpgrad.tracing.shares import part_of
 from dpgrad.tracing.tags import Pooled, Tag, is_private
 
@@ -66,6 +66,20 @@ def common_counts(scales: Sequence[Scale]) -> set[int]:
     if len(by_position) > 1:
         divisors |= set.intersection(*by_position.values())
     return {count for count in map(_as_count, divisors) if count is not None}
+
+
+def divisors_of_all(scope: Scope, size: int) -> set[float]:
+    """Return what a call has divided all its `size` records by, without the numbers that may be each record's own."""
+    by_position = _divisors_by_position(scope.scales)
+    at_once = by_position.pop(None, set())
+    if len(by_position) < size or scope.escapes:
+        return at_once
+    readings = scope.readings.values()
+    sizes_read = [each.sizes for each in readings if each.sizes]
+    if sizes_read and len({each.digest for each in readings}) == 1:
+        return at_once  # Any function of a record's own sizes would be the same for all.
+    sizes_of_all = set.intersection(*sizes_read) if sizes_read else set()
+    return at_once | (set.intersection(*by_position.values()) - sizes_of_all)
 
 
 def divides_total_by_count(scales: Sequence[Scale], size: int) -> bool:

@@ -150,6 +150,7 @@ SCALED_BY_CHUNK = {
     "over twice its size": lambda losses: sum(losses) / (2 * len(losses)),
     "by a weight over its size": lambda losses: sum(losses) * (0.4 / len(losses)),
     "times its size": lambda losses: sum(losses) * len(losses),
+    "record by record": lambda losses: sum(loss / (5 * len(losses)) for loss in losses),
 }
 
 
@@ -162,6 +163,48 @@ def test_model_that_scales_its_loss_by_the_size_of_a_chunk_is_reported(name, cou
     model = reducing(SCALED_BY_CHUNK[name])
     _, (remark,) = step_on_all(model, step, sequences()[:count], as_lists, loss_reduction="sum")
     assert "size of the chunk" in remark
+
+
+def remarks_on_draws(reduce, loss_reduction, epochs):
+    """Return the remarks on a model that returns `reduce(losses, texts)`, after some epochs of Poisson draws."""
+    records = [(torch.arange(2 + i % 4), torch.tensor(0)) for i in range(24)]
+    model = Lambda(lambda m, texts, _: reduce([m.words(ids).sum() for ids in texts], texts), words=nn.Embedding(9, 2))
+    engine = dpgrad.PrivacyEngine("rdp")
+    with warnings.catch_warnings(action="ignore", category=dpgrad.PrivacyWarning):
+        model, optimizer, loader = engine.make_private(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters(), lr=0.0),
+            data_loader=DataLoader(records, batch_size=3, collate_fn=as_lists),
+            noise_multiplier=1.0,
+            max_grad_norm=1.0,
+            noise_generator=torch.Generator().manual_seed(0),
+            loss_reduction=loss_reduction,
+        )
+        for _ in range(epochs):
+            for batch in loader:
+                optimizer.zero_grad()
+                model(*batch).backward()
+                optimizer.step()
+    return engine.ledger.broken
+
+
+def test_records_own_size_may_equal_that_of_the_batch():
+    def reduce(losses, texts):
+        return sum(loss / len(ids) for loss, ids in zip(losses, texts, strict=True)) / len(texts)
+
+    assert not remarks_on_draws(reduce, "mean", epochs=8)
+
+
+SCALED_BY_ROOT = {
+    "sum": lambda losses, texts: sum(losses) / len(texts) ** 0.5,
+    "mean": lambda losses, texts: sum(loss / len(texts) ** 0.5 for loss in losses) / len(texts),
+}
+
+
+@pytest.mark.parametrize("loss_reduction", SCALED_BY_ROOT)
+def test_loss_over_the_root_of_the_size_is_reported(loss_reduction):
+    (remark,) = remarks_on_draws(SCALED_BY_ROOT[loss_reduction], loss_reduction, epochs=2)
+    assert "loss_reduction" in remark
 
 
 @pytest.mark.exhaustive
@@ -283,8 +326,9 @@ def test_count_over_the_batch_is_refused_even_if_the_loss_does_not_show_it(name)
         first_step(by_objects(POOLED_COUNTS[name]), scenes()[1:4])
 
 
+@pytest.mark.parametrize("last", [[0, 1, 2, 3], [0, 1, 2]], ids=["new total", "same total"])
 @pytest.mark.parametrize("name", ["sizes", "item"])
-def test_count_over_the_batch_is_refused_the_first_time_that_the_records_differ_in_it(name):
+def test_count_over_the_batch_is_refused_the_first_time_that_the_records_differ_in_it(name, last):
     def count_cells(m, images, targets):
         kept = [target["cells"][target["cells"] < 8] for target in targets]
         weights = torch.stack([(target["cells"] < 8).sum() for target in targets])
@@ -292,7 +336,7 @@ def test_count_over_the_batch_is_refused_the_first_time_that_the_records_differ_
         return {"loss": POOLED_COUNTS[name](scores, weights, [len(cells) for cells in kept])}
 
     # The third batch is not due for a test by its number alone.
-    cells = [[0, 1], [0, 1, 9], [0, 1], [0, 1, 9], [0, 9], [0, 1, 2, 3]]
+    cells = [[0, 1], [0, 1, 9], [0, 1], [0, 1, 9], [0, 9], last]
     records = [(image, {"cells": torch.tensor(own)}) for (image, _), own in zip(scenes(), cells, strict=False)]
     model = Lambda(count_cells, conv=nn.Conv2d(2, 1, 1)).double()
     with warnings.catch_warnings(action="ignore", category=dpgrad.PrivacyWarning):
