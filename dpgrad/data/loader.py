@@ -1,7 +1,8 @@
 """The private data loader: it fetches the records that its `DrawStream` plans, and tags each batch with its draw."""
 
 import copy
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain, tee
@@ -27,7 +28,7 @@ from dpgrad.data.unit_pieces import unit_rows
 from dpgrad.distributed.ranks import ALONE, Ranks
 from dpgrad.errors import DpgradError, InvalidArgumentError
 from dpgrad.mechanisms.randomness import Randomness, create_randomness
-from dpgrad.mechanisms.sampling import PoissonSampler
+from dpgrad.mechanisms.sampling import PoissonSampler, Pool
 from dpgrad.tracing.scope import current, note_work_on
 from dpgrad.tracing.unwinding import undoing, unwinding
 
@@ -123,7 +124,8 @@ class DPDataLoader(DataLoader[Any]):
         self.sample_rate = stream.sampled_share
         self.expected_batch_size = stream.expected_batch_size
         self._stream = stream
-        stream.progress.memory.tables = partial(tables_of, original.dataset, stream.pool)
+        # Weakly, because a model keeps its last batch, and with it the loader's progress, after the loader has gone.
+        stream.progress.memory.tables = partial(_tables_if_alive, weakref.ref(original), stream.pool)
         self._feed = _Feed()
         rows, options["collate_fn"] = in_bulk(self.dataset, self.collate_fn, finds_order=stream.units is not None)
         self._fetcher = DataLoader(rows, batch_sampler=self._feed, generator=torch.Generator(), **options)
@@ -220,6 +222,12 @@ class DPDataLoader(DataLoader[Any]):
             with undoing(lambda: set_states(states)):
                 progress.layout = BatchLayout.between(next(fetched), next(fetched))
         return fetched
+
+
+def _tables_if_alive(original: "weakref.ref[DataLoader[Any]]", pool: Pool) -> Iterable[torch.Tensor]:
+    """Return the tables of the loader's dataset, or none if the loader has been freed."""
+    loader = original()
+    return () if loader is None else tables_of(loader.dataset, pool)
 
 
 def _default_device_cpu() -> AbstractContextManager[object]:
