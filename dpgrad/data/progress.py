@@ -196,6 +196,17 @@ class Progress:
         fitting = (batch for batch in (*waiting, *later) if is_empty == (batch.size == 0))
         return next(fitting, waiting[0])
 
+    def is_due(self, empty: Batch, rows: int) -> bool:
+        """Return whether a step whose only gradients are of so many untagged `rows` is for the draw `empty`.
+
+        In a loop that fetches ahead, those rows may be the records of a batch that was yielded before it.
+        """
+        if self.latest is not empty:
+            return False
+        expected = matching.expected(list(self._passes), self._last, self._rivals, any_batch=True)
+        fits_another = any(batch.size == rows and matching.has_left_torch(batch) for batch in expected)
+        return empty in expected and not fits_another
+
     def claim_without_gradients(self) -> Batch | None:
         """Return the batch that a step with no backward pass is for. Usually the loop left out an empty one's loss."""
         expected = matching.expected(list(self._passes), self._last, self._rivals, any_batch=True)

@@ -13,6 +13,9 @@ class LoaderProgress(Protocol):
     #: The batch that was yielded last.
     latest: Batch | None
 
+    def is_due(self, empty: Batch, rows: int) -> bool:
+        """Return whether a step whose only gradients are of so many untagged `rows` is for the draw `empty`."""
+
     def next_lone_piece(self, is_empty: bool | None) -> Batch | None:
         """Return the piece that the next step is for, if the loader yields lone records and one is waiting."""
 
@@ -43,6 +46,11 @@ class LoneLink:
         """Return whether the loader has yielded nothing since `piece`."""
         progress = None if self._progress is None else self._progress()
         return progress is not None and progress.latest is piece
+
+    def is_due(self, empty: Batch, rows: int) -> bool:
+        """Return whether a step whose only gradients are of so many untagged `rows` is for the draw `empty`."""
+        progress = None if self._progress is None else self._progress()
+        return progress is not None and progress.is_due(empty, rows)
 
     def owner_of_untagged_loss(self) -> Batch | None:
         """Return the batch whose gradient a loss without a tag gives, or None unless that is a lone record."""
