@@ -23,18 +23,19 @@ def test_mixing_in_the_collate_function_is_found(change):
 
 
 def test_the_loaders_own_check_of_the_collate_function_is_not_made_for_every_run():
-    sizes = []
+    calls_before_each_run = [0]
 
     def collate(rows):
-        sizes.append(len(rows))
+        calls_before_each_run[-1] += 1
         return default_collate(rows)
 
     def step(model, batch):
-        assert len(sizes) <= 3  # Two are the loader's probes.
-        sizes.clear()
+        calls_before_each_run.append(0)
         ordinary(model, batch)
 
     assert_passes(mlp(), loader(8, collate_fn=collate), step)
+    # It is made once, before the first run, to find out whether a record has several rows.
+    assert max(calls_before_each_run[1:]) == 3  # Two are the loader's probes.
 
 
 def test_mixing_after_a_collate_function_that_returns_lists_is_found():
