@@ -82,6 +82,9 @@ def _prepare(job: Job) -> None:
     for layer in job.model.modules():
         if isinstance(layer, nn.modules.dropout._DropoutNd):
             layer.p = 0.0
+        # Stochastic depth may drop a branch so seldom that `_draws_random_numbers` misses it.
+        if isinstance(getattr(layer, "drop_prob", None), float):
+            layer.drop_prob = 0.0
 
 
 def _record_grads(job: Job, number: int) -> Tensors:
