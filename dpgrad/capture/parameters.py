@@ -283,7 +283,9 @@ class TrackedParameter:
         if pending.batch is None or not pending.batch.size:
             return None
         batch = batch or pending.batch
-        if (pending.parts or pending.batch.anonymous) and pending.batch.size != batch.size:
+        # Only gradients that are held by part have known positions, and so can be placed in a larger batch.
+        cannot_be_placed = bool(pending.parts) or pending.batch.anonymous
+        if cannot_be_placed and pending.batch.size != batch.size:
             raise DpgradError(DIFFERENT_BATCHES.format(pending.batch.size, batch.size))
         if self.conventions.exposed:
             grad_sample = getattr(self.parameter, "grad_sample", None)

@@ -29,7 +29,8 @@ class Account:
 
     def record(self, event: Event, facts: StepFacts, clipped: ClippedSum, noise: Noise) -> None:
         """Write one step in the ledger, with what the report says about it."""
-        use_unit(self.ledger, self.mechanism.unit)  # A ledger without steps may have been loaded over the engine's.
+        # Set-up has named the unit already, but loading a ledger that has no steps may have replaced that name since.
+        use_unit(self.ledger, self.mechanism.unit)
         self.ledger.record_event(
             event,
             unit=self.mechanism.unit,

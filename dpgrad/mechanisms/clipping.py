@@ -222,7 +222,7 @@ class ClippedSum:
             finite = norms.amax(0) < math.inf  # The maximum is NaN if any norm is.
             self._count(norms, finite)
             weights = self._weights(norms, finite, padding)
-            if units is not None:
+            if units is not None:  # These weights multiply each unit's sum too.
                 weights /= units.size_tensor(weights.device)
             weighted = _take_weighted(packs, weights)
         if is_model_sharded:

@@ -40,9 +40,8 @@ class PrivateStep:
         """Clip one piece's records into the sum. Return which of them were finite, or None if there were none.
 
         The last `padding` rows of `grads` are no records, and count for nothing. `postpone` leaves the arithmetic of
-        the sum to `release`, which can then finish one part of it while the next is computed. With
-        `unit_sizes`, a record is that many consecutive rows, and its gradient is the mean of theirs. They are
-        consecutive in `rows[row_order]`, if that is given.
+        the sum to `release`, which can then finish one part of it while the next is computed. `unit_sizes` and
+        `row_order` say which rows make up one privacy unit, as for `ClippedSum.add`.
         """
         if not self._is_open:
             raise RuntimeError("Records cannot join a step that has been charged.")

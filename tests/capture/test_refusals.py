@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import dpgrad
 from dpgrad import DpgradError
+from tests.capture.lone_cases import Scale
 from tests.oracle import assert_exact, privatize, squared_error
 from tests.toy_models import Lambda, classify, mlp, reals, table
 
@@ -210,18 +211,6 @@ def test_concatenated_rows_that_are_centred_together_are_refused():
     )  # fmt: skip
     with pytest.raises(DpgradError, match="depend on the other records"):
         model(next(iter(loader))).mean().backward()
-
-
-class Scale(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return x * weight
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, weight = ctx.saved_tensors
-        return grad * weight, (grad * x).sum(0)
 
 
 def test_parameter_in_a_custom_function_is_named_and_the_rest_cannot_be_stepped_on():
